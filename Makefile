@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.installed
+	$(BIN)/muskox train
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+BUILT_FROM := pyproject.toml setup.py src/muskox/models/kernels.c
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.installed-dev: $(BUILT_FROM) | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch .venv/.installed $@
+
+.venv/.installed-bench: benchmarks/requirements.txt .venv/.installed
+	$(BIN)/python -m pip install --requirement benchmarks/requirements.txt
+	touch $@

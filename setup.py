@@ -1,0 +1,26 @@
+"""Builds the CNN's optional CPU kernels. The rest of the packaging is in pyproject.toml."""
+
+import platform
+import sys
+
+from setuptools import Extension, setup
+
+builds = {"plain": []}
+if platform.machine().lower() in {"x86_64", "amd64"}:
+    builds |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512dq", "-mfma"]}
+
+# On Linux the kernels share PyTorch's OpenMP threads. Apple's compiler has no OpenMP.
+openmp = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    ext_modules=[
+        Extension(
+            f"muskox.models._kernels_{name}",
+            ["src/muskox/models/kernels.c"],
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", *flags, *openmp],
+            extra_link_args=openmp,
+            optional=True,
+        )
+        for name, flags in builds.items()
+    ],
+)

@@ -1,0 +1,3 @@
+from muskox.cli.main import main
+
+main()

@@ -1,0 +1,19 @@
+"""Plain PyTorch, one client at a time. The fast paths are tested against this one."""
+
+from collections.abc import Iterator, Sequence
+
+from muskox.client import Job, Trainer
+from muskox.core import Backend, State, Task, Update, advance
+
+
+def backend(job: Job) -> Backend:
+    trainer = Trainer(job, tuned=False)
+
+    def run(state: State, tasks: Sequence[Task]) -> Iterator[Update]:
+        for task in tasks:
+            steps = trainer.run(state, task)
+            while (update := advance(steps)) is None:
+                pass
+            yield update
+
+    return run

@@ -1,0 +1,171 @@
+"""The `muskox` command."""
+
+import json
+import sys
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from muskox.errors import MuskoxError, MuskoxWarning, printable
+
+app = typer.Typer(
+    help="Train one image classifier across sites that cannot pool their images, so that it "
+    "holds up under attack.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in attack.eps=8/255."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("muskox"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
+    ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_PATH",
+            help="mnist, fashion-mnist, cifar10, a folder of images or an .npz file. "
+            "The default is an embedded sample of Fashion-MNIST.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. The default is under runs/.")
+    ] = None,
+    changes: Changes = None,
+) -> None:
+    """Train a model and score it. The same command again resumes the run."""
+    from muskox.config import recipes
+
+    settings = recipes.assignments(changes or [])
+    recipes.load(recipe, settings)  # refuses a mistake before PyTorch takes its seconds to load
+
+    from muskox.cli import results
+    from muskox.run import training
+
+    run = training.train(recipe, data=data, out=out, settings=settings)
+    print(results.of_run(run.path, run.summary))
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_PATH", help="Images to score. The default is the run's test set."
+        ),
+    ] = None,
+    suite: Annotated[
+        str | None, typer.Option(metavar="NAME", help="quick, standard, fatcc or flats.")
+    ] = None,
+    eps: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Such as 8/255. The default is the run's.")
+    ] = None,
+    samples: Annotated[
+        str | None, typer.Option(metavar="N", help="How many images to attack.")
+    ] = None,
+    changes: Changes = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole result as JSON.")
+    ] = False,
+) -> None:
+    """Attack a run's model, and add the result to its report."""
+    from muskox.config import keys, recipes
+
+    flags = {"evaluation.suite": suite, "evaluation.eps": eps, "evaluation.samples": samples}
+    settings = recipes.assignments(changes or []) | {
+        k: v for k, v in flags.items() if v is not None
+    }
+    keys.build(settings)
+
+    from muskox import events
+    from muskox.cli import results
+    from muskox.run.evaluating import evaluate_run
+
+    with events.shown(True):
+        evaluation = evaluate_run(run, data, settings)
+    for warning in evaluation.get("warnings", []):
+        events.warn(warning["message"])
+    print(json.dumps(evaluation, indent=2) if as_json else results.of_evaluation(run, evaluation))
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
+    images: Annotated[bool, typer.Option(help="Include the runs' example test images.")] = True,
+) -> None:
+    """Write one self-contained HTML page that compares runs."""
+    from muskox.run import reporting
+
+    reporting.write_report(reporting.find_runs(runs), reporting.checked_target(out), images=images)
+    print(out)
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, typer.Argument(help="The preset to print.")] = None,
+) -> None:
+    """List the presets, or print one as commented TOML to start from."""
+    from muskox.config import recipes
+
+    if name is None:
+        for preset, purpose in recipes.presets().items():
+            print(f"{preset:<16}{purpose}")
+    else:
+        preset = recipes.preset_name(name)
+        print(recipes.to_toml(recipes.load(preset), recipes.presets()[preset]), end="")
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> None:
+    label = "Warning" if category is MuskoxWarning else category.__name__
+    print(f"{label}: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="muskox")
+    except MuskoxError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except SystemExit as end:
+        if end.code == 130:
+            print("Interrupted. Run the same command again to carry on.", file=sys.stderr)
+        raise

@@ -1,0 +1,55 @@
+"""Results as text for the terminal."""
+
+from pathlib import Path
+
+from muskox.errors import printable
+from muskox.report import wording
+from muskox.report.wording import Json, percent
+
+
+def of_run(path: Path, summary: Json) -> str:
+    lines = _headline(summary["evaluation"])
+    lines += [wording.schedule_change(change) for change in summary["schedule_changes"]]
+    if summary["skipped"]:
+        lines.append(f"Skipped {summary['skipped']:,} unreadable pictures; run.json lists them.")
+    return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+
+
+def of_evaluation(path: Path, evaluation: Json) -> str:
+    lines = _headline(evaluation)
+    if evaluation["robust"] is not None:
+        lines += [
+            "",
+            "Accuracy under each attack (+ marks one that takes on the survivors above it)",
+        ]
+        for row in evaluation["attacks"]:
+            lines.append(
+                f"  {'' if row['alone'] else '+ ':>2}{row['name']:<24}{row['accuracy']:6.1%}"
+            )
+        if evaluation["suite"] == "fatcc":
+            lines.append(f"    {'Mean, as in FatCC':<24}{wording.fatcc_mean(evaluation):6.1%}")
+        worst = evaluation["worst_class"]
+        corrupted = (
+            f"{wording.CORRUPTIONS[k]} {v:.1%}" for k, v in evaluation["by_corruption"].items()
+        )
+        lines += [
+            "",
+            f"Worst class      {worst['name']}: {percent(worst['robust'])} robust, on {worst['samples']:,} images",
+            f"Corrupted        {', '.join(corrupted)}",
+        ]
+    return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+
+
+def _headline(evaluation: Json) -> list[str]:
+    lines = [
+        f"Clean accuracy   {evaluation['clean']:.1%}  on {evaluation['images']:,} {wording.images(evaluation)}"
+    ]
+    if evaluation["robust"] is None:
+        return [*lines, "Robust accuracy  not measured"]
+    collapsed = ", but the model has collapsed" * wording.is_collapsed(evaluation)
+    return [
+        *lines,
+        f"Robust accuracy  {evaluation['robust']:.1%}  at {wording.threat(evaluation)}, "
+        f"{wording.suite(evaluation)}, on {evaluation['samples']:,} of them "
+        f"(95% interval {wording.interval(evaluation)}){collapsed}",
+    ]

@@ -1,0 +1,1 @@
+"""Settings. Nothing here imports PyTorch, so a mistake is refused at once."""

@@ -1,0 +1,122 @@
+"""Reading settings from presets, TOML files and `--set`, and writing them back as TOML."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from muskox.config import keys
+from muskox.config.settings import Settings
+from muskox.config.values import letters, number, one_of, show_radius
+from muskox.errors import MuskoxError
+
+DATA_SETS = ("sample", "mnist", "fashion-mnist", "cifar10")
+NO_DATA = "none"  # a preset that leaves the data to the user, or arrays passed from Python
+MAX_FILE_BYTES = 1_000_000
+_PRESETS = Path(__file__).parent / "presets"
+
+
+def presets() -> dict[str, str]:
+    """Each preset's name, with the comment that opens its file."""
+    return {
+        path.stem: path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
+        for path in sorted(_PRESETS.glob("*.toml"))
+    }
+
+
+def preset_name(typed: object) -> str:
+    try:
+        return one_of(*presets())(typed)
+    except MuskoxError as error:
+        raise MuskoxError(f"The preset {error}") from None
+
+
+def data_set_name(source: str) -> str | None:
+    return {letters(name): name for name in DATA_SETS}.get(letters(source))
+
+
+def load(
+    recipe: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Settings:
+    flat = {} if recipe is None else _read_recipe(recipe)
+    return keys.build(flat | _anchored(keys.flatten(overrides or {}), Path()))
+
+
+def assignments(texts: Iterable[str]) -> keys.Flat:
+    """Reads `--set KEY=VALUE` arguments. Where a key comes twice, the last one holds."""
+    flat: keys.Flat = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise MuskoxError(f"--set takes KEY=VALUE, such as rounds=10, not '{text}'.")
+        flat |= keys.flatten({key: value.strip().strip("'\"")})
+    return flat
+
+
+def _read_recipe(recipe: str | PathLike[str]) -> keys.Flat:
+    path = Path(recipe).expanduser()
+    if path.suffix.lower() != ".toml" and not path.is_file():
+        if path.is_dir() and letters(str(recipe)) not in map(letters, presets()):
+            raise MuskoxError(f"'{recipe}' is a folder. To train on it, use --data {recipe}.")
+        path = _PRESETS / f"{preset_name(recipe)}.toml"
+    values = read_toml(path)
+    base = _read_recipe(preset_name(values.pop("preset"))) if "preset" in values else {}
+    try:
+        flat = _anchored(keys.flatten(values), path.parent)
+        keys.build(flat)
+    except MuskoxError as error:
+        raise MuskoxError(f"In {path}: {error}") from None
+    return base | flat
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise MuskoxError(f"{path} is past the limit of 1 MB for a settings file.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise MuskoxError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise MuskoxError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise MuskoxError(
+            f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
+            "eps = \"8/255\", and a Windows path needs single ones, as in 'C:\\faces'."
+        ) from None
+
+
+def _anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
+    """Makes paths absolute, so that the run folder means the same from anywhere."""
+    source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")
+    if isinstance(source, str | PathLike) and source != NO_DATA:
+        if source == "":
+            raise MuskoxError("data.source is empty. Give a data set's name, a folder or an .npz.")
+        name = data_set_name(source) if isinstance(source, str) else None
+        flat["data.source"] = name or str((folder / Path(source).expanduser()).resolve())
+    if isinstance(surrogate, str | PathLike):
+        run = folder / Path(surrogate).expanduser()
+        flat["evaluation.surrogate"] = str(run.resolve() if run.is_dir() else surrogate)
+    return flat
+
+
+def to_toml(settings: Settings, title: str) -> str:
+    lines, current = [f"# {title}"], ""
+    for key, value in keys.table(settings).items():
+        section, _, name = key.rpartition(".")
+        if section != current:
+            current = section
+            lines += ["", f"[{section}]"]
+        if isinstance(value, list):
+            entry = f"{name} = {value}".replace("'", '"')
+        else:
+            if name in {"eps", "step"} and isinstance(value, float):
+                fraction = show_radius(value)
+                value = fraction if "/" in fraction and number(fraction) == value else value
+            entry = tomli_w.dumps({name: value}).strip()
+        lines.append(f"{entry:<27} # {keys.fields()[key].description}")
+    return "\n".join(lines) + "\n"

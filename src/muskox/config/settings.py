@@ -1,0 +1,236 @@
+"""Every setting, with its default and the line that documents it.
+
+The defaults are the tuned recipe. `auto` is replaced once the data is known (`run/choices.py`).
+"""
+
+from typing import Annotated, Literal, TypeVar, cast
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from muskox.config.values import (
+    AUTO,
+    Flag,
+    Positive,
+    Share,
+    Text,
+    Weight,
+    between,
+    device_name,
+    flag,
+    height_and_width,
+    list_of,
+    one_of,
+    or_word,
+    radius,
+    read,
+    training_radius,
+    whole,
+)
+
+# Each name is a module in `muskox.objectives`.
+OBJECTIVES = ("fst", "fedpgd", "fedalp", "fedtrades", "fedalc", "fatcc")
+ATTACKS = ("fgsm", "ffgsm", "bim", "pgd")
+CORRUPTIONS = ("resolution", "eyes", "dark", "bright")
+SUITES = ("quick", "standard", "fatcc", "flats")
+EVALUATION_ATTACKS = (
+    *ATTACKS,
+    "square",
+    "square-ce",
+    "apgd-ce",
+    "apgd-t",
+    "fab-t",
+    "autoattack",
+)
+NORMS = ("linf", "l2")
+MAX_CLIENTS = 100_000
+
+Auto = Literal["auto"]
+T = TypeVar("T")
+
+
+def chosen(value: T | Auto) -> T:
+    """A setting after `auto` has been replaced."""
+    assert value != AUTO
+    return cast(T, value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Data(Section):
+    source: str = "sample"
+    """sample, mnist, fashion-mnist, cifar10, a folder of images or an .npz file."""
+    share: Annotated[float, read(between(0, 1, open_low=True))] = 1.0
+    """The share of the training set to use."""
+    validation: Annotated[float, read(between(0, 0.9))] = 0.1
+    """Validation images, as a share of those used. Taken from unused images first."""
+    test: Annotated[float, read(between(0, 0.9, open_low=True))] = 0.2
+    """The share held out for testing, where the data has no test part."""
+    group_duplicates: Flag = True
+    """Keep near duplicates in a folder on one side of these splits."""
+    split: Annotated[str, read(one_of(AUTO, "iid", "dirichlet", "folders"))] = AUTO
+    """How clients get their images: iid, dirichlet, or folders (one subfolder a client)."""
+    dirichlet: Annotated[float, read(between(1e-4, 1e6))] = 0.5
+    """The Dirichlet concentration. Lower is more skewed."""
+    channels: Annotated[int | Auto, or_word(lambda value: int(one_of("1", "3")(value)))] = AUTO
+    """1 for grey, 3 for colour."""
+
+
+class Model(Section):
+    name: Text = AUTO
+    """cnn, resnet18, resnet34, alexnet, or the name of any timm model."""
+    pretrained: Annotated[bool | Auto, or_word(flag)] = AUTO
+    """Start from timm's pretrained weights."""
+    widths: Annotated[list[int] | Auto, or_word(list_of(whole(1, 4096), 4))] = AUTO
+    """The CNN's two convolutions and two hidden layers."""
+    small_stem: Annotated[bool | Auto, or_word(flag)] = AUTO
+    """Start a ResNet with a 3x3 convolution and no pooling, for small images."""
+    mean: Annotated[list[float] | Auto, or_word(list_of(between(0, 1)))] = AUTO
+    """Subtracted from the pixels inside the model: one value, or one for each channel."""
+    std: Annotated[list[float] | Auto, or_word(list_of(between(0, 1e3, open_low=True)))] = AUTO
+    """Divides the pixels inside the model."""
+
+
+class Training(Section):
+    optimizer: Annotated[str, read(one_of(AUTO, "sgd", "adamw"))] = AUTO
+    """sgd or adamw. It starts afresh each round."""
+    lr: Annotated[float | Auto, or_word(between(0, 1e30, open_low=True))] = AUTO
+    """The learning rate."""
+    lr_schedule: Annotated[str, read(one_of("constant", "cosine"))] = "cosine"
+    """constant, or cosine decay over the rounds."""
+    momentum: Annotated[float, read(between(0, 0.999))] = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: Weight = 0.0
+    """Weight decay."""
+    clip: Weight = 2.0
+    """The largest gradient norm. 0 switches clipping off."""
+    batch_size: Annotated[int, read(whole(1, 65_536))] = 32
+    """Images in a batch."""
+    epochs: Annotated[int | Auto, or_word(whole(1, 10_000))] = AUTO
+    """Passes over a client's images in one round."""
+    shift: Annotated[int | Auto, or_word(whole(0, 256))] = AUTO
+    """Move each image by up to this many pixels, at random."""
+    flip: Flag = False
+    """Mirror half of the images, at random."""
+
+
+class Objective(Section):
+    name: Annotated[str, read(one_of(*OBJECTIVES, "custom"))] = "fedpgd"
+    """fst, fedpgd, fedalp, fedtrades, fedalc or fatcc."""
+    prior: Flag = True
+    """Add the log of the client's class prior to the logits in training, the attack included."""
+    calibration: Flag = True
+    """fatcc: weight the logits by alpha * (1 - the class's share of the batch) ** beta."""
+    alpha: Positive = 10.0
+    """fatcc: the scale of that weight."""
+    beta: Weight = 2.0
+    """fatcc: its exponent. 0 makes the weight a constant."""
+    contrast: Flag = True
+    """fatcc: contrast features with the global prototypes."""
+    temperature: Positive = 0.07
+    """fatcc: the temperature of that contrast."""
+    alp_weight: Weight = 0.5
+    """fedalp: the weight of the squared distance between clean and adversarial logits."""
+    trades_weight: Weight = 6.0
+    """fedtrades: the weight of the KL divergence."""
+
+
+class Attack(Section):
+    name: Annotated[str, read(one_of(AUTO, *ATTACKS))] = AUTO
+    """The training attack: fgsm, ffgsm, bim or pgd."""
+    eps: Annotated[float | Auto, or_word(training_radius)] = AUTO
+    """How far each pixel may move, on a scale of 0 to 1."""
+    steps: Annotated[int | Auto, or_word(whole(1, 1000))] = AUTO
+    """Steps of bim and pgd."""
+    step: Annotated[float | Auto, or_word(training_radius)] = AUTO
+    """The size of a step of ffgsm, bim and pgd."""
+    ramp: Annotated[int, read(whole(0, 1_000_000))] = 10
+    """Rounds over which eps and the step grow to their full size."""
+
+
+class Schedule(Section):
+    sampled: Annotated[int | Literal["all"], or_word(whole(1, MAX_CLIENTS), "all")] = "all"
+    """Clients that train in each round (FLATS's n)."""
+    n_a: Annotated[int | Literal["all"], or_word(whole(0, MAX_CLIENTS), "all")] = "all"
+    """Clients that train adversarially."""
+    method: Annotated[
+        str, read(lambda value: one_of("I", "II")({"1": "I", "2": "II"}.get(str(value), value)))
+    ] = "I"
+    """I draws them from each round's clients. II draws them once, from all clients."""
+    abr: Share = 1.0
+    """The share of an adversarial client's images that is attacked."""
+    abr_mode: Annotated[str, read(one_of("batches", "images"))] = "batches"
+    """batches attacks the last batches of each epoch. images attacks a part of each batch."""
+
+
+class Corruption(Section):
+    kind: Annotated[str, read(one_of("none", *CORRUPTIONS))] = "none"
+    """What is wrong with some clients' images: none, resolution, eyes, dark or bright."""
+    clients: Annotated[int, read(whole(1, MAX_CLIENTS))] = 2
+    """How many clients it hits."""
+    strength: Annotated[float | Auto, or_word(between(0, 255, open_low=True))] = AUTO
+    """The share of the side that is kept, the share of rows blanked, or the brightness factor."""
+    redraw: Flag = False
+    """Choose those clients anew in each round."""
+
+
+class Evaluation(Section):
+    suite: Annotated[str, read(one_of(*SUITES, "none"))] = "quick"
+    """The attacks that score the final model: quick, standard, fatcc, flats or none."""
+    on: Annotated[str, read(one_of("test", "validation"))] = "test"
+    """The images that score it. Use validation while you tune."""
+    samples: Annotated[int | Auto, or_word(whole(1, 100_000_000))] = AUTO
+    """Images to attack. All of them are scored clean."""
+    eps: Annotated[float | Auto, or_word(lambda value: radius(value, "l2"))] = AUTO
+    """The eps of the suite. auto is the training attack's."""
+    norm: Annotated[str, read(one_of(*NORMS))] = "linf"
+    """linf or l2."""
+    attacks: Annotated[list[str], read(list_of(one_of(*EVALUATION_ATTACKS)))] = Field(default=[])
+    """Attacks to run, each alone, in place of the suite's."""
+    queries: Annotated[int | Auto, or_word(whole(1, 1_000_000))] = AUTO
+    """The query budget of Square, where it runs alone."""
+    surrogate: str = AUTO
+    """Where transfer attacks are made: a run folder, alexnet, a timm model's name, or none."""
+    augment: Annotated[list[str], read(list_of(one_of("bright", "dark")))] = Field(default=[])
+    """Add bright or dark copies of the images (FLATS's augmented test sets)."""
+    every: Annotated[int, read(whole(0, 1_000_000))] = 1
+    """Rounds between the points of the learning curves. 0 switches them off."""
+
+
+class Report(Section):
+    images: Flag = True
+    """Put a few test images, clean and attacked, into the run folder and its report."""
+
+
+class Settings(Section):
+    rounds: Annotated[int, read(whole(1, 1_000_000))] = 30
+    """Rounds of training, and the length of the learning-rate schedule."""
+    clients: Annotated[int | Auto, or_word(whole(1, MAX_CLIENTS))] = AUTO
+    """The number of clients. auto is 5, or one for each subfolder."""
+    seed: Annotated[int, read(whole(0, 2**63 - 1))] = 0
+    """Decides the splits, the first weights and every other random choice."""
+    image_size: Annotated[list[int] | Auto, or_word(height_and_width)] = AUTO
+    """Images are resized to this: one side, or [height, width]."""
+    device: Annotated[str, read(device_name)] = AUTO
+    """cpu, cuda or cuda:N. auto takes a CUDA device when there is one."""
+    precision: Annotated[str, read(one_of(AUTO, "float32", "bfloat16"))] = AUTO
+    """float32, or bfloat16 for mixed precision. Scoring is always in float32."""
+    backend: Annotated[str, read(one_of("tuned", "eager"))] = "tuned"
+    """tuned, or eager: plain PyTorch, one client at a time."""
+    workers: Annotated[int | Auto, or_word(whole(1, 1024))] = AUTO
+    """Clients that train at the same time. It does not change the result."""
+    threads: Annotated[int | Auto, or_word(whole(1, 1024))] = AUTO
+    """CPU threads for each of them. It can change the last bits of the result."""
+
+    data: Data = Field(default_factory=Data)
+    model: Model = Field(default_factory=Model)
+    training: Training = Field(default_factory=Training)
+    objective: Objective = Field(default_factory=Objective)
+    attack: Attack = Field(default_factory=Attack)
+    schedule: Schedule = Field(default_factory=Schedule)
+    corruption: Corruption = Field(default_factory=Corruption)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    report: Report = Field(default_factory=Report)

@@ -1,0 +1,144 @@
+"""The kinds of value that settings take, in the spellings that people type."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from muskox.errors import MuskoxError, suggestion
+
+AUTO: Literal["auto"] = "auto"
+MAX_SIDE = 1024
+
+
+def number(value: Any) -> float:
+    """Reads 0.03, "8/255" and "50%"."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        if isinstance(value, str) and value.strip().endswith("%"):
+            result = float(value.strip()[:-1]) / 100
+        elif isinstance(value, str) and "/" in value:
+            top, bottom = value.split("/")
+            result = float(top) / float(bottom)
+        else:
+            result = float(value)
+    except (TypeError, ValueError, ArithmeticError):
+        result = math.nan
+    if not math.isfinite(result):
+        raise MuskoxError(f"{value!r} is not a number. Write it like 0.03, 8/255 or 50%.")
+    return result
+
+
+def radius(value: Any, norm: str = "linf") -> float:
+    """An eps or a step size, on the scale where pixels run from 0 to 1."""
+    size = number(value)
+    if size < 0:
+        raise MuskoxError(f"{value} is negative. Give a size such as 8/255.")
+    if norm == "linf" and size > 1:
+        raise MuskoxError(
+            f"{value} is more than a pixel's whole range, 0 to 1. Did you mean {size:g}/255?"
+        )
+    return size
+
+
+def training_radius(value: Any) -> float:
+    if (size := radius(value)) == 1:
+        raise MuskoxError("1 is a pixel's whole range, which erases the image. Did you mean 1/255?")
+    return size
+
+
+def show_radius(size: float) -> str:
+    """8/255 where that reads back as the same number, and else the decimal."""
+    levels = round(size * 255)
+    return f"{levels}/255" if levels / 255 == size and round(size, 3) != size else f"{size:g}"
+
+
+def between(low: float, high: float, *, open_low: bool = False) -> Callable[[Any], float]:
+    def check(value: Any) -> float:
+        size = number(value)
+        if not low <= size <= high or (open_low and size == low):
+            start = f"above {low:g} and at most" if open_low else f"from {low:g} to"
+            percent = f" Did you mean {size:g}%?" if high <= 1 < size <= 100 else ""
+            raise MuskoxError(f"{value} is out of range. It must be {start} {high:g}.{percent}")
+        return size
+
+    return check
+
+
+def whole(low: int, high: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        try:
+            count = int(value) if isinstance(value, str) else value
+            fits = not isinstance(count, bool) and count == int(count) and low <= count <= high
+        except (TypeError, ValueError, OverflowError):
+            fits = False
+        if not fits:
+            raise MuskoxError(f"{value!r} is not a whole number from {low:,} to {high:,}.")
+        return int(count)
+
+    return check
+
+
+def one_of(*names: str) -> Callable[[Any], str]:
+    """Ignores case and punctuation, so that FatCC is fatcc and ResNet-18 is resnet18."""
+    by_letters = {letters(name): name for name in names}
+
+    def check(value: Any) -> str:
+        if letters(str(value)) not in by_letters:
+            raise MuskoxError(f"{value!r} is not known. {suggestion(str(value), names)}")
+        return by_letters[letters(str(value))]
+
+    return check
+
+
+def letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def list_of(item: Callable[[Any], Any], length: int | None = None) -> Callable[[Any], list[Any]]:
+    def check(value: Any) -> list[Any]:
+        if isinstance(value, str):
+            value = [part.strip(" '\"") for part in re.split("[,+]", value.strip("[] ")) if part]
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if length is not None and len(items) != length:
+            raise MuskoxError(f"{value!r} is not a list of {length} values.")
+        return [item(each) for each in items]
+
+    return check
+
+
+def height_and_width(value: Any) -> list[int]:
+    sides = list_of(whole(1, MAX_SIDE))(
+        value.replace("x", ",") if isinstance(value, str) else value
+    )
+    if len(sides) not in (1, 2):
+        raise MuskoxError(f"{value!r} is not a size. Give one side, or [height, width].")
+    return [sides[0], sides[-1]]
+
+
+def device_name(value: Any) -> str:
+    name = str(value).strip().lower()
+    return name if re.fullmatch(r"cuda:\d{1,3}", name) else one_of(AUTO, "cpu", "cuda")(name)
+
+
+def flag(value: Any) -> bool:
+    word = one_of("true", "false", "yes", "no", "on", "off", "1", "0")(value)
+    return word in {"true", "yes", "on", "1"}
+
+
+def read(check: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(check)
+
+
+def or_word(check: Callable[[Any], Any], word: str = AUTO) -> BeforeValidator:
+    return BeforeValidator(lambda value: word if str(value).lower() == word else check(value))
+
+
+Flag = Annotated[bool, read(flag)]
+Share = Annotated[float, read(between(0, 1))]
+Weight = Annotated[float, read(between(0, 1e6))]
+Positive = Annotated[float, read(between(0, 1e6, open_low=True))]
+Text = Annotated[str, AfterValidator(str.strip)]

@@ -1,0 +1,58 @@
+"""Finding near duplicates, which would leak from the training images into the test images."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+from torch.nn import functional
+
+from muskox.data.images import Images, Indices
+
+# A correlation above 0.7 is nearly always the same photo, on the Pins faces. Plain scenes, such as
+# digits or a fixed camera's, chain into one group at that level. So each threshold comes with the
+# largest share of the class that a group may hold, and the first that fits is used.
+_LEVELS = ((0.7, 0.1), (0.9, 0.25), (0.99, 0.5))
+_SIDE = 24
+_BLOCK = 1024
+_NEIGHBOURS = 8
+
+
+def groups(images: Images) -> Indices:
+    """A number for each image of one class. Near duplicates share theirs."""
+    count = len(images)
+    first, second, alike = _nearest(images)
+    for threshold, largest in _LEVELS:
+        close = alike > threshold
+        graph = coo_array((alike[close], (first[close], second[close])), shape=(count, count))
+        numbers: Indices = connected_components(graph, directed=False)[1].astype(np.int64)
+        if np.bincount(numbers).max() <= max(2, largest * count):
+            return numbers
+    return np.arange(count)
+
+
+def _nearest(images: Images) -> list[NDArray[Any]]:
+    """Pairs of images, and their correlations."""
+    parts = [_signatures(x) for x, _ in images.batches(64, torch.device("cpu"))]
+    signatures, brightness = (torch.cat(each) for each in zip(*parts, strict=True))
+    # Comparing only images of similar brightness keeps the time linear in a very large class.
+    order = brightness.argsort(stable=True)
+    signatures = signatures[order]
+    links = []
+    for start in range(0, len(images), _BLOCK):
+        scores = signatures[start : start + _BLOCK] @ signatures[start : start + 2 * _BLOCK].T
+        alike, others = scores.triu_(1).topk(min(_NEIGHBOURS, scores.shape[1]))
+        own = order[start : start + _BLOCK, None].expand_as(others)
+        links.append((own.flatten(), order[others + start].flatten(), alike.flatten()))
+    return [torch.cat(column).numpy() for column in zip(*links, strict=True)]
+
+
+def _signatures(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit vectors of fine detail: coarse shading is alike in any two aligned faces."""
+    grey = functional.adaptive_avg_pool2d(x.mean(1, keepdim=True), _SIDE).double()
+    blurred = functional.avg_pool2d(grey, 5, stride=1, padding=2, count_include_pad=False)
+    detail = functional.normalize((grey - blurred).flatten(1), eps=1e-4)
+    return detail.float(), grey.mean((1, 2, 3))

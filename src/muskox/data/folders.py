@@ -1,0 +1,132 @@
+"""A folder of pictures as a source. A large one is decoded once, into a memory-mapped cache."""
+
+import hashlib
+import io
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from muskox import files, machine
+from muskox.data import layout, pictures
+from muskox.data.images import Part, Pool, Survey
+from muskox.data.pictures import UnreadableError
+from muskox.errors import MuskoxError, some
+from muskox.events import bar, note, warn
+
+IN_MEMORY_BYTES = 2**29
+_CACHE_FORMAT = 1
+_SURVEYED = 48
+_GREY_TOLERANCE = 4
+_CHUNK = 256
+
+
+class Folder:
+    def __init__(self, root: Path, split: str) -> None:
+        self._root, self._by_site = root, split == "folders"
+        self._entries = layout.scan(root, split)
+        self._skipped: dict[Path, str] = {}
+        self._sizes = {}
+        # Headers come first, so that a file past the limit is refused before any long work.
+        with pictures.own_pixel_limit():
+            for entry in self._entries:
+                try:
+                    self._sizes[entry.path] = pictures.measure(entry.path)
+                except UnreadableError as error:
+                    self._skipped[entry.path] = str(error)
+        self._refuse_if_empty()
+
+    def survey(self) -> Survey:
+        paths, colour = list(self._sizes), False
+        with pictures.own_pixel_limit():
+            for path in paths[:: max(1, len(paths) // _SURVEYED)]:
+                small = self._decode(path, 3, (16, 16))
+                if colour := small is not None and np.ptp(small, axis=0).max() > _GREY_TOLERANCE:
+                    break
+        height, width = np.median(list(self._sizes.values()), axis=0)
+        sites = {entry.site for entry in self._entries if entry.part == Part.TRAIN} - {None}
+        return Survey(3 if colour else 1, (int(height), int(width)), False, len(sites))
+
+    def load(self, channels: int, size: tuple[int, int]) -> Pool:
+        with pictures.own_pixel_limit():
+            pixels = self._pixels(list(self._sizes), (channels, *size))
+        self._refuse_if_empty()
+        skipped = [f"{path} ({reason})" for path, reason in sorted(self._skipped.items())]
+        if skipped:
+            warn(f"Skipped {len(skipped):,} unreadable pictures: {some(skipped, 20)}.")
+        entries = [entry for entry in self._entries if entry.path not in self._skipped]
+        classes = sorted({entry.label for entry in entries})
+        sites = sorted({e.site for e in entries if e.site is not None and e.part == Part.TRAIN})
+        return Pool(
+            pixels=torch.from_numpy(pixels),
+            labels=_positions([entry.label for entry in entries], classes),
+            parts=np.array([int(entry.part) for entry in entries]),
+            classes=classes,
+            sites=_positions([entry.site for entry in entries], sites) if self._by_site else None,
+            site_names=sites,
+            skipped=skipped,
+            may_repeat=True,
+        )
+
+    def _refuse_if_empty(self) -> None:
+        if len(self._skipped) == len(self._entries):
+            path, reason = min(self._skipped.items())
+            raise MuskoxError(f"No picture in {self._root} can be read. For {path}: {reason}.")
+
+    def _decode(self, path: Path, channels: int, size: tuple[int, int]) -> NDArray[np.uint8] | None:
+        try:
+            return pictures.decode(path, channels, size)
+        except UnreadableError as error:
+            self._skipped[path] = str(error)
+            return None
+
+    def _pixels(self, paths: list[Path], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
+        if len(paths) * np.prod(shape) <= IN_MEMORY_BYTES:
+            memory = io.BytesIO()
+            self._decode_all(paths, shape, memory)
+            return np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *shape)
+        cache = files.data_home() / "decoded" / _cache_key(paths, shape)
+        listing = cache.with_suffix(".json")
+        if not (cache.exists() and listing.exists()):
+            note(f"Keeping the decoded pictures in {cache}. It is safe to delete after training.")
+            with files.replacing(cache) as scratch, scratch.open("wb") as file:
+                self._decode_all(paths, shape, file)
+            files.write_json(listing, [self._skipped.get(path) for path in paths])
+        reasons = zip(paths, files.read_json(listing), strict=True)
+        self._skipped |= {path: reason for path, reason in reasons if reason}
+        self._refuse_if_empty()
+        return np.memmap(cache, np.uint8, mode="c").reshape(-1, *shape)
+
+    def _decode_all(self, paths: list[Path], shape: tuple[int, int, int], out: BinaryIO) -> None:
+        remaining, done = iter(paths), 0
+        # More threads would hold too many full-size photos at once.
+        workers = min(8, machine.cores())
+        with ThreadPoolExecutor(workers) as pool, bar("Reading pictures", len(paths)) as advance:
+            while chunk := list(islice(remaining, _CHUNK)):
+                for image in pool.map(lambda path: self._decode(path, shape[0], shape[1:]), chunk):
+                    if image is not None:
+                        out.write(image.tobytes())
+                done += len(chunk)
+                advance(done, "")
+
+
+def _positions(names: Sequence[str | None], known: list[str]) -> NDArray[np.int64]:
+    position: dict[str | None, int] = {name: index for index, name in enumerate(known)}
+    return np.array([position.get(name, -1) for name in names])
+
+
+def _cache_key(paths: list[Path], shape: tuple[int, int, int]) -> str:
+    digest = hashlib.sha256(repr((_CACHE_FORMAT, shape)).encode())
+    for path in paths:
+        status = path.stat()
+        digest.update(
+            os.fsencode(path)
+            + repr((status.st_size, status.st_ctime_ns, status.st_mtime_ns)).encode()
+        )
+    return digest.hexdigest()[:32]

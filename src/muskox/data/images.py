@@ -1,0 +1,106 @@
+"""Labelled images in memory, as uint8."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+class Part(IntEnum):
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some rows of an array of pixels. Selections share that array, which may be memory-mapped."""
+
+    pixels: Tensor
+    rows: Tensor
+    labels: Tensor
+    gains: Tensor | None = None  # a brightness factor for each row
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: Tensor | slice) -> "Images":
+        gains = None if self.gains is None else self.gains[indices]
+        return Images(self.pixels, self.rows[indices], self.labels[indices], gains)
+
+    def with_copies(self, gains: list[float]) -> "Images":
+        """These images, and a copy of them at each brightness."""
+        times = len(gains) + 1
+        each = torch.tensor([1.0, *gains]).repeat_interleave(len(self))
+        return Images(self.pixels, self.rows.repeat(times), self.labels.repeat(times), each)
+
+    def batch(self, indices: Tensor | slice, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Float images in [0, 1], and their labels."""
+        x = self.pixels.index_select(0, self.rows[indices]).to(device)
+        x = x.float().div_(255) if x.dtype == torch.uint8 else x.float().clamp_(0, 1)
+        if self.gains is not None:
+            x = x.mul_(self.gains[indices].to(device).view(-1, 1, 1, 1)).clamp_(max=1)
+        labels = self.labels[
+            indices if isinstance(indices, slice) else indices.to(self.labels.device)
+        ]
+        return x.contiguous(), labels.to(device)
+
+    def batches(self, size: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self.batch(slice(at, at + size), device) for at in range(0, len(self), size))
+
+    def hashes(self) -> Tensor:
+        """63 bits for each image, the same for the same pixels."""
+        images = (
+            self.pixels[row].cpu().contiguous().view(torch.uint8) for row in self.rows.tolist()
+        )
+        digests = (hashlib.sha256(image.numpy().data).digest()[:8] for image in images)
+        return torch.tensor([int.from_bytes(digest) >> 1 for digest in digests], dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Everything that a source holds, before it is divided."""
+
+    pixels: Tensor  # uint8 [N,C,H,W]
+    labels: Indices
+    parts: Indices  # the `Part` that the source puts each image in
+    classes: list[str]
+    sites: Indices | None = None
+    site_names: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    may_repeat: bool = False  # photos in folders often do
+
+    def select(self, rows: Indices) -> Images:
+        return Images(self.pixels, torch.from_numpy(rows), torch.from_numpy(self.labels[rows]))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.classes, self.pixels.shape]).encode())
+        for array in (self.pixels.numpy(), self.labels, self.parts, self.sites):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What can be learnt about a source before all of it is read."""
+
+    channels: int
+    size: tuple[int, int]  # of a typical image
+    uniform: bool  # arrays have one size already
+    sites: int = 0
+
+
+class Source(Protocol):
+    def survey(self) -> Survey: ...
+
+    def load(self, channels: int, size: tuple[int, int]) -> Pool: ...

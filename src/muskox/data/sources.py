@@ -1,0 +1,39 @@
+"""From what the user gave as data to the reader for it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from muskox.config.recipes import DATA_SETS, NO_DATA
+from muskox.data import named
+from muskox.data.arrays import Arrays, read_npz
+from muskox.data.folders import Folder
+from muskox.data.images import Source
+from muskox.errors import MuskoxError, suggestion
+
+
+def open_source(source: str | Mapping[str, Any], split: str) -> Source:
+    if source == NO_DATA:
+        raise MuskoxError("These settings name no data. Give it with --data, or data= in Python.")
+    if isinstance(source, str) and source not in DATA_SETS and Path(source).is_dir():
+        return Folder(Path(source), split)
+    if not isinstance(source, str):
+        arrays = source
+    elif source in DATA_SETS:
+        arrays = named.read(source)
+    elif not Path(source).exists():
+        raise MuskoxError(
+            f"{source} does not exist, and is not the name of a data set. "
+            + suggestion(Path(source).name, DATA_SETS)
+        )
+    elif Path(source).suffix.lower() == ".npz":
+        arrays = read_npz(Path(source))
+    else:
+        raise MuskoxError(
+            f"{source} is neither a folder nor an .npz file. If it is an archive, unpack it."
+        )
+    if split == "folders":
+        raise MuskoxError(
+            "data.split is 'folders', but the data is not a folder. Use iid or dirichlet."
+        )
+    return Arrays(arrays)

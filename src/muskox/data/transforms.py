@@ -1,0 +1,48 @@
+"""Augmentation and FLATS's corruptions, on whole batches of float images."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+STRENGTHS = {"resolution": 128 / 224, "eyes": 120 / 224, "dark": 0.15, "bright": 2.30}
+
+
+def corrupt(x: Tensor, kind: str, strength: float) -> Tensor:
+    height, width = x.shape[-2:]
+    if kind == "resolution":
+        small = resize(x, (max(1, round(height * strength)), max(1, round(width * strength))))
+        return resize(small, (height, width))
+    if kind == "eyes":
+        return x * (torch.arange(height, device=x.device) >= round(height * strength))[:, None]
+    return (x * strength).clamp_(max=1)
+
+
+def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
+    if x.shape[-2:] == size:
+        return x
+    return functional.interpolate(x, size, mode="bilinear", antialias=True).clamp(0, 1)
+
+
+def with_channels(x: Tensor, channels: int) -> Tensor:
+    if x.shape[1] == channels:
+        return x
+    if channels == 1:
+        return (0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]).clamp(0, 1)
+    return x.expand(-1, channels, -1, -1)
+
+
+def augment(x: Tensor, shift: int, flip: bool, generator: torch.Generator) -> Tensor:
+    """Moves and mirrors each image on its own. Edge pixels fill the gap."""
+    if not shift and not flip:
+        return x
+    images, _, height, width = x.shape
+
+    def draw(low: int, high: int) -> Tensor:
+        return torch.randint(low, high + 1, (images, 1), generator=generator, device=x.device)
+
+    rows = (torch.arange(height, device=x.device) + draw(-shift, shift)).clamp_(0, height - 1)
+    columns = (torch.arange(width, device=x.device) + draw(-shift, shift)).clamp_(0, width - 1)
+    if flip:
+        columns = torch.where(draw(0, 1) == 1, width - 1 - columns, columns)
+    sources = (rows[:, :, None] * width + columns[:, None, :]).view(images, 1, -1)
+    return x.flatten(2).gather(2, sources.expand(-1, x.shape[1], -1)).view(x.shape)

@@ -1,0 +1,1 @@
+"""Measuring how much accuracy survives attack."""

@@ -1,0 +1,109 @@
+"""`muskox.evaluate`: scoring any classifier on arrays."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from muskox import events, rng
+from muskox.config import keys
+from muskox.config.settings import SUITES, chosen
+from muskox.config.values import one_of, radius
+from muskox.data import arrays
+from muskox.data.images import Images
+from muskox.errors import MuskoxError
+from muskox.evaluation import evaluator
+from muskox.evaluation.score import Score
+from muskox.evaluation.threat import Logits, Threat
+
+
+def evaluate(
+    model: Logits,
+    x: Any,
+    y: Any,
+    *,
+    eps: float | str,
+    suite: str = "quick",
+    norm: str = "linf",
+    samples: int | None = None,
+    attacks: Sequence[str] = (),
+    step: float | str | None = None,
+    queries: int | None = None,
+    surrogate: Logits | None = None,
+    seed: int = 0,
+    cache: str | PathLike[str] | None = None,
+    progress: bool = False,
+) -> Score:
+    """The clean accuracy, and the share of images that survive every attack of the suite.
+
+    The model and the global random state are left as they were.
+
+    Args:
+        model: An `nn.Module` or a function, from float [N,C,H,W] in [0, 1] to logits. It is
+            attacked on the device that it is on.
+        x: Images, as uint8 or as float in [0, 1].
+        y: Each image's label: the position of its logit.
+        eps: How far an attack may move an image, such as 0.3 or "8/255".
+        suite: "quick", "standard", "fatcc" or "flats".
+        norm: "linf" or "l2".
+        samples: Attack only this many images, drawn at random. All are scored clean.
+        attacks: Attacks to run, each alone, in place of the suite's.
+        step: The step of BIM and PGD-40. The default is eps / 4.
+        queries: The budget of Square, where it runs alone.
+        surrogate: Another classifier of the same classes, on which transfer attacks are made.
+        seed: Decides the sample and the attacks' random starts.
+        cache: A folder that keeps finished attacks, so that an interrupted call loses little.
+        progress: Show progress bars on standard error.
+    """
+    given = {"norm": norm, "attacks": attacks, "samples": samples, "queries": queries}
+    settings = keys.build(
+        {"seed": seed} | {f"evaluation.{k}": v for k, v in given.items() if v is not None}
+    )
+    options = settings.evaluation
+    threat = Threat(radius(eps, options.norm), options.norm)
+    with events.shown(progress), torch.inference_mode(False), torch.enable_grad():
+        images = _images(x, y)
+        count = len(images) if samples is None else min(len(images), chosen(options.samples))
+        if count < len(images):
+            order = torch.randperm(len(images), generator=rng.generator(settings.seed, "sample"))
+            images = images.take(order)
+        plan = evaluator.Plan(
+            suite=one_of(*SUITES)(suite),
+            threat=threat,
+            samples=count,
+            attacks=options.attacks,
+            stride=radius(step, options.norm) / threat.eps if step and threat.eps else 0.25,
+            queries=None if queries is None else chosen(options.queries),
+            seed=settings.seed,
+        )
+        folder = None if cache is None else Path(cache)
+        score = evaluator.score(
+            model, images, plan, _device(model, x), surrogate=surrogate, cache=folder
+        )
+    for warning in score.warnings:
+        events.warn(warning["message"])
+    return score
+
+
+def _images(x: Any, y: Any) -> Images:
+    pixels, labels = arrays.as_array("x", x), arrays.labels("y", arrays.as_array("y", y))
+    # A model may take any number of channels, so only a clear [N,H,W,C] is turned round.
+    if pixels.ndim != 4 or not pixels.size or (pixels.shape[3] in (1, 3) and pixels.shape[1] > 3):
+        pixels = arrays.channels_first("x", pixels)
+    arrays.check_range("x", pixels)
+    if labels.dtype.kind == "U":
+        raise MuskoxError("y holds text. A label is the position of its logit, counted from 0.")
+    if len(pixels) != len(labels):
+        raise MuskoxError(f"x has {len(pixels):,} images but y has {len(labels):,} labels.")
+    kind = np.uint8 if pixels.dtype.kind in "iu" else np.float32
+    stored = torch.from_numpy(np.require(pixels, kind, ["C_CONTIGUOUS", "WRITEABLE"]))
+    return Images(stored, torch.arange(len(labels)), torch.from_numpy(labels))
+
+
+def _device(model: object, x: object) -> torch.device:
+    held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    return next((t.device for t in (*held, x) if isinstance(t, torch.Tensor)), torch.device("cpu"))

@@ -1,0 +1,59 @@
+"""The one place that calls `pyautoattack`. It reseeds the global generator, so callers fence it."""
+
+import logging
+from typing import Any
+
+import pyautoattack
+import torch
+from torch import Tensor
+
+from muskox.evaluation.threat import Logits, Threat
+
+TARGETS = 9
+_DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits
+
+# The evaluator makes the library's checks itself, and words them for its users.
+_quiet = logging.Logger("pyautoattack", logging.ERROR)
+
+
+def attack(
+    name: str,
+    model: Logits,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    classes: int,
+    seed: int,
+    queries: int | None,
+) -> Tensor:
+    """One part of AutoAttack, with its standard settings. `queries` changes Square's budget."""
+    if name == "apgd-t" and classes < _DLR_CLASSES:
+        model = _padded(model, classes)
+    norm = {"linf": "Linf", "l2": "L2"}[threat.norm]
+    parts = pyautoattack.AutoAttack(model, eps=threat.eps, norm=norm, seed=seed, device=x.device)
+    part: Any
+    if name == "apgd-ce":
+        part = parts.apgd
+    elif name in {"apgd-t", "fab-t"}:
+        part = parts.apgd_targeted if name == "apgd-t" else parts.fab
+        part.targeted, part.n_target_classes = True, min(TARGETS, classes - 1)
+    else:
+        part = parts.square
+        part.loss = "ce" if name == "square-ce" else "margin"
+        if queries is not None and queries != part.n_queries:
+            part.n_queries, part.rescale_schedule = queries, True
+    part.logger = _quiet
+    with torch.no_grad():
+        attacked: Tensor = part.perturb(x.contiguous(), y)
+    return attacked.detach()
+
+
+def _padded(model: Logits, classes: int) -> Logits:
+    """Classes that never win. They turn the DLR loss into a plain margin."""
+
+    def logits(x: Tensor) -> Tensor:
+        real = model(x)
+        floor = real.mean(1, keepdim=True) - 1e4
+        return torch.cat([real, floor.expand(-1, _DLR_CLASSES - classes)], 1)
+
+    return logits

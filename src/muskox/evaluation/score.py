@@ -1,0 +1,35 @@
+"""The result of an evaluation."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Accuracies are fractions. `docs/evaluation.md` describes each field."""
+
+    clean: float
+    robust: float
+    interval: tuple[float, float]
+    images: int
+    samples: int
+    suite: str
+    eps: float
+    norm: str
+    warnings: list[dict[str, str]]
+    attacks: Rows = field(repr=False)
+    by_class: Rows = field(repr=False)
+    worst_class: dict[str, Any] = field(repr=False)
+    by_eps: Rows = field(repr=False)
+    by_corruption: dict[str, float] = field(repr=False)
+
+
+def wilson(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% interval of a share. Unlike the normal one, it holds near 0 and 1."""
+    z = 1.959964
+    centre = (successes + z * z / 2) / (trials + z * z)
+    half = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4) / (trials + z * z)
+    return (centre - half if successes else 0.0), (centre + half if successes < trials else 1.0)

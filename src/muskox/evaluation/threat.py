@@ -1,0 +1,44 @@
+"""What an attacker may do to an image."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Logits = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Threat:
+    eps: float
+    norm: str = "linf"
+
+    def project(self, attacked: Tensor, x: Tensor) -> Tensor:
+        """The nearest allowed image: within eps of `x`, and inside [0, 1]."""
+        attacked = torch.where(attacked.isfinite(), attacked, x).clamp(0, 1)
+        if self.norm == "linf":
+            return attacked.clamp(x - self.eps, x + self.eps)
+        change = attacked - x
+        shrunk = (x + change * (self.eps / _length(change))).clamp(0, 1)
+        return torch.where(_length(change) > self.eps, shrunk, attacked)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of size 1 that raises the loss most."""
+        return gradient.sign() if self.norm == "linf" else gradient / _length(gradient)
+
+    def random_point(self, x: Tensor) -> Tensor:
+        if self.norm == "linf":
+            return self.project(x + self.eps * (2 * torch.rand_like(x) - 1), x)
+        return self.project(x + self.eps * self.direction(torch.randn_like(x)), x)
+
+
+def _length(x: Tensor) -> Tensor:
+    length: Tensor = x.double().flatten(1).norm(dim=1).to(x.dtype)
+    return length.clamp(min=1e-30).view(-1, 1, 1, 1)
+
+
+def margin(logits: Tensor, y: Tensor) -> Tensor:
+    """How far the best wrong class is ahead. Unlike cross-entropy, it never saturates."""
+    others = logits.scatter(1, y[:, None], -torch.inf).amax(1)
+    return others - logits.gather(1, y[:, None])[:, 0]

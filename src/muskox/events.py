@@ -1,0 +1,72 @@
+"""Notes, warnings and progress bars. All of them go to standard error."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from muskox.errors import MuskoxWarning, printable
+
+Advance = Callable[[int, str], None]
+
+_SECONDS_BETWEEN_LOG_LINES = 10
+_console: ContextVar[Console | None] = ContextVar("console", default=None)
+
+
+@contextmanager
+def shown(enabled: bool) -> Iterator[None]:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    token = _console.set(console if enabled else None)
+    try:
+        yield
+    finally:
+        _console.reset(token)
+
+
+def note(text: str) -> None:
+    if console := _console.get():
+        console.print(printable(text))
+
+
+def warn(text: str) -> None:
+    warnings.warn(printable(text), MuskoxWarning, stacklevel=2)
+
+
+@contextmanager
+def bar(label: str, total: int, done: int = 0) -> Iterator[Advance]:
+    """Yields a function that takes the amount done so far and a line of detail."""
+    console = _console.get()
+    if console is None or not console.is_interactive:
+        yield _log_lines(label, total, done)
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        MofNCompleteColumn(),
+        BarColumn(bar_width=16),
+        TextColumn("{task.fields[detail]}", markup=False),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+    )
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=3600
+    ) as progress:
+        task = progress.add_task(printable(label), total=total, completed=done, detail="")
+        yield lambda now, detail: progress.update(task, completed=now, detail=detail)
+
+
+def _log_lines(label: str, total: int, done: int) -> Advance:
+    started = printed = time.monotonic()
+
+    def advance(now: int, detail: str) -> None:
+        nonlocal printed
+        if now > done and time.monotonic() - printed >= _SECONDS_BETWEEN_LOG_LINES:
+            printed = time.monotonic()
+            left = timedelta(seconds=round((printed - started) * (total - now) / (now - done)))
+            note("  ".join(filter(None, [f"{label} {now}/{total}", detail, f"{left} left"])))
+
+    return advance

@@ -1,0 +1,59 @@
+"""Writing files so that a crash or a full disk leaves the old content or the new, never a mix."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from muskox.errors import MuskoxError
+
+
+def data_home() -> Path:
+    return Path(os.environ.get("MUSKOX_DATA") or user_cache_path("muskox")).expanduser()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise MuskoxError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another "
+            "place, then run the same command again. What was saved before is intact."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` once the block has ended."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MuskoxError(f"Cannot read {path}: {error}. Restore it from a copy.") from error

@@ -1,0 +1,128 @@
+"""Networks by name. timm and torchvision are imported late, since they take seconds."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from muskox.config import settings
+from muskox.config.settings import chosen
+from muskox.config.values import letters
+from muskox.errors import MuskoxError, first_line, suggestion
+from muskox.models import cnn
+from muskox.models.classifier import Classifier
+
+OWN = "custom"  # the name under which a user's module is recorded
+WITHOUT_WEIGHTS = ("cnn", "alexnet", OWN)
+_BUILT_IN = ("cnn", "alexnet", "resnet18", "resnet34", OWN)
+_ALEXNET_MIN_SIDE = 63
+
+
+def canonical_name(typed: str) -> str:
+    if letters(typed) in _BUILT_IN:
+        return letters(typed)
+    import timm
+
+    name = typed.lower().removeprefix("timm/")
+    # timm reads a prefix such as "hf-hub:" as a place to fetch from, so allow plain names only.
+    if not re.fullmatch(r"[\w.-]+", name) or not timm.is_model(name):
+        hint = suggestion(name, [*_BUILT_IN[:-1], *timm.list_models()])
+        raise MuskoxError(f"model.name: '{typed}' is neither built in nor a timm model. {hint}")
+    return name
+
+
+def pretrained_weights(name: str) -> tuple[str, list[float], list[float]]:
+    """Fetches a timm model's safetensors file, and gives its path, mean and deviation."""
+    import timm
+    from huggingface_hub import hf_hub_download
+
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+        if config is None or not config.hf_hub_id:
+            raise LookupError("timm lists none on huggingface.co")
+        # timm alone would fall back to a pickled file.
+        path = hf_hub_download(config.hf_hub_id, "model.safetensors")
+    except Exception as error:  # the hub's errors and its HTTP library's share no other base
+        raise MuskoxError(
+            f"Cannot get pretrained weights for {name}: {first_line(error)}. Check the connection "
+            "to huggingface.co, choose another model.name, or set model.pretrained=false."
+        ) from error
+    return path, list(config.mean), list(config.std)
+
+
+def build(
+    model: settings.Model,
+    shape: Sequence[int],
+    classes: Sequence[str],
+    *,
+    own: nn.Module | None = None,
+    weights: str | None = None,
+) -> Classifier:
+    """Draws the first weights from the global generator."""
+    mean, std = chosen(model.mean), chosen(model.std)
+    if {len(mean), len(std)} - {1, shape[0]}:
+        raise MuskoxError(f"model.mean and model.std take 1 value or {shape[0]}, one a channel.")
+    if own is not None:
+        network = own
+    elif model.name == "cnn":
+        if min(shape[1:]) < cnn.MIN_SIDE:
+            raise MuskoxError(f"The CNN needs an image_size of at least {cnn.MIN_SIDE}.")
+        network = cnn.CNN(shape, chosen(model.widths), len(classes))
+    elif model.name == "alexnet":
+        network = _alexnet(shape, len(classes))
+    else:
+        network = _timm(model, shape, len(classes), weights)
+    return Classifier(network, shape, classes, mean, std)
+
+
+def _timm(
+    model: settings.Model, shape: Sequence[int], classes: int, weights: str | None
+) -> nn.Module:
+    import timm
+
+    name = canonical_name(model.name)
+    options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
+    if weights:
+        options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": weights}}
+    if name in {"resnet18", "resnet34"}:
+        options["zero_init_last"] = False  # as in the papers
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+        if config and config.fixed_input_size:
+            options["img_size"] = tuple(shape[1:])
+        network: nn.Module = timm.create_model(name, **options)
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        raise MuskoxError(
+            f"timm cannot build {name} for images of shape {list(shape)}: {first_line(error)}. "
+            "Change model.name or image_size."
+        ) from error
+    if model.small_stem is True:
+        if not isinstance(network, timm.models.ResNet):
+            raise MuskoxError(f"model.small_stem is for ResNets, and {name} is not one.")
+        network.conv1 = nn.Conv2d(shape[0], network.bn1.num_features, 3, padding=1, bias=False)
+        network.maxpool = nn.Identity()  # type: ignore[assignment]
+    return network
+
+
+def _alexnet(shape: Sequence[int], classes: int) -> nn.Module:
+    """AlexNet, with its first and first linear layers sized to the images."""
+    from torchvision.models import AlexNet
+
+    with torch.device("meta"):
+        template = AlexNet(classes)
+    size = tuple(max(side, _ALEXNET_MIN_SIDE) for side in shape[1:])
+    template.features[0] = nn.Conv2d(shape[0], 64, 11, stride=4, padding=2, device="meta")
+    maps = template.features(torch.empty(1, shape[0], *size, device="meta")).numel()
+    template.classifier[1] = nn.Linear(maps, 4096, device="meta")
+    network = nn.Sequential(
+        nn.Identity() if size == tuple(shape[1:]) else nn.Upsample(size, mode="bilinear"),
+        template.features,
+        nn.Flatten(),
+        template.classifier,
+    ).to_empty(device="cpu")
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.reset_parameters()
+    return network

@@ -1,0 +1,122 @@
+"""One interface around any network: ours, timm's or the user's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from muskox import rng
+from muskox.errors import MuskoxError, first_line
+from muskox.models.cnn import CNN
+
+
+class Classifier(nn.Module):
+    """Float images [N,C,H,W] in [0, 1] to logits. `head(features(x))` is its last layer."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        shape: Sequence[int],
+        class_names: Sequence[str],
+        mean: Sequence[float] = (0.0,),
+        std: Sequence[float] = (1.0,),
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.input_shape, self.class_names = tuple(shape), list(class_names)
+        self.classes = len(class_names)
+        self._normalises = any(mean) or set(std) != {1.0}
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+        self._head_name: str | None = None
+        self.feature_count = self.classes
+        self._random_in: set[bool] = set()
+        with rng.borrowed(0), torch.no_grad():
+            self._probe(torch.rand(2, *shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.network((x - self.mean) / self.std if self._normalises else x)
+        return logits
+
+    @property
+    def head(self) -> nn.Module:
+        name = self._head_name
+        return nn.Identity() if name is None else self.network.get_submodule(name)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.features_and_logits(x)[0]
+
+    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Features are what enters the last linear layer, or the logits where there is none."""
+        seen: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = self(x)
+        return (seen[-1].flatten(1) if seen else logits), logits
+
+    @property
+    def has_randomness(self) -> bool:
+        return bool(self._random_in)
+
+    def is_random(self) -> bool:
+        """Whether a pass in the present mode draws random numbers, as dropout does."""
+        return self.training in self._random_in
+
+    def tune(self) -> None:
+        """Switches to the fastest form of the same function."""
+        tune(self, torch.zeros(2, *self.input_shape, device=self.mean.device))
+
+    def _probe(self, x: Tensor) -> None:
+        def find_head(name: str, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            if output.numel() == len(x) * self.classes:
+                self._head_name, self.feature_count = name, inputs[0][0].numel()
+
+        hooks = [
+            layer.register_forward_hook(lambda _, i, o, name=name: find_head(name, i, o))  # type: ignore[misc]
+            for name, layer in self.network.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d)
+        ]
+        self._try(x, training=False)
+        for hook in hooks:
+            hook.remove()
+        buffers = {name: value.clone() for name, value in self.named_buffers()}
+        self._try(x, training=True)
+        for name, value in self.named_buffers():
+            value.copy_(buffers[name])
+        self.eval()
+
+    def _try(self, x: Tensor, *, training: bool) -> None:
+        before = torch.get_rng_state()
+        try:
+            logits = self.train(training)(x)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            raise MuskoxError(
+                f"The model cannot take images of shape {list(x.shape[1:])}: {first_line(error)}. "
+                "Set image_size and data.channels to what it expects."
+            ) from error
+        if not isinstance(logits, Tensor) or logits.shape != (len(x), self.classes):
+            gave = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise MuskoxError(
+                f"The data has {self.classes} classes, so the model must give logits of shape "
+                f"[{len(x)}, {self.classes}] for {len(x)} images. It gave {gave}."
+            )
+        if not torch.equal(before, torch.get_rng_state()):
+            self._random_in.add(training)
+
+
+def tune(model: nn.Module, x: Tensor) -> None:
+    """Switches a model to its fastest form, in place. `x` is a batch that it accepts."""
+    cnns = [layer for layer in model.modules() if isinstance(layer, CNN)]
+    for cnn in cnns:
+        cnn.tuned = True
+    if cnns and x.is_cpu:
+        return
+    try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with rng.borrowed(0, x.device), torch.no_grad():
+            model.eval()(x)
+    except RuntimeError:  # many models call `view`, which needs the usual layout
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,90 @@
+"""The compiled CPU kernels of the CNN (`kernels.c`), as autograd operations."""
+
+import ctypes
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+_BUILDS = {"AVX512": ("avx512", "avx2", "plain"), "AVX2": ("avx2", "plain")}
+
+
+@cache
+def libraries() -> tuple[ctypes.CDLL, ...]:
+    """The builds that this CPU can run, fastest first. An install without a compiler has none."""
+    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("plain",))
+    specs = [find_spec(f"muskox.models._kernels_{name}") for name in names]
+    found = tuple(ctypes.CDLL(spec.origin) for spec in specs if spec and spec.origin)
+    for library in found:
+        library.scratch_size.restype = ctypes.c_ssize_t
+    return found
+
+
+def can_run(x: Tensor) -> bool:
+    plain_float = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and plain_float and len(x) > 0 and bool(libraries())
+
+
+def to_blocks(x: Tensor) -> Tensor:
+    """[N,C,H,W] as [blocks,C,H,W,lanes]. The padding images get no gradient."""
+    lanes = libraries()[0].lanes()
+    if missing := -len(x) % lanes:
+        x = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, missing))
+    return x.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous()
+
+
+def from_blocks(blocks: Tensor, images: int) -> Tensor:
+    """[blocks,C,H,W,lanes] as [N, C*H*W]."""
+    flat = blocks.flatten(1, 3).transpose(1, 2).flatten(0, 1)
+    return flat if len(flat) == images else flat[:images]
+
+
+def conv_pool_relu(blocks: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # The C code trusts these, and would read past the end of a tensor.
+    fits = weight.shape[1:] == (blocks.shape[1], 5, 5) and bias.shape == weight.shape[:1]
+    if not fits or min(blocks.shape[2:4]) < 6:
+        raise RuntimeError(f"weights {list(weight.shape)} do not fit {list(blocks.shape[1:4])}")
+    if not all(t.is_cpu and t.dtype == torch.float32 for t in (blocks, weight, bias)):
+        raise RuntimeError("the kernels take float32 tensors on the CPU")
+    result: Tensor = _ConvPoolRelu.apply(blocks, weight, bias)
+    return result
+
+
+def _shape(x: Tensor, weight: Tensor) -> ctypes.Array[ctypes.c_ssize_t]:
+    blocks, inputs, height, width, _ = x.shape
+    threads = min(blocks, torch.get_num_threads())
+    return (ctypes.c_ssize_t * 6)(blocks, inputs, len(weight), height, width, threads)
+
+
+def _addresses(*tensors: Tensor | None) -> list[ctypes.c_void_p]:
+    return [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in tensors]
+
+
+class _ConvPoolRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
+        blocks, _, height, width, lanes = x.shape
+        out = x.new_empty(blocks, len(weight), (height - 4) // 2, (width - 4) // 2, lanes)
+        winner = torch.empty_like(out, dtype=torch.int32)
+        libraries()[0].forward(_shape(x, weight), *_addresses(x, weight, bias, out, winner))
+        ctx.save_for_backward(x, weight, out, winner)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, out, winner = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        library, shape = libraries()[0], _shape(x, weight)
+        gradient = gradient.contiguous()
+        scratch = x.new_empty(shape[-1], library.scratch_size(shape))
+        dx = torch.empty_like(x) if wants_x else None
+        dw = x.new_empty(len(x), *weight.shape) if wants_weight else None
+        library.backward(shape, *_addresses(x, weight, gradient, winner, scratch, dx, dw))
+        db = (gradient * out.sign()).sum((0, 2, 3, 4)) if wants_bias else None
+        return dx, None if dw is None else dw.sum(0), db

@@ -1,0 +1,19 @@
+"""FedALC-style calibration: logits times sqrt(batch size / the class's count in the batch)."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from muskox.config import settings
+from muskox.core import Tensors
+from muskox.objectives.base import Context, LocalModel, Objective, Perturb, one_hot
+
+
+def build(options: settings.Objective) -> Objective:
+    def loss(
+        model: LocalModel, x: Tensor, y: Tensor, perturb: Perturb, context: Context
+    ) -> tuple[Tensor, Tensors]:
+        # The floor gives a class that the batch lacks the weight of a class with one image.
+        counts = one_hot(y, len(context.prior)).sum(0).clamp(min=1)
+        return functional.cross_entropy((len(y) / counts).sqrt() * model(perturb()), y), {}
+
+    return Objective(loss)

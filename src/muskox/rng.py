@@ -1,0 +1,32 @@
+"""Random generators named by their purpose, so that the order of work changes nothing."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_global_state = threading.RLock()
+
+
+def derive(seed: int, *purpose: str | int) -> int:
+    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def generator(
+    seed: int, *purpose: str | int, device: torch.device | None = None
+) -> torch.Generator:
+    return torch.Generator(device or "cpu").manual_seed(derive(seed, *purpose))
+
+
+@contextmanager
+def borrowed(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds the global generator for code that takes no other, and restores it afterwards."""
+    gpus = [device.index or 0] if device is not None and device.type == "cuda" else []
+    with _global_state, torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield

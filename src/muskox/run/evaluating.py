@@ -1,0 +1,109 @@
+"""`muskox evaluate`: scoring a finished run again, with other attacks or on other images."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from muskox.config import keys, recipes
+from muskox.config.settings import Settings, chosen
+from muskox.data import splits
+from muskox.data.images import Images, Part, Pool
+from muskox.data.sources import open_source
+from muskox.errors import MuskoxError, some, suggestion
+from muskox.events import note, warn
+from muskox.run import reporting, scoring, surrogates, training
+from muskox.run.loading import load_model
+from muskox.store import Json, RunFolder, read_tensors
+
+
+def evaluate_run(run: str | PathLike[str], data: str | None, overrides: Mapping[str, Any]) -> Json:
+    folder = RunFolder.existing(run)
+    with folder.locked():
+        record = folder.record() or {}
+        settings = surrogates.named(_settings(record, data, overrides))
+        scoring.threat_of(settings)
+        model, rounds = load_model(folder.path), folder.model()[1]["rounds"]
+        pool = _pool(settings)
+        same = pool.fingerprint() == record["data"]["fingerprint"]
+        if same:
+            division = splits.divide(pool, settings.data, chosen(settings.clients), settings.seed)
+            images = scoring.held_out(settings, pool, division)
+        else:
+            images = _unseen(folder, pool, model.class_names)
+
+        def train(out: Path, recipe: dict[str, Any]) -> None:
+            source = settings.data.source if same else record["settings"]["data.source"]
+            training.train(out=out, settings=recipe | {"data.source": source})
+
+        result = scoring.score_run(
+            folder,
+            settings,
+            model,
+            images,
+            rounds,
+            surrogate=surrogates.surrogate(folder, settings, model, train),
+            other_data=None if same else Path(settings.data.source).name,
+        )
+        if same and not (settings.report.images and folder.examples.exists()):
+            scoring.save_examples(folder, settings, model, images, rounds)
+        elif not settings.report.images:
+            folder.examples.unlink(missing_ok=True)
+        reporting.write_report([folder], folder.report)
+    return result
+
+
+def _settings(record: Json, data: str | None, overrides: Mapping[str, Any]) -> Settings:
+    for key in overrides:
+        if key != "device" and not key.startswith(("evaluation.", "report.")):
+            raise MuskoxError(
+                f"{key} belongs to training. Here, set device, evaluation.* or report.*."
+            )
+    flat = record["settings"] | {"device": "auto"}
+    if flat["evaluation.suite"] == "none":
+        flat["evaluation.suite"] = "quick"
+    if "evaluation.suite" in overrides:
+        flat["evaluation.attacks"] = []
+    if "evaluation.norm" in overrides:
+        flat["evaluation.eps"] = "auto"
+    source = {} if data is None else {"data.source": data}
+    return recipes.load(None, flat | keys.flatten(overrides) | source)
+
+
+def _pool(settings: Settings) -> Pool:
+    height, width = chosen(settings.image_size)
+    # Other data need not be laid out by site, even where the run's own was.
+    path = Path(settings.data.source)
+    by_site = settings.data.split == "folders" and path.is_dir() and any(path.glob("*/*/*"))
+    source = open_source(settings.data.source, "folders" if by_site else "iid")
+    return source.load(chosen(settings.data.channels), (height, width))
+
+
+def _unseen(folder: RunFolder, pool: Pool, classes: list[str]) -> Images:
+    """The data's test part, or all of it, without the images that training used."""
+    note("This is not the data that the run was trained on. Its labels are matched by name.")
+    held_out = (
+        np.flatnonzero(pool.parts == part) for part in (Part.TEST, Part.VALIDATION, Part.TRAIN)
+    )
+    rows = splits.shuffled(next(rows for rows in held_out if len(rows)))
+    position = {name: index for index, name in enumerate(classes)}
+    present = [pool.classes[label] for label in np.unique(pool.labels[rows])]
+    if unknown := [name for name in present if name not in position]:
+        raise MuskoxError(
+            f"The model has no class {some(unknown)}. {suggestion(unknown[0], classes)} Rename or "
+            "remove those classes."
+        )
+    labels = np.array([position.get(name, -1) for name in pool.classes])[pool.labels]
+    images = replace(pool, labels=labels).select(rows)
+    seen = torch.isin(images.hashes(), read_tensors(folder.seen)[0]["hashes"])
+    if seen.all():
+        raise MuskoxError(
+            "Training used every one of these images. Give images that it has not seen."
+        )
+    if seen.any():
+        warn(f"Left out {int(seen.sum()):,} of {len(images):,} images, which training used.")
+    return images.take(~seen)

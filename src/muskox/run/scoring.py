@@ -1,0 +1,133 @@
+"""Scoring a run's model as its settings ask, and keeping the result in its folder."""
+
+from dataclasses import asdict
+
+import torch
+
+from muskox import machine, rng
+from muskox.config import settings as config
+from muskox.config.settings import Settings, chosen
+from muskox.config.values import AUTO, radius
+from muskox.data import splits, transforms
+from muskox.data.images import Images, Pool
+from muskox.errors import MuskoxError
+from muskox.evaluation import evaluator, gradient_attacks
+from muskox.evaluation.target import Target
+from muskox.evaluation.threat import Logits, Threat, margin
+from muskox.models.classifier import Classifier
+from muskox.run.identity import digest
+from muskox.store import Json, RunFolder, write_tensors
+
+_SAMPLES, _SAMPLES_OF_DEMO = 1000, 500
+_EXAMPLES = 6
+
+
+def held_out(settings: Settings, pool: Pool, division: splits.Division) -> Images:
+    images = pool.select(getattr(division, settings.evaluation.on))
+    if not len(images):
+        raise MuskoxError(
+            "evaluation.on is 'validation', but there are no such images. Raise data.validation."
+        )
+    return images
+
+
+def threat_of(settings: Settings) -> Threat:
+    options = settings.evaluation
+    if options.eps == AUTO and options.norm != "linf":
+        raise MuskoxError(
+            "The L2 norm needs an eps of its own, such as 0.5. Give evaluation.eps or --eps."
+        )
+    return Threat(
+        radius(settings.attack.eps if options.eps == AUTO else options.eps, options.norm),
+        options.norm,
+    )
+
+
+def score_run(
+    folder: RunFolder,
+    settings: Settings,
+    model: Classifier,
+    images: Images,
+    rounds: int,
+    *,
+    surrogate: Logits | None = None,
+    other_data: str | None = None,
+) -> Json:
+    options, device = settings.evaluation, machine.device(settings.device)
+    images = _augmented(images, options)
+    result: Json = {
+        "rounds": rounds,
+        "on": other_data or options.on,
+        "augment": options.augment,
+        "surrogate": None if surrogate is None else options.surrogate,
+    }
+    if options.suite == "none" and not options.attacks:
+        with rng.borrowed(0, device):
+            target = Target(model, images.batch(slice(2), device)[0])
+            right = int((evaluator.predict(target, images) == images.labels).sum())
+        result |= {
+            "suite": "none",
+            "clean": right / len(images),
+            "robust": None,
+            "images": len(images),
+        }
+    else:
+        plan = _plan(settings, len(images))
+        score = evaluator.score(
+            model,
+            images,
+            plan,
+            device,
+            class_names=model.class_names,
+            surrogate=surrogate,
+            cache=folder.attack_cache,
+        )
+        result |= asdict(score)
+    asked = [options.model_dump(exclude={"every"}), other_data]
+    folder.save_evaluation(f"{result['suite']}-{digest(asked)[:8]}", result)
+    return result
+
+
+def _augmented(images: Images, options: config.Evaluation) -> Images:
+    if not options.augment:
+        return images
+    copies = images.with_copies(
+        [transforms.STRENGTHS[kind] for kind in sorted(set(options.augment))]
+    )
+    return copies.take(torch.randperm(len(copies), generator=rng.generator(0, "augment")))
+
+
+def _plan(settings: Settings, images: int) -> evaluator.Plan:
+    options, attack = settings.evaluation, settings.attack
+    usual = _SAMPLES_OF_DEMO if settings.data.source == "sample" else _SAMPLES
+    # FatCC scores with its training step. A few-step recipe's step is too coarse for that.
+    stride = chosen(attack.step) / chosen(attack.eps) if attack.eps and attack.step else 0.25
+    return evaluator.Plan(
+        suite=options.suite,
+        threat=threat_of(settings),
+        samples=min(images, usual if options.samples == AUTO else options.samples),
+        attacks=options.attacks,
+        stride=min(0.25, stride),
+        queries=None if options.queries == AUTO else options.queries,
+    )
+
+
+def save_examples(
+    folder: RunFolder, settings: Settings, model: Classifier, images: Images, rounds: int
+) -> None:
+    """A few images that the model gets right, and what PGD makes of them, for the report."""
+    if not settings.report.images or settings.evaluation.suite == "none":
+        folder.examples.unlink(missing_ok=True)
+        return
+    threat, device = threat_of(settings), machine.device(settings.device)
+    with rng.borrowed(0, device):
+        x, y = images.batch(slice(4 * _EXAMPLES), device)
+        target = Target(model, x)
+        rows = (target(x).argmax(1) != y).int().argsort(stable=True)[:_EXAMPLES]
+        x, y = x[rows], y[rows]
+        attacked = gradient_attacks.pgd(
+            target, x, y, threat, steps=20, step=threat.eps / 4, loss=margin, stop_early=False
+        )
+        answers = {"labels": y, "before": target(x).argmax(1), "after": target(attacked).argmax(1)}
+    header = {"rounds": rounds, "eps": threat.eps, "norm": threat.norm}
+    write_tensors(folder.examples, {"clean": x, "attacked": attacked} | answers, header)

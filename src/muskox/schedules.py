@@ -1,0 +1,68 @@
+"""Who trains in a round, who is attacked or corrupted, and at what learning rate and eps."""
+
+import math
+
+import torch
+
+from muskox import rng
+from muskox.config.settings import Settings, chosen
+from muskox.core import Task
+
+
+def plan(settings: Settings, round_: int) -> list[Task]:
+    """The tasks of a round, counted from 1, in client order."""
+    schedule, corruption, seed = settings.schedule, settings.corruption, settings.seed
+    everyone = list(range(chosen(settings.clients)))
+    sampled = _draw(everyone, schedule.sampled, seed, "sampled", round_)
+    if schedule.method == "I":
+        adversarial = set(_draw(sampled, schedule.n_a, seed, "adversarial", round_))
+    else:
+        adversarial = set(_draw(everyone, schedule.n_a, seed, "adversarial"))
+    hit = 0 if corruption.kind == "none" else corruption.clients
+    corrupted = set(_draw(everyone, hit, seed, "corrupted", round_ if corruption.redraw else 0))
+    return [
+        Task(
+            round=round_,
+            client=client,
+            adversarial_ratio=schedule.abr if client in adversarial else 0.0,
+            lr=learning_rate(settings, round_),
+            seed=rng.derive(seed, "client", round_, client),
+            eps_scale=min(1.0, round_ / max(1, settings.attack.ramp)),
+            corrupted=client in corrupted,
+        )
+        for client in sampled
+    ]
+
+
+def _draw(clients: list[int], count: int | str, seed: int, *purpose: str | int) -> list[int]:
+    if isinstance(count, str):
+        return clients
+    order = torch.randperm(len(clients), generator=rng.generator(seed, *purpose))
+    return sorted(clients[index] for index in order[:count].tolist())
+
+
+def learning_rate(settings: Settings, round_: int) -> float:
+    peak = chosen(settings.training.lr)
+    if settings.training.lr_schedule == "constant":
+        return peak
+    return peak * (1 + math.cos(math.pi * (round_ - 1) / settings.rounds)) / 2
+
+
+def batch_sizes(images: int, batch_size: int) -> list[int]:
+    """A lone last image joins the batch before it: BatchNorm has no statistics for one image."""
+    full, rest = divmod(images, batch_size)
+    if rest == 1 and full:
+        return [batch_size] * (full - 1) + [batch_size + 1]
+    return [batch_size] * full + [rest] * (rest > 0)
+
+
+def attacked_counts(sizes: list[int], ratio: float, mode: str) -> list[int]:
+    """How many images of each batch are attacked. A ratio above 0 always attacks some."""
+
+    def part(whole: int) -> int:
+        return max(1, math.floor(whole * ratio + 0.5)) if ratio else 0
+
+    if mode == "images":
+        return [part(size) for size in sizes]
+    clean = len(sizes) - part(len(sizes))
+    return [0] * clean + sizes[clean:]
