@@ -1,0 +1,34 @@
+"""The HTML page: one file that needs no network and runs no script."""
+
+from collections.abc import Sequence
+
+import jinja2
+
+from muskox.config.values import show_radius
+from muskox.errors import printable
+from muskox.report import comparison, curves, grids, pictures, wording
+from muskox.report.results import Results, last_part
+
+
+def render(runs: Sequence[Results]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("muskox.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_legible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        comparison=comparison, curves=curves, grids=grids, pictures=pictures, wording=wording
+    )
+    environment.filters.update(
+        percent=wording.percent, radius=show_radius, last_part=last_part, commas="{:,}".format
+    )
+    template = environment.get_template("run.html" if len(runs) == 1 else "comparison.html")
+    return template.render(runs=runs)
+
+
+def _legible(value: object) -> object:
+    """A file name may hold bytes that are not text, which could not be saved as UTF-8."""
+    return printable(value) if type(value) is str and not value.isprintable() else value

@@ -1,0 +1,76 @@
+"""What a report knows about one run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PureWindowsPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from muskox.config.values import show_radius
+from muskox.report import headline
+from muskox.report.wording import Json
+
+_PATHS = {"data.source", "evaluation.surrogate"}
+_RADII = {"attack.eps", "attack.step", "evaluation.eps"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    clean: NDArray[np.float32]  # [N,C,H,W] in [0, 1]
+    attacked: NDArray[np.float32]
+    labels: list[int]
+    before: list[int]
+    after: list[int]
+    threat: Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    name: str
+    record: Json
+    metrics: list[Json]
+    summary: Json | None
+    evaluations: list[Json]  # of the scored model, and none from before more rounds were added
+    examples: Examples | None
+
+    @cached_property
+    def headline(self) -> Json | None:
+        own = self.summary["evaluation"] if self.summary else None
+        return headline.choose(own, self.evaluations, self.record["settings"])
+
+    @property
+    def other_evaluations(self) -> list[Json]:
+        own = [self.summary["evaluation"]] if self.summary else []
+        listed = [self.headline]
+        for each in own + self.evaluations:
+            if (content := {k: v for k, v in each.items() if k != "format"}) not in listed:
+                listed.append(content)
+        return [each for each in listed[1:] if each]
+
+    @property
+    def finished(self) -> bool:
+        return self.summary is not None and self.summary["rounds"] == self.settings["rounds"]
+
+    @property
+    def clients(self) -> list[str]:
+        data = self.record["data"]
+        count = len(data["class_counts"])
+        named = self.settings["data.split"] == "folders" and len(data["sites"]) == count
+        return data["sites"] if named else [f"Client {index}" for index in range(count)]
+
+    @cached_property
+    def settings(self) -> Json:
+        """As the page shows them. It gets passed around, so it names no folder of the machine."""
+        shown = dict(self.record["settings"])
+        for key, value in shown.items():
+            if key in _PATHS:
+                shown[key] = last_part(value)
+            elif key in _RADII and isinstance(value, float):
+                shown[key] = show_radius(value)
+        return shown
+
+
+def last_part(path: str) -> str:
+    # Windows paths take both separators, so this also serves a run made on the other system.
+    return PureWindowsPath(path).name
