@@ -1,0 +1,1 @@
+"""Speed and growth of muskox. `python -m benchmarks --help` lists the options."""

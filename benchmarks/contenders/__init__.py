@@ -1,0 +1,1 @@
+"""Each contender is a module with `train(work, on_round) -> weights`."""

@@ -1,0 +1,102 @@
+"""Turning a preset into a `Work`, with the shards and first weights that muskox will choose."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.work import Work
+from muskox import attacks, rng
+from muskox.config import recipes
+from muskox.config.settings import Settings, chosen
+from muskox.data.images import Part, Pool
+from muskox.data.sources import open_source
+from muskox.data.splits import divide
+from muskox.models import catalogue
+from muskox.run.choices import Choices
+
+_TEST_IMAGES = 20  # muskox needs some, and none is scored while the clock runs
+_TRAINING_ALONE = {
+    "data.share": 1,
+    "data.validation": 0,
+    "evaluation.suite": "none",
+    "evaluation.every": 0,
+}
+
+
+def prepare(recipe: str, data: str, changes: dict[str, Any], scratch: Path) -> Work:
+    changes = _TRAINING_ALONE | changes
+    settings, pool = resolve(recipe, data, changes)
+    shards = divide(pool, settings.data, chosen(settings.clients), settings.seed).shards
+    with rng.borrowed(rng.derive(settings.seed, "weights")):
+        model = catalogue.build(settings.model, pool.pixels.shape[1:], pool.classes)
+
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    weights_file, images_file = folder / "weights.safetensors", folder / "images.safetensors"
+    rows = np.concatenate(shards)
+    save_file(model.network.state_dict(), weights_file)
+    save_file(
+        {"pixels": pool.pixels[rows].contiguous(), "labels": torch.from_numpy(pool.labels[rows])},
+        images_file,
+    )
+    attack = attacks.build(settings.attack)
+    return Work(
+        recipe=recipe,
+        data=data,
+        settings=changes,
+        device=settings.device,
+        rounds=settings.rounds,
+        model=settings.model.name,
+        shape=list(pool.pixels.shape[1:]),
+        widths=chosen(settings.model.widths),
+        classes=len(pool.classes),
+        shard_sizes=[len(shard) for shard in shards],
+        batch_size=settings.training.batch_size,
+        lr=chosen(settings.training.lr),
+        eps=attack.eps,
+        step=attack.step,
+        steps=attack.steps,
+        random_start=attack.random_start,
+        alpha=settings.objective.alpha,
+        beta=settings.objective.beta,
+        temperature=settings.objective.temperature,
+        weights_file=str(weights_file),
+        images_file=str(images_file),
+    )
+
+
+def resolve(recipe: str, data: str, changes: dict[str, Any]) -> tuple[Settings, Pool]:
+    source = open_source(data, "dirichlet")
+    choices = Choices(recipes.load(recipe, changes | {"data.source": data}), {})
+    choices.from_survey(source.survey())
+    choices.for_model()
+    settings = choices.settings
+    height, width = chosen(settings.image_size)
+    return settings, source.load(chosen(settings.data.channels), (height, width))
+
+
+def resized(data: str, images: int, scratch: Path) -> str:
+    """A file with that many of the data's training images, repeated if there are too few."""
+    source = open_source(data, "dirichlet")
+    survey = source.survey()
+    pool = source.load(survey.channels, survey.size)
+    order = np.random.default_rng(0).permutation(np.flatnonzero(pool.parts == Part.TRAIN))
+    rows = np.resize(order, images)
+    return _write(pool.pixels[rows].permute(0, 2, 3, 1).numpy(), pool.labels[rows], scratch)
+
+
+def cifar_shaped(images: int, scratch: Path) -> str:
+    """A file of seeded noise in ten classes. A pass costs the same whatever the pixels are."""
+    pixels = np.random.default_rng(0).integers(0, 256, (images, 32, 32, 3), np.uint8)
+    return _write(pixels, np.arange(images) % 10, scratch)
+
+
+def _write(pixels: np.ndarray, labels: np.ndarray, scratch: Path) -> str:
+    path = Path(tempfile.mkdtemp(dir=scratch)) / "images.npz"
+    # Inverted, so that muskox finds no training image among them.
+    x_test, y_test = 255 - pixels[:_TEST_IMAGES], labels[:_TEST_IMAGES]
+    np.savez(path, x_train=pixels, y_train=labels, x_test=x_test, y_test=y_test)
+    return str(path)
