@@ -32,5 +32,5 @@ $(BIN)/python:
 	touch .venv/.installed $@
 
 .venv/.installed-bench: benchmarks/requirements.txt .venv/.installed
-	$(BIN)/python -m pip install --requirement benchmarks/requirements.txt
+	$(BIN)/python -m pip install --no-deps --requirement benchmarks/requirements.txt
 	touch $@

@@ -1,6 +1,7 @@
 """The `muskox` command."""
 
 import json
+import os
 import sys
 import warnings
 from importlib.metadata import version
@@ -158,6 +159,9 @@ def _show_warning(
 
 
 def main() -> None:
+    # By default, PyTorch's idle threads spin for milliseconds. Beside any other busy process,
+    # that makes scoring a small model many times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     warnings.showwarning = _show_warning
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -34,7 +34,8 @@ def of_evaluation(path: Path, evaluation: Json) -> str:
         )
         lines += [
             "",
-            f"Worst class      {worst['name']}: {percent(worst['robust'])} robust, on {worst['samples']:,} images",
+            f"Worst class      {worst['name']}: {percent(worst['robust'])} robust, "
+            f"on {worst['samples']:,} images",
             f"Corrupted        {', '.join(corrupted)}",
         ]
     return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
@@ -42,7 +43,8 @@ def of_evaluation(path: Path, evaluation: Json) -> str:
 
 def _headline(evaluation: Json) -> list[str]:
     lines = [
-        f"Clean accuracy   {evaluation['clean']:.1%}  on {evaluation['images']:,} {wording.images(evaluation)}"
+        f"Clean accuracy   {evaluation['clean']:.1%}  on {evaluation['images']:,} "
+        f"{wording.images(evaluation)}"
     ]
     if evaluation["robust"] is None:
         return [*lines, "Robust accuracy  not measured"]

@@ -15,7 +15,7 @@ Flat = dict[str, Any]
 
 @cache
 def fields() -> dict[str, FieldInfo]:
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in Settings.model_fields.items():
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, Section):

@@ -94,17 +94,19 @@ def _anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
     """Makes paths absolute, so that the run folder means the same from anywhere."""
     source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")
     if isinstance(source, str | PathLike) and source != NO_DATA:
-        if source == "":
-            raise MuskoxError("data.source is empty. Give a data set's name, a folder or an .npz.")
+        if source == "" or "\0" in str(source):
+            raise MuskoxError(f"data.source is {source!r}. Give a name, a folder or an .npz file.")
         name = data_set_name(source) if isinstance(source, str) else None
         flat["data.source"] = name or str((folder / Path(source).expanduser()).resolve())
     if isinstance(surrogate, str | PathLike):
         run = folder / Path(surrogate).expanduser()
-        flat["evaluation.surrogate"] = str(run.resolve() if run.is_dir() else surrogate)
+        flat["evaluation.surrogate"] = str(
+            run.resolve() if surrogate and run.is_dir() else surrogate
+        )
     return flat
 
 
-def to_toml(settings: Settings, title: str) -> str:
+def to_toml(settings: Settings, title: str = "The settings of this run") -> str:
     lines, current = [f"# {title}"], ""
     for key, value in keys.table(settings).items():
         section, _, name = key.rpartition(".")

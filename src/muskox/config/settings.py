@@ -3,7 +3,7 @@
 The defaults are the tuned recipe. `auto` is replaced once the data is known (`run/choices.py`).
 """
 
-from typing import Annotated, Literal, TypeVar, cast
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -51,7 +51,7 @@ T = TypeVar("T")
 def chosen(value: T | Auto) -> T:
     """A setting after `auto` has been replaced."""
     assert value != AUTO
-    return cast(T, value)
+    return value
 
 
 class Section(BaseModel):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ class Folder:
         self._root, self._by_site = root, split == "folders"
         self._entries = layout.scan(root, split)
         self._skipped: dict[Path, str] = {}
+        self._mapping: mmap.mmap | None = None
         self._sizes = {}
         # Headers come first, so that a file past the limit is refused before any long work.
         with pictures.own_pixel_limit():
@@ -72,6 +74,7 @@ class Folder:
             site_names=sites,
             skipped=skipped,
             may_repeat=True,
+            release=self._release,
         )
 
     def _refuse_if_empty(self) -> None:
@@ -101,7 +104,14 @@ class Folder:
         reasons = zip(paths, files.read_json(listing), strict=True)
         self._skipped |= {path: reason for path, reason in reasons if reason}
         self._refuse_if_empty()
-        return np.memmap(cache, np.uint8, mode="c").reshape(-1, *shape)
+        with cache.open("rb") as stored:
+            self._mapping = mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_COPY)
+        return np.frombuffer(self._mapping, np.uint8).reshape(-1, *shape)
+
+    def _release(self) -> None:
+        """The pages stay in the system's cache, but no longer count as this process's memory."""
+        if self._mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def _decode_all(self, paths: list[Path], shape: tuple[int, int, int], out: BinaryIO) -> None:
         remaining, done = iter(paths), 0

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Indices = NDArray[np.int64]
+_CHUNK = 256
 
 
 class Part(IntEnum):
@@ -29,23 +30,27 @@ class Images:
     rows: Tensor
     labels: Tensor
     gains: Tensor | None = None  # a brightness factor for each row
+    release: Callable[[], None] = lambda: None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Tensor | slice) -> "Images":
         gains = None if self.gains is None else self.gains[indices]
-        return Images(self.pixels, self.rows[indices], self.labels[indices], gains)
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], gains=gains)
 
     def with_copies(self, gains: list[float]) -> "Images":
         """These images, and a copy of them at each brightness."""
         times = len(gains) + 1
         each = torch.tensor([1.0, *gains]).repeat_interleave(len(self))
-        return Images(self.pixels, self.rows.repeat(times), self.labels.repeat(times), each)
+        return replace(
+            self, rows=self.rows.repeat(times), labels=self.labels.repeat(times), gains=each
+        )
 
     def batch(self, indices: Tensor | slice, device: torch.device) -> tuple[Tensor, Tensor]:
         """Float images in [0, 1], and their labels."""
         x = self.pixels.index_select(0, self.rows[indices]).to(device)
+        self.release()
         x = x.float().div_(255) if x.dtype == torch.uint8 else x.float().clamp_(0, 1)
         if self.gains is not None:
             x = x.mul_(self.gains[indices].to(device).view(-1, 1, 1, 1)).clamp_(max=1)
@@ -59,11 +64,12 @@ class Images:
 
     def hashes(self) -> Tensor:
         """63 bits for each image, the same for the same pixels."""
-        images = (
-            self.pixels[row].cpu().contiguous().view(torch.uint8) for row in self.rows.tolist()
-        )
-        digests = (hashlib.sha256(image.numpy().data).digest()[:8] for image in images)
-        return torch.tensor([int.from_bytes(digest) >> 1 for digest in digests], dtype=torch.long)
+        found = []
+        for rows in self.rows.split(_CHUNK):
+            for image in self.pixels.index_select(0, rows).cpu().numpy():
+                found.append(int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8]) >> 1)
+            self.release()
+        return torch.tensor(found, dtype=torch.long)
 
 
 @dataclass(frozen=True)
@@ -78,13 +84,20 @@ class Pool:
     site_names: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     may_repeat: bool = False  # photos in folders often do
+    release: Callable[[], None] = lambda: (
+        None
+    )  # hands the pages of a mapped file back to the system
 
     def select(self, rows: Indices) -> Images:
-        return Images(self.pixels, torch.from_numpy(rows), torch.from_numpy(self.labels[rows]))
+        labels = torch.from_numpy(self.labels[rows])
+        return Images(self.pixels, torch.from_numpy(rows), labels, release=self.release)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.classes, self.pixels.shape]).encode())
-        for array in (self.pixels.numpy(), self.labels, self.parts, self.sites):
+        for chunk in self.pixels.split(_CHUNK):
+            digest.update(chunk.numpy().data)
+            self.release()
+        for array in (self.labels, self.parts, self.sites):
             if array is not None:
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

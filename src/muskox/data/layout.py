@@ -14,8 +14,19 @@ from muskox.events import note, warn
 
 MAX_FILES = 5_000_000
 MAX_DEPTH = 32
-_CLUTTER = {"@eadir", "__macosx", "__pycache__", "$recycle.bin", "#recycle", "@recycle", "lost+found",
-            "@__thumb", "system volume information", "thumbs.db", "desktop.ini"}  # fmt: skip
+_CLUTTER = {
+    "@eadir",
+    "__macosx",
+    "__pycache__",
+    "$recycle.bin",
+    "#recycle",
+    "@recycle",
+    "lost+found",
+    "@__thumb",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+}
 _PARTS = {
     **dict.fromkeys(("train", "training"), Part.TRAIN),
     **dict.fromkeys(("val", "valid", "validation"), Part.VALIDATION),

@@ -64,9 +64,8 @@ def _mnist(name: str) -> dict[str, Any]:
 def _cifar10() -> dict[str, Any]:
     folder = data_home() / "cifar-10-batches-bin"
     names = folder / "batches.meta.txt"
-    if not all(
-        (folder / file).exists() for file in (names, *_CIFAR_FILES["train"], *_CIFAR_FILES["test"])
-    ):
+    wanted = [names.name, *_CIFAR_FILES["train"], *_CIFAR_FILES["test"]]
+    if not all((folder / file).exists() for file in wanted):
         from torchvision.datasets.utils import download_and_extract_archive
 
         download_and_extract_archive(_CIFAR_URL, data_home(), md5=_CIFAR_MD5)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from muskox.errors import MuskoxError, first_line
 
@@ -61,7 +61,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except MuskoxError:
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise UnreadableError("it is empty or not a picture") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise UnreadableError(first_line(error)) from error

@@ -54,28 +54,39 @@ def collapsed(predictions: Tensor, labels: Tensor, names: list[str]) -> Finding 
 
 def of_outputs(target: Target) -> Iterator[Finding]:
     if target.is_random:
-        yield "random-outputs", (
-            "The model gives different outputs for the same image. These attacks assume that it "
-            "does not, so the figure cannot be trusted. Switch the randomness off, or use an "
-            "attack that averages over it."
-        )  # fmt: skip
+        yield (
+            "random-outputs",
+            (
+                "The model gives different outputs for the same image. These attacks assume "
+                "that it "
+                "does not, so the figure cannot be trusted. Switch the randomness off, or use an "
+                "attack that averages over it."
+            ),
+        )
     if target.ends_in_softmax:
-        yield "softmax", (
-            "The model gives probabilities, which hides gradients from most attacks. The softmax "
-            "was undone for this figure. Return logits before you test it with other tools."
-        )  # fmt: skip
+        yield (
+            "softmax",
+            (
+                "The model gives probabilities, which hides gradients from most attacks. "
+                "The softmax "
+                "was undone for this figure. Return logits before you test it with other tools."
+            ),
+        )
     if target.scale > 1:
-        yield "large-logits", (
-            "The logits are so large that cross-entropy has no gradient. They were divided by "
-            f"{target.scale:g} for this figure; plain PGD will overrate this model."
-        )  # fmt: skip
+        yield (
+            "large-logits",
+            (
+                "The logits are so large that cross-entropy has no gradient. They were divided by "
+                f"{target.scale:g} for this figure; plain PGD will overrate this model."
+            ),
+        )
 
 
 def of_gradients(
     flat: float, unbounded: float, upsets: list[Upset], thorough: bool
 ) -> Iterator[Finding]:
     remedy = (
-        "The figure counts the black-box attacks too, but an attack made for this model may lower it."
+        "The figure counts the black-box attacks too, but one made for this model may lower it."
         if thorough
         else "The figure is probably too high: use the standard suite."
     )
@@ -85,16 +96,23 @@ def of_gradients(
             f"Masked gradients: the gradient is zero for {flat:.0%} of the images. {remedy}",
         )
     elif unbounded > 0.02:
-        yield "unbounded", (
-            f"Masked gradients: {unbounded:.0%} of the images survive PGD with no limit on eps, "
-            f"where none should. {remedy}"
-        )  # fmt: skip
+        yield (
+            "unbounded",
+            (
+                f"Masked gradients: {unbounded:.0%} of the images survive PGD "
+                "with no limit on eps, "
+                f"where none should. {remedy}"
+            ),
+        )
     for upset in upsets:
         if upset.images >= max(2, 0.02 * upset.out_of):
-            yield "weak-attack-wins", (
-                f"Masked gradients: {upset.winner} did better than {upset.loser}, by "
-                f"{upset.images} of {upset.out_of} images. {remedy}"
-            )  # fmt: skip
+            yield (
+                "weak-attack-wins",
+                (
+                    f"Masked gradients: {upset.winner} did better than {upset.loser}, by "
+                    f"{upset.images} of {upset.out_of} images. {remedy}"
+                ),
+            )
 
 
 def non_standard(classes: int) -> Finding | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -214,7 +215,7 @@ class _Evaluation:
         left = self._survivors(replace(suites.MARGIN, stride=0.1, steps=50), tried, Threat(1.0))
         return int(left.sum()) / max(1, int(tried.sum())) if left.sum() > 1 else 0.0
 
-    def _by_class(self, names: list[str]) -> Iterator[dict[str, object]]:
+    def _by_class(self, names: list[str]) -> Iterator[dict[str, Any]]:
         labels, sampled = self._images.labels, self._sample.labels
         columns = (labels, labels[self._predictions == labels], sampled, sampled[self._standing])
         counts = (column.bincount(minlength=len(names)).tolist() for column in columns)

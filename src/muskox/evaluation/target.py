@@ -104,7 +104,7 @@ class Target:
         outputs = self._model(x.to(self._dtype))
         if not isinstance(outputs, Tensor):
             raise MuskoxError(
-                f"The model gives a {type(outputs).__name__}. Wrap it so that it gives a tensor of logits."
+                f"The model gives a {type(outputs).__name__}. Wrap it to give a tensor of logits."
             )
         return outputs
 

@@ -101,13 +101,14 @@ def _timm(
     if model.small_stem is True:
         if not isinstance(network, timm.models.ResNet):
             raise MuskoxError(f"model.small_stem is for ResNets, and {name} is not one.")
-        network.conv1 = nn.Conv2d(shape[0], network.bn1.num_features, 3, padding=1, bias=False)
-        network.maxpool = nn.Identity()  # type: ignore[assignment]
+        width = len(network.get_parameter("bn1.weight"))
+        network.add_module("conv1", nn.Conv2d(shape[0], width, 3, padding=1, bias=False))
+        network.add_module("maxpool", nn.Identity())
     return network
 
 
 def _alexnet(shape: Sequence[int], classes: int) -> nn.Module:
-    """AlexNet, with its first and first linear layers sized to the images."""
+    """AlexNet, with its first convolution and first linear layer sized to the images."""
     from torchvision.models import AlexNet
 
     with torch.device("meta"):

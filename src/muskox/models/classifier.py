@@ -74,7 +74,7 @@ class Classifier(nn.Module):
                 self._head_name, self.feature_count = name, inputs[0][0].numel()
 
         hooks = [
-            layer.register_forward_hook(lambda _, i, o, name=name: find_head(name, i, o))  # type: ignore[misc]
+            layer.register_forward_hook(lambda _, i, o, name=name: find_head(name, i, o))
             for name, layer in self.network.named_modules()
             if isinstance(layer, nn.Linear | nn.Conv2d)
         ]
@@ -114,7 +114,7 @@ def tune(model: nn.Module, x: Tensor) -> None:
     if cnns and x.is_cpu:
         return
     try:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         with rng.borrowed(0, x.device), torch.no_grad():
             model.eval()(x)
     except RuntimeError:  # many models call `view`, which needs the usual layout

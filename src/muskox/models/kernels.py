@@ -34,7 +34,7 @@ def to_blocks(x: Tensor) -> Tensor:
     lanes = libraries()[0].lanes()
     if missing := -len(x) % lanes:
         x = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, missing))
-    return x.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous()
+    return x.reshape(-1, lanes, *x.shape[1:]).movedim(1, -1).contiguous()
 
 
 def from_blocks(blocks: Tensor, images: int) -> Tensor:

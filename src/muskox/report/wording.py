@@ -19,7 +19,8 @@ def percent(share: float | None) -> str:
 
 
 def threat(evaluation: Json) -> str:
-    return f"eps {show_radius(evaluation['eps'])}" + " in L2" * (evaluation["norm"] == "l2")
+    norm = " in L2" if evaluation["norm"] == "l2" else ""
+    return f"eps {show_radius(evaluation['eps'])}{norm}"
 
 
 def interval(evaluation: Json) -> str:
@@ -46,8 +47,8 @@ def is_collapsed(evaluation: Json) -> bool:
 
 def schedule_change(change: Json) -> str:
     return (
-        f"After round {change['after_round']}, rounds went from {change['from']} to {change['to']}, "
-        "and training carried on under the new learning-rate schedule."
+        f"After round {change['after_round']}, rounds went from {change['from']} to "
+        f"{change['to']}, and training carried on under the new learning-rate schedule."
     )
 
 

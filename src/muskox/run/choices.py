@@ -165,5 +165,5 @@ def _check_counts(settings: Settings) -> None:
             raise MuskoxError(f"{key} is {count}, but {limit_key} is only {limit}. Lower {key}.")
     if corruption.kind in {"resolution", "eyes"} and chosen(corruption.strength) > 1:
         raise MuskoxError(
-            f"corruption.strength is a share of the side for '{corruption.kind}'. Give it like 120/224."
+            f"For '{corruption.kind}', corruption.strength is a share of the side, like 120/224."
         )

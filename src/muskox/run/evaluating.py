@@ -29,7 +29,8 @@ def evaluate_run(run: str | PathLike[str], data: str | None, overrides: Mapping[
         scoring.threat_of(settings)
         model, rounds = load_model(folder.path), folder.model()[1]["rounds"]
         pool = _pool(settings)
-        same = pool.fingerprint() == record["data"]["fingerprint"]
+        fingerprint = pool.fingerprint()
+        same = fingerprint == record["data"]["fingerprint"]
         if same:
             division = splits.divide(pool, settings.data, chosen(settings.clients), settings.seed)
             images = scoring.held_out(settings, pool, division)
@@ -47,12 +48,14 @@ def evaluate_run(run: str | PathLike[str], data: str | None, overrides: Mapping[
             images,
             rounds,
             surrogate=surrogates.surrogate(folder, settings, model, train),
-            other_data=None if same else Path(settings.data.source).name,
+            other_data=None if same else f"{Path(settings.data.source).name} ({fingerprint[:6]})",
         )
         if same and not (settings.report.images and folder.examples.exists()):
             scoring.save_examples(folder, settings, model, images, rounds)
         elif not settings.report.images:
             folder.examples.unlink(missing_ok=True)
+        if settings.report.images != record["settings"]["report.images"]:
+            _remember(folder, record, {"report.images": settings.report.images})
         reporting.write_report([folder], folder.report)
     return result
 
@@ -74,10 +77,18 @@ def _settings(record: Json, data: str | None, overrides: Mapping[str, Any]) -> S
     return recipes.load(None, flat | keys.flatten(overrides) | source)
 
 
+def _remember(folder: RunFolder, record: Json, changes: keys.Flat) -> None:
+    """Test images that were taken out must not come back with the next evaluation."""
+    flat = record["settings"] | changes
+    folder.begin(record | {"settings": flat}, recipes.to_toml(keys.build(flat)))
+
+
 def _pool(settings: Settings) -> Pool:
     height, width = chosen(settings.image_size)
-    # Other data need not be laid out by site, even where the run's own was.
     path = Path(settings.data.source)
+    if path.is_absolute() and not path.exists():
+        raise MuskoxError(f"{path} does not exist. Say where the images are now with --data.")
+    # Other data need not be laid out by site, even where the run's own was.
     by_site = settings.data.split == "folders" and path.is_dir() and any(path.glob("*/*/*"))
     source = open_source(settings.data.source, "folders" if by_site else "iid")
     return source.load(chosen(settings.data.channels), (height, width))

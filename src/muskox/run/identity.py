@@ -9,6 +9,7 @@ from torch import nn
 
 from muskox.config import keys
 from muskox.config.settings import Settings
+from muskox.data.images import Source
 from muskox.errors import MuskoxError, some
 from muskox.store import Json
 
@@ -39,12 +40,16 @@ def _layers(model: nn.Module) -> list[str]:
     return [f"{type(layer).__name__}({layer.extra_repr()})" for layer in model.modules()]
 
 
-def default_folder(label: str, settings: Settings, own: Json, arrays: str | None) -> Path:
+def default_folder(label: str, settings: Settings, own: Json, arrays: Source | None) -> Path:
     """The same command finds the same folder again, and another command gets its own."""
     given = {
         k: v for k, v in _binding(keys.table(settings)).items() if v != keys.fields()[k].default
     }
-    return Path("runs") / f"{label}-{digest([given, arrays or settings.data.source, own])[:6]}"
+    data = settings.data.source
+    if arrays is not None:
+        survey = arrays.survey()
+        data = arrays.load(survey.channels, survey.size).fingerprint()
+    return Path("runs") / f"{label}-{digest([given, data, own])[:6]}"
 
 
 def refuse_other_run(path: Path, earlier: Json, now: Json) -> None:

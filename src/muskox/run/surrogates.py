@@ -78,7 +78,7 @@ class _Adapted(nn.Module):
         position = {name: index for index, name in enumerate(other.class_names)}
         if lacking := [name for name in model.class_names if name not in position]:
             raise MuskoxError(
-                f"The surrogate lacks the classes {some(lacking)}. Use one trained on the same classes."
+                f"The surrogate lacks the classes {some(lacking)}. Use one that has them all."
             )
         self.other, self._order = other, [position[name] for name in model.class_names]
 

@@ -1,0 +1,137 @@
+"""From names to objects, before round 1. Nothing is written, so a refusal loses nothing."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from muskox import machine, objectives, rng
+from muskox.client import Job
+from muskox.config import keys
+from muskox.config.settings import Settings, chosen
+from muskox.core import State
+from muskox.data.images import Images, Pool, Source
+from muskox.data.splits import Division, divide
+from muskox.errors import MuskoxError
+from muskox.models import catalogue
+from muskox.models.classifier import Classifier
+from muskox.objectives.base import Loss, Objective
+from muskox.run import identity
+from muskox.run.choices import Choices
+from muskox.store import Json, RunFolder
+
+
+@dataclass(frozen=True)
+class Prepared:
+    job: Job
+    state: State  # the checkpoint, or the state before round 1
+    pool: Pool
+    division: Division
+    record: Json
+    picked: str
+
+
+def prepare(
+    folder: RunFolder,
+    given: Settings,
+    source: Source,
+    own: nn.Module | None,
+    objective: Loss | None,
+) -> Prepared:
+    device, earlier = machine.device(given.device), folder.record()
+    choices = Choices(given, earlier["settings"] if earlier else {})
+    choices.from_survey(source.survey())
+    choices.for_model()
+    settings = choices.settings
+    height, width = chosen(settings.image_size)
+    pool = source.load(chosen(settings.data.channels), (height, width))
+    division = divide(pool, settings.data, chosen(settings.clients), settings.seed)
+    choices.from_division(sum(map(len, division.shards)), device)
+    settings = choices.settings
+
+    record = _record(settings, pool, division, identity.own_code(own, objective))
+    if earlier:
+        identity.refuse_other_run(folder.path, earlier, record)
+    saved = folder.checkpoint()
+    record["schedule_changes"] = _schedule_changes(earlier, saved, settings.rounds)
+    job = Job(
+        settings=settings,
+        model=_model(settings, pool, own, fresh=saved is None),
+        objective=Objective(objective) if objective else objectives.build(settings.objective),
+        shards=_on_device(pool, division, device),
+        device=device,
+    )
+    return Prepared(job, _first_state(job, saved), pool, division, record, choices.picked())
+
+
+def _first_state(job: Job, saved: State | None) -> State:
+    state = saved or State(
+        0, job.model.state_dict(), job.objective.start(job.model.classes, job.model.feature_count)
+    )
+    weights, shared = (
+        {name: value.to(job.device, copy=True) for name, value in tensors.items()}
+        for tensors in (state.weights, state.shared)
+    )
+    return State(state.round, weights, shared)
+
+
+def _record(settings: Settings, pool: Pool, division: Division, own: Json) -> Json:
+    classes = len(pool.classes)
+    return {
+        "settings": keys.table(settings),
+        "own": own,
+        "classes": pool.classes,
+        "data": {
+            "fingerprint": pool.fingerprint(),
+            "images": len(pool.labels),
+            "train": sum(map(len, division.shards)),
+            "validation": len(division.validation),
+            "test": len(division.test),
+            "skipped": pool.skipped,
+            "sites": pool.site_names,
+            "class_counts": [
+                np.bincount(pool.labels[rows], minlength=classes).tolist()
+                for rows in division.shards
+            ],
+        },
+    }
+
+
+def _schedule_changes(earlier: Json | None, state: State | None, rounds: int) -> list[Json]:
+    if earlier is None or state is None:
+        return []
+    if rounds < state.round:
+        raise MuskoxError(
+            f"This run has already finished {state.round} rounds, but rounds is {rounds}. Set "
+            f"rounds to {state.round} or more, or choose another --out."
+        )
+    changes: list[Json] = earlier["schedule_changes"]
+    if (before := earlier["settings"]["rounds"]) != rounds:
+        return [*changes, {"after_round": state.round, "from": before, "to": rounds}]
+    return changes
+
+
+def _model(settings: Settings, pool: Pool, own: nn.Module | None, *, fresh: bool) -> Classifier:
+    options = settings.model
+    weights = (
+        catalogue.pretrained_weights(options.name)[0] if fresh and options.pretrained else None
+    )
+    with rng.borrowed(rng.derive(settings.seed, "weights")):
+        model = catalogue.build(
+            options, pool.pixels.shape[1:], pool.classes, own=own, weights=weights
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise MuskoxError("The model has no parameter to train. Call model.requires_grad_(True).")
+    return model
+
+
+def _on_device(pool: Pool, division: Division, device: torch.device) -> list[Images]:
+    """Pixels stay on the GPU where they take under a quarter of its free memory."""
+    fits = device.type == "cuda" and 4 * pool.pixels.nbytes < torch.cuda.mem_get_info(device)[0]
+    pixels = pool.pixels.to(device) if fits else pool.pixels
+    shards = map(pool.select, division.shards)
+    return [
+        replace(s, pixels=pixels, rows=s.rows.to(pixels.device), labels=s.labels.to(device))
+        for s in shards
+    ]

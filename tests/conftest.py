@@ -1,0 +1,42 @@
+import itertools
+import os
+
+# As the command does, and before PyTorch loads.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import TINY, blobs
+
+import muskox
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "data-home"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Trains a tiny run. The report is left out, since it takes longer than the training."""
+    monkeypatch.setattr("muskox.run.reporting.write_report", lambda *_, **__: None)
+    numbers = itertools.count()
+
+    def run(changes=None, recipe=None, **arguments):
+        arguments.setdefault("data", blobs())
+        arguments.setdefault("out", tmp_path / f"run-{next(numbers)}")
+        arguments.setdefault("progress", False)
+        return muskox.train(recipe, settings=TINY | (changes or {}), **arguments)
+
+    return run

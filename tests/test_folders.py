@@ -1,0 +1,143 @@
+import json
+import shutil
+import unicodedata
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from support import write_folder
+
+from muskox import MuskoxError, MuskoxWarning
+from muskox.data import folders, pictures
+from muskox.data.images import Part
+
+
+def load(root, split="auto"):
+    return folders.Folder(root, split).load(1, (16, 16))
+
+
+def census(pool):
+    return Counter(
+        (Part(part).name, pool.classes[label])
+        for part, label in zip(pool.parts, pool.labels, strict=True)
+    )
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_folder(tmp_path / "pictures")
+
+
+def test_clutter_is_ignored_and_never_a_class(root):
+    before, picture = load(root).fingerprint(), next(root.rglob("*.png"))
+    for folder in (
+        "@eaDir",
+        "__MACOSX/ant",
+        ".ipynb_checkpoints",
+        "ant/@eaDir/0.png",
+        "bee/.thumbnails",
+    ):
+        (root / folder).mkdir(parents=True)
+        shutil.copy(picture, root / folder)
+    (root / "notes").mkdir()
+    for name in (".DS_Store", "ant/._a.jpg", "ant/Thumbs.db", "readme.txt", "notes/todo.txt"):
+        (root / name).write_text("junk")
+    (root / "ant" / "loop").symlink_to(root)
+    assert load(root).fingerprint() == before
+
+
+def test_names_are_kept_as_typed_and_nfd_joins_nfc(tmp_path):
+    names = ["<script>", "=SUM(A1)", "Zoë van Dijk", "山田"]
+    write_folder(tmp_path / "d" / "train", names, 2)
+    write_folder(tmp_path / "d" / "test", [unicodedata.normalize("NFD", name) for name in names], 1)
+    pool = load(tmp_path / "d")
+    assert pool.classes == names
+    assert census(pool)["TEST", "Zoë van Dijk"] == 1
+
+
+def test_damaged_files_are_skipped_named_and_counted(root, train):
+    (root / "ant" / "empty.jpg").touch()
+    (root / "bee" / "cut.png").write_bytes(next(root.rglob("*.png")).read_bytes()[:120])
+    (root / "cat" / "gone.png").symlink_to(root / "nowhere")
+    with pytest.warns(MuskoxWarning, match=r"Skipped 3 .*empty\.jpg.*cut\.png.*gone\.png"):
+        run = train(data=root)
+    assert json.loads((run.path / "summary.json").read_text())["skipped"] == 3
+    assert json.loads((run.path / "run.json").read_text())["data"]["images"] == 24
+
+
+def test_a_test_folder_that_lacks_classes_is_matched_by_name(tmp_path):
+    write_folder(tmp_path / "d" / "Train", each=2)
+    write_folder(tmp_path / "d" / "Test", ["cat"], 3)
+    assert census(load(tmp_path / "d")) == {
+        ("TRAIN", "ant"): 2, ("TRAIN", "bee"): 2, ("TRAIN", "cat"): 2, ("TEST", "cat"): 3,
+    }  # fmt: skip
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert load(write_folder(tmp_path / "d", ["bus", "test", "train"])).classes == [
+        "bus",
+        "test",
+        "train",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("home", "clinic", "test"),
+    [
+        ("home", "clinic", None),
+        ("home/train", "clinic/train", "home/test"),
+        ("train/home", "train/clinic", "test"),
+        ("home", "clinic", "test"),
+    ],
+)
+def test_each_site_is_a_client_with_labels_matched_by_name(tmp_path, train, home, clinic, test):
+    write_folder(tmp_path / "d" / home, ["ant", "bee"], 5)
+    write_folder(tmp_path / "d" / clinic, ["bee", "cat"], 5, seed=1)
+    if test:
+        write_folder(tmp_path / "d" / test, ["bee"], 2, seed=2)
+    run = train(
+        {"data.split": "folders", "clients": "auto", "data.validation": 0}, data=tmp_path / "d"
+    )
+    data, each = json.loads((run.path / "run.json").read_text())["data"], 5 if test else 4
+    assert data["sites"] == ["clinic", "home"]
+    assert data["class_counts"] == [[0, each, each], [each, each, 0]]
+
+
+def test_sites_are_never_mistaken_for_classes(tmp_path):
+    for site in ("home", "clinic"):
+        write_folder(tmp_path / "d" / site, each=1)
+    with pytest.raises(MuskoxError, match=r"data\.split=folders"):
+        load(tmp_path / "d")
+    assert load(tmp_path / "d", "iid").classes == ["clinic", "home"]
+
+
+@pytest.mark.parametrize(
+    ("inside", "message"),
+    [("..", "Did you mean --data .*pictures"), ("ant", "class folder"), ("empty", "no pictures")],
+)
+def test_the_wrong_level_of_a_folder_is_refused(root, inside, message):
+    (root / "empty").mkdir()
+    with pytest.raises(MuskoxError, match=message):
+        load((root / inside).resolve())
+
+
+def test_pictures_outside_any_class_are_reported(root):
+    shutil.copy(next(root.rglob("*.png")), root / "stray.png")
+    with pytest.warns(MuskoxWarning, match=r"stray\.png"):
+        assert len(load(root).labels) == 24
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_large_folder_is_decoded_once_into_a_cache_that_follows_changes(root, monkeypatch):
+    (root / "bee" / "cut.png").write_bytes(next(root.rglob("*.png")).read_bytes()[:120])
+    in_memory = load(root)
+    monkeypatch.setattr(folders, "IN_MEMORY_BYTES", 0)
+    assert load(root).fingerprint() == in_memory.fingerprint()
+    with monkeypatch.context() as patch:
+        patch.delattr(pictures, "decode")
+        cached = load(root)
+    assert torch.equal(cached.pixels, in_memory.pixels)
+    assert np.array_equal(cached.labels, in_memory.labels)
+    write_folder(root, seed=1)
+    assert load(root).fingerprint() != in_memory.fingerprint()

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from muskox.data import transforms
+
+X = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+
+
+def corrupt(x, kind):
+    return transforms.corrupt(x, kind, transforms.STRENGTHS[kind])
+
+
+@pytest.mark.parametrize(("side", "rows"), [(224, 120), (56, 30)])
+def test_the_eye_area_is_the_top_rows(side, rows):
+    x = X[..., :side, :side]
+    covered = corrupt(x, "eyes")
+    assert not covered[..., :rows, :].any()
+    assert torch.equal(covered[..., rows:, :], x[..., rows:, :])
+
+
+def test_brightness_multiplies_and_clips():
+    x = torch.tensor([0.2, 0.8]).view(1, 1, 1, 2)
+    assert corrupt(x, "dark").flatten().tolist() == pytest.approx([0.03, 0.12])
+    assert corrupt(x, "bright").flatten().tolist() == pytest.approx([0.46, 1])
+
+
+def test_low_resolution_keeps_the_size_and_loses_detail():
+    blurred = corrupt(X, "resolution")
+    assert blurred.shape == X.shape
+    assert abs(blurred.mean() - X.mean()) < 1e-3
+    assert blurred.std() < X.std() / 2
+
+
+def test_each_image_gets_its_own_shift_and_flip():
+    x = torch.zeros(400, 2, 7, 9)
+    x[:, :, 3, 2] = 1
+    moved = transforms.augment(x, 1, True, torch.Generator().manual_seed(0))
+    assert torch.equal(moved[:, 0], moved[:, 1])
+    places = {tuple(place) for place in moved[:, 0].nonzero()[:, 1:].tolist()}
+    assert places == {(row, column) for row in (2, 3, 4) for column in (1, 2, 3, 5, 6, 7)}
