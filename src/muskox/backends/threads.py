@@ -31,6 +31,9 @@ def backend(job: Job) -> Iterator[Backend]:
     update_bytes = sum(value.nbytes for value in job.model.state_dict().values())
     window = max(at_once, min(_MOST_WAITING, _WAITING_BYTES // update_bytes))
     rounds: list[_Round] = []
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of giving
+    # their pages back after each pass. That spares the CNN a thousand page faults a step.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
     def run(state: State, tasks: Sequence[Task]) -> Iterator[Update]:
         rounds[:] = [_Round(job, state, tasks, list(trainers), window)]

@@ -102,7 +102,7 @@ class Choices:
         is_cnn, side = v["model.name"] == "cnn", max(v["image_size"])
         self._fill("training.optimizer", "adamw" if v["model.pretrained"] else "sgd")
         self._fill("training.lr", 1e-3 if v["training.optimizer"] == "adamw" else 0.03)
-        self._fill("training.shift", 0 if known and is_cnn else side // 16)
+        self._fill("training.shift", side // 16)
         self._fill("attack.eps", known.eps if known else (8 if side <= _SMALL else 4) / 255)
         eps = v["attack.eps"]
         cheap = not is_cnn and eps <= 8 / 255 and v["attack.steps"] == AUTO
