@@ -86,8 +86,6 @@ def _timm(
     options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
     if weights:
         options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": weights}}
-    if name in {"resnet18", "resnet34"}:
-        options["zero_init_last"] = False  # as in the papers
     try:
         config = timm.models.get_pretrained_cfg(name)
         if config and config.fixed_input_size:
