@@ -1,6 +1,7 @@
 """Scoring a run's model as its settings ask, and keeping the result in its folder."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
@@ -43,6 +44,39 @@ def threat_of(settings: Settings) -> Threat:
     )
 
 
+def measure(
+    settings: Settings,
+    model: Classifier,
+    images: Images,
+    *,
+    surrogate: Logits | None = None,
+    cache: Path | None = None,
+) -> Json:
+    """The figures that `settings.evaluation` asks for. Nothing is written, except into `cache`."""
+    options, device = settings.evaluation, machine.device(settings.device)
+    images = _augmented(images, options)
+    asked: Json = {
+        "on": options.on,
+        "augment": options.augment,
+        "surrogate": None if surrogate is None else options.surrogate,
+    }
+    if options.suite == "none" and not options.attacks:
+        with rng.borrowed(0, device):
+            target = Target(model, images.batch(slice(2), device)[0])
+            clean = int((evaluator.predict(target, images) == images.labels).sum()) / len(images)
+        return asked | {"suite": "none", "clean": clean, "robust": None, "images": len(images)}
+    score = evaluator.score(
+        model,
+        images,
+        _plan(settings, len(images)),
+        device,
+        class_names=model.class_names,
+        surrogate=surrogate,
+        cache=cache,
+    )
+    return asked | asdict(score)
+
+
 def score_run(
     folder: RunFolder,
     settings: Settings,
@@ -53,37 +87,10 @@ def score_run(
     surrogate: Logits | None = None,
     other_data: str | None = None,
 ) -> Json:
-    options, device = settings.evaluation, machine.device(settings.device)
-    images = _augmented(images, options)
-    result: Json = {
-        "rounds": rounds,
-        "on": other_data or options.on,
-        "augment": options.augment,
-        "surrogate": None if surrogate is None else options.surrogate,
-    }
-    if options.suite == "none" and not options.attacks:
-        with rng.borrowed(0, device):
-            target = Target(model, images.batch(slice(2), device)[0])
-            right = int((evaluator.predict(target, images) == images.labels).sum())
-        result |= {
-            "suite": "none",
-            "clean": right / len(images),
-            "robust": None,
-            "images": len(images),
-        }
-    else:
-        plan = _plan(settings, len(images))
-        score = evaluator.score(
-            model,
-            images,
-            plan,
-            device,
-            class_names=model.class_names,
-            surrogate=surrogate,
-            cache=folder.attack_cache,
-        )
-        result |= asdict(score)
-    asked = [options.model_dump(exclude={"every"}), other_data]
+    options = settings.evaluation
+    result = measure(settings, model, images, surrogate=surrogate, cache=folder.attack_cache)
+    result = {"rounds": rounds} | result | {"on": other_data or options.on}
+    asked = [options.model_dump(exclude={"every", "last"}), other_data]
     folder.save_evaluation(f"{result['suite']}-{digest(asked)[:8]}", result)
     return result
 
