@@ -1,6 +1,7 @@
 """The evaluator against other tools, on one run: python -m benchmarks.agreement RUN
 
-It runs AutoAttack directly, and foolbox's PGD where foolbox is installed.
+It runs AutoAttack directly, and foolbox's PGD where foolbox is installed. On a busy machine, set
+OMP_NUM_THREADS=1 and compare the CPU seconds.
 """
 
 import argparse
@@ -48,12 +49,13 @@ def contenders(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> dict[str, 
             AutoAttack(model, eps=eps, seed=0).run_standard_evaluation(x, y)[0]
         ),
         "standard": ours(model, suite="standard"),
-        # A function is opaque, so it gets none of the faster kernels.
-        "standard, on a function": ours(lambda images: model(images), suite="standard"),
         "quick": ours(model, suite="quick"),
         "PGD-40": ours(model, attacks=["pgd"]),
     }
-    return found | ({"PGD-40, foolbox": foolbox_pgd} if find_spec("foolbox") else {})
+    if find_spec("foolbox"):
+        found["PGD-40, foolbox"] = foolbox_pgd
+    # A function is opaque, so it gets none of the faster kernels.
+    return found | {"standard, on a function": ours(lambda images: model(images), suite="standard")}
 
 
 def main() -> None:
@@ -64,11 +66,12 @@ def main() -> None:
     warnings.simplefilter("ignore", muskox.MuskoxWarning)
     x, y, eps = held_out(arguments.run, arguments.images)
     model = muskox.load_model(arguments.run).requires_grad_(False)
-    print(f"| Attack | Left standing, of {len(x)} | Seconds |\n|---|---|---|")
+    print(f"| Attack | Left standing, of {len(x)} | Seconds | CPU seconds |\n|---|---|---|---|")
     for name, count_survivors in contenders(model, x, y, eps).items():
-        started = time.perf_counter()
+        wall, cpu = time.perf_counter(), time.process_time()
         survivors = count_survivors()
-        print(f"| {name} | {survivors} | {time.perf_counter() - started:.1f} |", flush=True)
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        print(f"| {name} | {survivors} | {wall:.1f} | {cpu:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

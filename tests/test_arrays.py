@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import blobs
 
-from muskox import MuskoxError
+from muskox import MuskoxError, MuskoxWarning
 from muskox.data.arrays import Arrays
 from muskox.data.sources import open_source
 
@@ -64,9 +64,22 @@ def test_any_form_of_labels_gives_the_same_classes(y):
         (np.array(list("cab"))[Y], list("bca"), "cab"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_class_names_follow_the_labels(y, names, expected):
     found = pool(y=y, class_names=names)
     assert "".join(found.classes[label] for label in found.labels[:3]) == expected
+
+
+def test_labels_that_could_count_from_0_or_1_come_with_a_warning():
+    with pytest.warns(MuskoxWarning, match="label 1 is 'b'. If it is 'a', subtract 1"):
+        found = pool(y=Y + 1, class_names=list("abcd"))
+    assert found.labels[:3].tolist() == [1, 2, 3]
+
+
+def test_arrays_that_are_ignored_are_named(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=GREY, y_train=Y, xtest=GREY, ytest=Y)
+    with pytest.warns(MuskoxWarning, match="Ignored the arrays xtest, ytest.*'x_test'"):
+        assert len(load(open_source(str(tmp_path / "a.npz"), "iid")).labels) == 12
 
 
 def test_a_test_set_that_lacks_a_class_keeps_its_labels():

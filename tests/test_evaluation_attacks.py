@@ -3,13 +3,13 @@
 import pyautoattack
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from linear import problem, survivors, truth
+from linear import Wrapped, problem, survivors, truth
 
 import muskox
 from muskox import rng
-from muskox.evaluation import suites, target
+from muskox.evaluation import library, suites, target
 from muskox.evaluation.score import wilson
 from muskox.evaluation.threat import Threat
 
@@ -148,7 +148,68 @@ def test_batches_shrink_to_the_memory_bound(batches, monkeypatch):
     assert muskox.evaluate(model, x, y, eps=0.012, attacks=["pgd"]).robust == truth(
         model, x, y, 0.012
     )
-    assert max(size for _, size in batches) == 100_000 // (60 * 36 * 4)
+    assert max(size for _, size in batches) == 100_000 // (1.5 * (60 * 144 + 2 * 144 + 2 * 8))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_the_memory_bound_counts_activations_that_no_gradient_needs(mode):
+    model, x, _ = problem(2)
+
+    def wasteful(x):
+        with mode():
+            for _ in range(5):  # each is freed before the next is made
+                shift = x.detach().flatten(1).repeat(1, 2**16).mean(1).view(-1, 1, 1, 1)
+        return model(x - shift)
+
+    activation = 36 * 4 * 2**16
+    assert 0.25 < target.Target(wasteful, x[:4]).batch_size * activation / target.MEMORY_BYTES < 0.5
+
+
+def test_square_alone_serves_autoattack_too(batches):
+    model, x, y = problem(2, count=10)
+    score = muskox.evaluate(model, x, y, eps=0.012, suite="fatcc")
+    assert [size for label, size in batches if label == "Square"] == [9]
+    assert score.robust == truth(model, x, y, 0.012) > 0
+
+
+@given(st.integers(1, 60), st.integers(1, 60))
+@example(3, 8)
+@example(14, 14)
+@example(24, 24)
+@example(28, 40)
+def test_square_in_l2_takes_images_of_any_shape(height, width):
+    def model(x):
+        assert x.shape[1:] == (3, height, width)
+        return torch.stack([x[:, 0, 0, 0] * 0 + 1, (x - 0.5).flatten(1).norm(dim=1)], 1)
+
+    x, y = torch.full((2, 3, height, width), 0.5), torch.zeros(2, dtype=torch.long)
+    with rng.borrowed(0):
+        attacked = library.attack("square", model, x, y, Threat(0.1, "l2"), 2, 0, 10)
+    moved = model(attacked)[:, 1]
+    assert (moved <= 0.1 + 1e-5).all()
+
+
+def test_square_in_l2_breaks_images_whose_shape_it_cannot_tile():
+    model, x, y = problem(2, side=14)
+    score = muskox.evaluate(model, x, y, eps=0.06, norm="l2", attacks=["square"], queries=500)
+    exact = truth(model, x, y, 0.06, "l2")
+    assert exact <= score.robust <= score.clean - (score.clean - exact) / 4
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [lambda x: 2 * x.detach() - x, lambda x: x + (x * 255).round().detach() / 255 - x.detach()],
+    ids=["another gradient", "other outputs off the clean images"],
+)
+def test_the_cache_tells_apart_models_with_the_same_weights_and_clean_outputs(
+    batches, tmp_path, twist
+):
+    model, x, y = problem(2)
+    x = (x * 255).round() / 255
+    assert torch.allclose(twist(x), x)
+    for before in (twist, lambda x: x, lambda x: x):
+        muskox.evaluate(Wrapped(model, before), x, y, eps=0.012, attacks=["bim"], cache=tmp_path)
+    assert [label for label, _ in batches].count("BIM") == 2
 
 
 def test_finished_attacks_outlive_an_interruption(batches, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -40,6 +41,15 @@ def codes(score):
         ({"model": lambda x: (MODEL(x),)}, "tuple"),
         ({"model": lambda x: MODEL(x)[:, :1]}, "one logit"),
         ({"model": lambda x: MODEL(x) * torch.nan}, "NaN"),
+        (
+            {"model": Wrapped(MODEL, lambda x: torch._assert(x.shape[2] == 9, "Wrong size"))},
+            "Wrong",
+        ),
+        ({"model": lambda x: MODEL(x[:, 2])}, "cannot take images"),
+        ({"model": lambda x: MODEL(x - x.mean(0))}, "other images in its batch"),
+        ({"surrogate": lambda x: MODEL(torch.from_numpy(x.numpy()))}, "surrogate has no gradient"),
+        ({"surrogate": Wrapped(MODEL, torch.detach)}, "surrogate has no gradient"),
+        ({"surrogate": lambda x: MODEL(x).numpy()}, "surrogate gives a ndarray"),
         ({"surrogate": problem(5)[0]}, "surrogate has 5 classes"),
     ],
 )
@@ -104,6 +114,59 @@ def test_numpy_uint8_images_with_channels_last_give_the_plain_result(plain):
     assert muskox.evaluate(model, x.permute(0, 2, 3, 1).numpy(), y.tolist(), eps="2%") == expected
 
 
+def test_a_model_that_changes_its_input_in_place_gets_the_true_figure():
+    model = Wrapped(MODEL, lambda x: x.sub_(0.5).mul_(2) / 2 + 0.5)
+    for given in (model, lambda x: model(x)):
+        x = X.clone()
+        score = muskox.evaluate(given, x, Y, eps=EPS)
+        assert (score.clean, score.robust, codes(score)) == (0.9, TRUTH, set())
+        assert torch.equal(x, X)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.jit.script(model.train()),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.freeze(torch.jit.script(model)),
+        lambda model, x: torch.export.export(
+            model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+        ).module(),
+    ],
+    ids=["script", "trace", "freeze", "export"],
+)
+def test_a_compiled_model_gives_the_plain_result(plain, convert):
+    model, x, y, expected = plain
+    converted = convert(copy.deepcopy(model), x / 255)
+    assert muskox.evaluate(converted, x, y, eps=0.02) == expected
+    assert all(p.requires_grad and p.grad is None for p in converted.parameters())
+
+
+def test_a_function_around_a_model_in_train_mode_is_refused_before_its_statistics_change(plain):
+    original, x, y, _ = plain
+    model = copy.deepcopy(original).train()
+    with pytest.raises(MuskoxError, match=r"BatchNorm in train mode.*\.eval\(\)"):
+        muskox.evaluate(lambda x: model(x), x, y, eps=0.02)
+    assert torch.equal(model[1].running_mean, original[1].running_mean)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_traced_in_train_mode_is_refused_despite_its_dropout(plain):
+    model, x, y, _ = plain
+    traced = torch.jit.trace(copy.deepcopy(model).train(), x / 255, check_trace=False)
+    with pytest.raises(MuskoxError, match="other images in its batch"):
+        muskox.evaluate(traced, x, y, eps=0.02)
+
+
+@pytest.mark.parametrize("after", [torch.squeeze, lambda z: z.squeeze().log_softmax(1)])
+def test_a_model_that_squeezes_its_output_takes_a_single_image(after):
+    for row in range(1, 7):
+        x, y = X[row : row + 1], Y[row : row + 1]
+        score = muskox.evaluate(Wrapped(MODEL, after=after), x, y, eps=EPS)
+        assert (score.clean, score.robust) == (1, truth(MODEL, x, y, EPS))
+
+
 def test_a_function_is_attacked_without_leaving_gradients_on_its_weights():
     muskox.evaluate(lambda x: MODEL(x), X, Y, eps=EPS, attacks=["fab-t"])
     assert all(parameter.grad is None for parameter in MODEL.parameters())
@@ -116,10 +179,14 @@ def test_a_function_is_attacked_without_leaving_gradients_on_its_weights():
         (nn.Softmax(1), {"softmax"}),
         (lambda z: z.exp() / z.exp().sum(1, keepdim=True), {"softmax"}),
         (lambda z: (1000 * z).softmax(1), {"softmax", "large-logits"}),
+        (lambda z: (1000 * z).softmax(1).log(), {"softmax", "large-logits"}),
+        (lambda z: torch.log(1e-8 + (1000 * z).softmax(1)), {"softmax", "large-logits"}),
+        (lambda z: (1000 * z).softmax(1).clamp(min=1e-7).log(), {"softmax", "large-logits"}),
+        (nn.LogSoftmax(1), set()),
     ],
 )
 def test_a_saturated_output_gets_the_true_figure_and_a_warning(after, expected):
-    with pytest.warns(MuskoxWarning):
+    with pytest.warns(MuskoxWarning) if expected else nullcontext():
         score = muskox.evaluate(Wrapped(MODEL, after=after), X, Y, eps=EPS)
     assert score.robust == TRUTH
     assert codes(score) == expected
@@ -147,7 +214,15 @@ def test_a_model_without_a_gradient_gets_the_true_figure_from_the_standard_suite
     )
     assert "zero-gradients" in codes(quick) & codes(standard)
     assert any("use the standard suite" in warning["message"] for warning in quick.warnings)
-    assert standard.robust == TRUTH < quick.robust
+    assert standard.robust == TRUTH <= quick.robust
+    assert "weak-suite" in codes(quick) - codes(standard)
+
+
+def test_a_short_square_that_breaks_some_images_is_run_on_all_survivors():
+    model, x, y = problem(2, count=300)
+    score = muskox.evaluate(Wrapped(model, torch.detach), x, y, eps=0.2)
+    assert score.attacks[-1]["name"] == "Square, 200 queries"
+    assert score.robust == truth(model, x, y, 0.2) == 0
 
 
 def test_a_misleading_gradient_is_exposed_by_the_probes():

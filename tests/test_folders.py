@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 import unicodedata
 from collections import Counter
 
@@ -9,8 +11,10 @@ import torch
 from support import write_folder
 
 from muskox import MuskoxError, MuskoxWarning
+from muskox.config import recipes
 from muskox.data import folders, pictures
 from muskox.data.images import Part
+from muskox.data.sources import open_source
 
 
 def load(root, split="auto"):
@@ -109,7 +113,51 @@ def test_sites_are_never_mistaken_for_classes(tmp_path):
         write_folder(tmp_path / "d" / site, each=1)
     with pytest.raises(MuskoxError, match=r"data\.split=folders"):
         load(tmp_path / "d")
-    assert load(tmp_path / "d", "iid").classes == ["clinic", "home"]
+    for split in ("iid", "dirichlet"):
+        with pytest.warns(MuskoxWarning, match=r"clinic, home are read as the classes.*=folders"):
+            assert load(tmp_path / "d", split).classes == ["clinic", "home"]
+
+
+def test_sites_of_one_class_each_are_noticed_but_packaging_is_not(tmp_path, recwarn):
+    for number, name in enumerate(["ant", "ant", "bee"]):
+        write_folder(tmp_path / "sites" / f"site{number}", [name], 1)
+        write_folder(tmp_path / "classes" / f"class{number}", ["images"], 1)
+    assert len(load(tmp_path / "classes", "iid").classes) == 3
+    assert not recwarn
+    with pytest.warns(MuskoxWarning, match="If they are sites"):
+        load(tmp_path / "sites", "iid")
+
+
+@pytest.mark.parametrize("kept", [0, 120], ids=["no header", "no pixels"])
+def test_a_site_without_a_readable_picture_is_refused_by_name(tmp_path, kept):
+    write_folder(tmp_path / "d" / "home")
+    for path in write_folder(tmp_path / "d" / "clinic").rglob("*.png"):
+        path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(MuskoxError, match="No training picture of the site 'clinic'"):
+        load(tmp_path / "d", "folders")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("in_memory", [2**20, 0])
+def test_a_skipped_file_whose_name_is_not_utf8_is_listed(root, train, monkeypatch, in_memory):
+    monkeypatch.setattr(folders, "IN_MEMORY_BYTES", in_memory)
+    cut = next(root.rglob("*.png")).read_bytes()[:120]
+    (root / "ant" / os.fsdecode(b"caf\xe9.png")).write_bytes(cut)
+    with pytest.warns(MuskoxWarning, match="Skipped 1"):
+        run = train(data=root)
+    (skipped,) = json.loads((run.path / "run.json").read_text())["data"]["skipped"]
+    assert r"caf\xe9.png" in skipped
+
+
+def test_a_folder_named_like_a_data_set_is_pointed_out_and_can_be_had(tmp_path):
+    def classes(typed):
+        source = recipes.load(None, {"data.source": typed}).data.source
+        return open_source(source, "iid").load(1, (16, 16)).classes
+
+    write_folder(tmp_path / "Sample")
+    with pytest.warns(MuskoxWarning, match=r"built-in data set 'sample'.*--data \./Sample"):
+        assert len(classes("Sample")) == 10
+    assert classes("./Sample") == ["ant", "bee", "cat"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +61,59 @@ def test_a_phone_photo_is_upright(tmp_path, orientation, turns):
     assert np.abs(shown(tmp_path / "a.jpg") - COLOURS).mean() < 2.5
 
 
+def exif(*entries):
+    """Orientation 6, and then raw (tag, type, count, value) entries."""
+    rows = [(0x0112, 3, 1, 6), *entries]
+    table = b"".join(struct.pack("<HHII", *row) for row in rows)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(rows)) + table + bytes(4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    ("tags", "turns"),
+    [
+        (exif((0x011A, 2, 3, 0x3237)), 1),  # a resolution as text
+        (exif((0x0128, 4, 1, 2**31)), 1),  # a number too large for its field
+        (exif((0x8769, 4, 1, 2**31)), 1),  # a table past the end
+        (b"Exif\0\0II*\0\x08", 0),
+        (b"Exif\0\0nonsense", 0),
+    ],
+)
+def test_damaged_tags_do_not_cost_the_picture(tmp_path, name, tags, turns):
+    Image.fromarray(np.rot90(COLOURS, turns)).save(tmp_path / name, exif=tags, quality=98)
+    assert np.abs(shown(tmp_path / name) - COLOURS).mean() < 2.5
+
+
+def test_a_heic_photo_is_read_upright(tmp_path):
+    """The file is COLOURS, stored at 64 x 96 on its side with orientation 6, as a phone does."""
+    pytest.importorskip("pi_heif")
+    photo = Path(__file__).parent / "files" / "sideways.heic"
+    assert np.abs(shown(photo) - COLOURS).mean() < 2.5
+    assert pictures.upright(photo, 48)[1] == (96, 64)
+    (tmp_path / "cut.heic").write_bytes(photo.read_bytes()[:-100])
+    with pytest.raises(pictures.UnreadableError):
+        shown(tmp_path / "cut.heic")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+def test_upright_keeps_the_proportions_and_gives_the_full_size(kind):
+    stored, tags = Image.fromarray(np.rot90(COLOURS)).resize((400, 800)), Image.Exif()
+    tags[0x0112] = 6
+    stored.save(file := io.BytesIO(), kind, exif=tags)
+    image, full = pictures.upright(file, 100)
+    assert (image.mode, image.size, full) == ("RGB", (100, 50), (800, 400))
+    assert np.abs(pictures.fit(image, 3, (32, 32)).transpose(1, 2, 0) - 1.0 * COLOURS).mean() < 3
+    assert pictures.upright(file, 900)[0].size == (800, 400)
+    with pytest.raises(MuskoxError, match="past the limit of 1,000"):
+        pictures.upright(file, 100, max_pixels=1000)
+
+
+def test_pictures_are_found_and_read_without_pytorch():
+    code = "import sys, muskox.data.walking, muskox.data.pictures; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_transparent_parts_are_white_whatever_colour_they_hide(tmp_path):
     Image.new("RGBA", (8, 8), (200, 0, 0, 0)).save(tmp_path / "a.png")
     Image.new("P", (8, 8), 0).save(tmp_path / "b.png", transparency=0)
@@ -75,7 +131,7 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored(tmp_path):
 def test_heic_without_the_extra_names_it(tmp_path, monkeypatch):
     monkeypatch.setattr(pictures, "_formats", lambda: ["JPEG"])
     (tmp_path / "a.HEIC").write_bytes(b"")
-    with pytest.raises(MuskoxError, match=r"a\.HEIC.*pip install '\.\[heic\]'"):
+    with pytest.raises(MuskoxError, match=r"a\.HEIC.*pip install .*\[heic\]"):
         pictures.measure(tmp_path / "a.HEIC")
 
 

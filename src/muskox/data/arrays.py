@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from muskox.data import transforms
 from muskox.data.images import Indices, Part, Pool, Survey
 from muskox.errors import MuskoxError, first_line, some, suggestion
+from muskox.events import warn
 
 MAX_NPZ_BYTES = 32 * 2**30
 ROUNDING = 1e-6  # how far float pixels may stray from [0, 1]
@@ -82,6 +83,7 @@ def read_npz(path: Path) -> dict[str, Array]:
             wanted = [each for each in stored.files if each.lower()[:2] in {"x_", "y_", "cl"}]
             for name in wanted or stored.files:
                 arrays[name] = stored[name]
+            ignored = [each for each in stored.files if each not in arrays]
     except MuskoxError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -94,6 +96,8 @@ def read_npz(path: Path) -> dict[str, Array]:
         raise MuskoxError(
             f"Cannot read {what}: {first_line(error)}. Save it again with numpy.savez."
         ) from error
+    if ignored:
+        warn(f"Ignored the arrays {some(ignored)} in {path}. {suggestion(ignored[0], _NAMES)}")
     return arrays
 
 
@@ -206,6 +210,12 @@ def _classes(parts: list[Array], class_names: Array | None) -> tuple[Indices, li
         return np.array([names.index(value) for value in values])[positions], names
     if len(values) == len(names):
         return positions, names
+    if values[0] >= 1 and values[-1] < len(names):
+        warn(
+            f"The labels run from {values[0]} to {values[-1]} and class_names has {len(names)} "
+            f"names, so they could count from 0 or from 1. Counting from 0, label {values[0]} is "
+            f"'{names[values[0]]}'. If it is '{names[values[0] - 1]}', subtract 1 from the labels."
+        )
     for first in (0, 1):
         if values[0] >= first and values[-1] < first + len(names):
             return values[positions] - first, names

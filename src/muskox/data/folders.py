@@ -41,7 +41,7 @@ class Folder:
                 try:
                     self._sizes[entry.path] = pictures.measure(entry.path)
                 except UnreadableError as error:
-                    self._skipped[entry.path] = str(error)
+                    self._skipped[entry.path] = _text(str(error))
         self._refuse_if_empty()
 
     def survey(self) -> Survey:
@@ -59,7 +59,7 @@ class Folder:
         with pictures.own_pixel_limit():
             pixels = self._pixels(list(self._sizes), (channels, *size))
         self._refuse_if_empty()
-        skipped = [f"{path} ({reason})" for path, reason in sorted(self._skipped.items())]
+        skipped = [_text(f"{path} ({reason})") for path, reason in sorted(self._skipped.items())]
         if skipped:
             warn(f"Skipped {len(skipped):,} unreadable pictures: {some(skipped, 20)}.")
         entries = [entry for entry in self._entries if entry.path not in self._skipped]
@@ -81,12 +81,19 @@ class Folder:
         if len(self._skipped) == len(self._entries):
             path, reason = min(self._skipped.items())
             raise MuskoxError(f"No picture in {self._root} can be read. For {path}: {reason}.")
+        training = [e for e in self._entries if e.site is not None and e.part == Part.TRAIN]
+        readable = {entry.site for entry in training if entry.path not in self._skipped}
+        if lost := next((entry for entry in training if entry.site not in readable), None):
+            raise MuskoxError(
+                f"No training picture of the site '{lost.site}' can be read. For {lost.path}: "
+                f"{self._skipped[lost.path]}. Repair its pictures, or remove its folder."
+            )
 
     def _decode(self, path: Path, channels: int, size: tuple[int, int]) -> NDArray[np.uint8] | None:
         try:
             return pictures.decode(path, channels, size)
         except UnreadableError as error:
-            self._skipped[path] = str(error)
+            self._skipped[path] = _text(str(error))
             return None
 
     def _pixels(self, paths: list[Path], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
@@ -124,6 +131,11 @@ class Folder:
                         out.write(image.tobytes())
                 done += len(chunk)
                 advance(done, "")
+
+
+def _text(name: str) -> str:
+    """Spells out the bytes of a file name that are not UTF-8, which JSON could not hold."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _positions(names: Sequence[str | None], known: list[str]) -> NDArray[np.int64]:

@@ -1,15 +1,17 @@
-"""Decoding one picture file into what a viewer shows."""
+"""Decoding one picture file into what a viewer shows. It needs no PyTorch."""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from muskox import extras
 from muskox.errors import MuskoxError, first_line
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
@@ -18,6 +20,16 @@ _SUFFIXES = ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif
 SUFFIXES = {*_SUFFIXES.split(), *_HEIC}
 # Pillow goes by content, not by suffix, and some of its other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = {turn for tag, turn in _TURNS.items() if tag > 4}
 
 
 class UnreadableError(Exception):
@@ -45,25 +57,26 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    if path.suffix.lower() in _HEIC and "HEIF" not in _formats():
+def _opened(source: Path | BinaryIO, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Image]:
+    name = source if isinstance(source, Path) else "The picture"
+    if isinstance(source, Path) and source.suffix.lower() in _HEIC and "HEIF" not in _formats():
         raise MuskoxError(
-            f"{path} is a HEIC picture, which needs the 'heic' extra. In the muskox checkout, "
-            "run: pip install '.[heic]'"
+            f"{source} is a HEIC picture, which needs the 'heic' extra. Install it with: "
+            + extras.install_line("heic")
         )
     try:
-        with Image.open(path, formats=_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
+        with Image.open(source, formats=_formats()) as image:
+            if image.width * image.height > max_pixels:
                 raise MuskoxError(
-                    f"{path} has {image.width:,} x {image.height:,} pixels, past the limit of "
-                    f"{MAX_PIXELS:,}. Shrink it or remove it."
+                    f"{name} has {image.width:,} x {image.height:,} pixels, past the limit of "
+                    f"{max_pixels:,}. Shrink it or remove it."
                 )
             yield image
-    except MuskoxError:
+    except (MuskoxError, MemoryError):
         raise
     except UnidentifiedImageError as error:
         raise UnreadableError("it is empty or not a picture") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except Exception as error:  # Pillow's parsers raise all kinds on damaged files
         raise UnreadableError(first_line(error)) from error
 
 
@@ -77,13 +90,56 @@ def decode(path: Path, channels: int, size: tuple[int, int]) -> NDArray[np.uint8
     """uint8 [C,H,W]: upright, in sRGB, on white, and stretched to `size`."""
     with _opened(path) as stored:
         stored.draft(None, (2 * max(size),) * 2)  # JPEG can skip the detail that we would drop
-        profile = stored.info.get("icc_profile")
-        image = _opaque(_eight_bit(ImageOps.exif_transpose(stored)))
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR, reducing_gap=3)
-        if profile and (transform := _to_srgb(profile, image.mode)):
-            image = transform.apply(image)
-        pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
+        return fit(_shown(stored, _turn(stored), size[::-1]), channels, size)
+
+
+def upright(
+    source: Path | BinaryIO, longest: int, max_pixels: int = MAX_PIXELS
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture in RGB, shrunk to at most `longest` a side; and its full width and height."""
+    with _opened(source, max_pixels) as stored:
+        full, shrink = stored.size, min(1, longest / max(stored.size))
+        if stored.draft(None, _scaled(full, shrink)) is None:
+            stored.load()  # a TIFF is turned as it loads
+            full = stored.size
+        turn = _turn(stored)
+        full = full[::-1] if turn in _SIDEWAYS else full
+        return _shown(stored, turn, _scaled(full, shrink)).convert("RGB"), full
+
+
+def fit(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """uint8 [C,H,W], stretched to `size`."""
+    pixels = np.asarray(_resized(image, size[::-1]).convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(*size, channels).transpose(2, 0, 1)
+
+
+def _scaled(extent: tuple[int, int], factor: float) -> tuple[int, int]:
+    return max(1, round(extent[0] * factor)), max(1, round(extent[1] * factor))
+
+
+def _resized(image: Image.Image, extent: tuple[int, int]) -> Image.Image:
+    return image.resize(extent, Image.Resampling.BILINEAR, reducing_gap=3)
+
+
+def _shown(
+    stored: Image.Image, turn: Image.Transpose | None, extent: tuple[int, int]
+) -> Image.Image:
+    """`extent` is the width and height to give."""
+    profile = stored.info.get("icc_profile")
+    image = _opaque(_eight_bit(stored if turn is None else stored.transpose(turn)))
+    image = _resized(image, extent)
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        return transform.apply(image)
+    return image
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the tags back, and fails on any malformed one."""
+    image.load()
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a picture whose tags are damaged as it is stored
+        return None
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from muskox.config.recipes import DATA_SETS, NO_DATA
+from muskox.config.recipes import DATA_SETS, NO_DATA, data_set_name
 from muskox.data import named
 from muskox.data.arrays import Arrays, read_npz
 from muskox.data.folders import Folder
 from muskox.data.images import Source
 from muskox.errors import MuskoxError, suggestion
+from muskox.events import warn
+from muskox.files import data_home
 
 
 def open_source(source: str | Mapping[str, Any], split: str) -> Source:
@@ -20,6 +22,7 @@ def open_source(source: str | Mapping[str, Any], split: str) -> Source:
     if not isinstance(source, str):
         arrays = source
     elif source in DATA_SETS:
+        _mention_namesakes(source)
         arrays = named.read(source)
     elif not Path(source).exists():
         raise MuskoxError(
@@ -37,3 +40,12 @@ def open_source(source: str | Mapping[str, Any], split: str) -> Source:
             "data.split is 'folders', but the data is not a folder. Use iid or dirichlet."
         )
     return Arrays(arrays)
+
+
+def _mention_namesakes(name: str) -> None:
+    for folder in sorted(Path().glob("*/")):
+        if data_set_name(folder.name) == name and folder.resolve().parent != data_home().resolve():
+            warn(
+                f"Using the built-in data set '{name}', not the folder {folder.name} here. For "
+                f"the folder, give --data ./{folder.name}"
+            )

@@ -1,7 +1,8 @@
 """Dividing a pool into test images, validation images and the clients' shards."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,22 +24,68 @@ class Division:
 
 
 def divide(pool: Pool, data: Data, clients: int, seed: int) -> Division:
-    def generator(purpose: str) -> np.random.Generator:
-        return np.random.default_rng(rng.derive(seed, "split", purpose))
+    _check_classes(pool, np.flatnonzero(pool.parts == Part.TRAIN))
+    whole = hold_out(pool, data, seed)
+    train = np.concatenate(whole.shards)
+    if not len(whole.test):
+        raise MuskoxError(
+            f"{len(pool.labels):,} images in {len(pool.classes):,} classes are too few to hold any "
+            "out for testing. Add images, or raise data.test."
+        )
+    if clients > len(train):
+        raise MuskoxError(
+            f"There are {clients:,} clients but only {len(train):,} training images (of "
+            f"{len(pool.labels):,} in all). Lower clients, or add images."
+        )
+    if pool.sites is not None:
+        return whole
+    generator = _generator(seed, "clients")
+    if data.split == "iid":
+        return replace(whole, shards=np.array_split(generator.permutation(train), clients))
+    positions = dirichlet(pool.labels[train], clients, data.dirichlet, generator)
+    return replace(whole, shards=[train[rows] for rows in positions])
 
+
+def hold_out(pool: Pool, data: Data, seed: int) -> Division:
+    """A shard for each site, or one for a pool that has no sites.
+
+    A site's share does not depend on the other sites, so it finds the same on its own machine.
+    """
     train, validation, test = (np.flatnonzero(pool.parts == part) for part in Part)
-    _check_classes(pool, train)
     if len(validation) and not len(test):
         note("The data has a validation part but no test part, so that part is the test set.")
-        validation, test = test, validation
     picker = _Picker(pool, train, data.group_duplicates)
+    if pool.sites is None:
+        return _hold_out(picker, train, validation, test, data, seed)
+    sites = pool.sites
+
+    def of_site(rows: Indices, site: int) -> Indices:
+        return rows[(sites[rows] == site) | (sites[rows] < 0)]  # a folder beside them is everyone's
+
+    parts = []
+    for rows in (train[positions] for positions in _by_value(sites[train])):
+        site = sites[rows[0]]
+        held = of_site(validation, site), of_site(test, site)
+        parts.append(_hold_out(picker, rows, *held, data, seed))
+    return Division(
+        [part.shards[0] for part in parts],
+        shuffled(np.unique(np.concatenate([part.validation for part in parts]))),
+        shuffled(np.unique(np.concatenate([part.test for part in parts]))),
+    )
+
+
+def _generator(seed: int, purpose: str) -> np.random.Generator:
+    return np.random.default_rng(rng.derive(seed, "split", purpose))
+
+
+def _hold_out(
+    picker: "_Picker", train: Indices, validation: Indices, test: Indices, data: Data, seed: int
+) -> Division:
+    generator = partial(_generator, seed)
+    if not len(test):
+        validation, test = test, validation
     if not len(test):
         test, train = picker.pick(train, data.test, generator("test"))
-        if not len(test):
-            raise MuskoxError(
-                f"{len(train):,} images in {len(pool.classes):,} classes are too few to hold any "
-                "out for testing. Add images, or raise data.test."
-            )
     unused, train = picker.pick(train, 1 - data.share, generator("share"))
     if data.validation and not len(validation):
         wanted = data.validation * len(train)
@@ -46,19 +93,7 @@ def divide(pool: Pool, data: Data, clients: int, seed: int) -> Division:
             validation, _ = picker.pick(unused, wanted / len(unused), generator("validation"))
         else:
             validation, train = picker.pick(train, data.validation, generator("validation"))
-    if clients > len(train):
-        raise MuskoxError(
-            f"There are {clients:,} clients but only {len(train):,} training images (of "
-            f"{len(pool.labels):,} in all). Lower clients, or add images."
-        )
-    if pool.sites is not None:
-        shards = [train[rows] for rows in _by_value(pool.sites[train])]
-    elif data.split == "iid":
-        shards = np.array_split(generator("clients").permutation(train), clients)
-    else:
-        positions = dirichlet(pool.labels[train], clients, data.dirichlet, generator("clients"))
-        shards = [train[rows] for rows in positions]
-    return Division(shards, shuffled(validation), shuffled(test))
+    return Division([train], shuffled(validation), shuffled(test))
 
 
 def shuffled(rows: Indices) -> Indices:

@@ -57,19 +57,17 @@ def of_outputs(target: Target) -> Iterator[Finding]:
         yield (
             "random-outputs",
             (
-                "The model gives different outputs for the same image. These attacks assume "
-                "that it "
-                "does not, so the figure cannot be trusted. Switch the randomness off, or use an "
-                "attack that averages over it."
+                "The model gives different outputs for the same image. These attacks assume that "
+                "it does not, so the figure cannot be trusted. Switch the randomness off, or use "
+                "an attack that averages over it."
             ),
         )
     if target.ends_in_softmax:
         yield (
             "softmax",
             (
-                "The model gives probabilities, which hides gradients from most attacks. "
-                "The softmax "
-                "was undone for this figure. Return logits before you test it with other tools."
+                "The model ends in a softmax, which hides gradients from most attacks. It was "
+                "undone for this figure. Return logits before you test it with other tools."
             ),
         )
     if target.scale > 1:
@@ -113,6 +111,13 @@ def of_gradients(
                     f"{upset.images} of {upset.out_of} images. {remedy}"
                 ),
             )
+
+
+def weak_suite(*, has_gradient: bool) -> Finding:
+    return "weak-suite", (
+        "The attacks that ran are too weak to establish robustness, so the figure is only an "
+        f"upper bound. Confirm it with the {'quick or ' * has_gradient}standard suite."
+    )
 
 
 def non_standard(classes: int) -> Finding | None:

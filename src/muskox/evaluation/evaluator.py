@@ -52,7 +52,7 @@ def score(
     ):
         probe, _ = images.batch(slice(_PROBED), device)
         target = Target(model, probe)
-        other = None if surrogate is None else Target(surrogate, probe)
+        other = None if surrogate is None else Target(surrogate, probe, "surrogate")
         _check_fit(images.labels, target, other)
         names = class_names or [str(label) for label in range(target.classes)]
         return _Evaluation(target, other, images, plan, cache).score(names)
@@ -68,6 +68,11 @@ def _check_fit(labels: Tensor, target: Target, surrogate: Target | None) -> None
         raise MuskoxError(
             f"The surrogate has {surrogate.classes} classes and the model has {target.classes}. "
             "Use a surrogate that was trained on the same classes."
+        )
+    if surrogate and not surrogate.tracks_gradients:
+        raise MuskoxError(
+            "The surrogate has no gradient, as when it calls NumPy or detaches its input, so no "
+            "attack can be made on it. Use a differentiable PyTorch model as the surrogate."
         )
 
 
@@ -105,6 +110,7 @@ class _Evaluation:
         x, y = self._sample.batch(slice(min(_PROBED, target.batch_size)), target.device)
         self._flat = checks.flat_share(target, x, y)
         self._standing = self._correct.clone()  # right under every attack so far
+        self._methods_run: set[str] = set()  # on the model itself, and not in vain
         self._rows: Rows = []
         self._upsets: list[checks.Upset] = []
 
@@ -141,6 +147,8 @@ class _Evaluation:
         needs_gradient = attack.kind != Kind.BLACK_BOX and not attack.transfer
         if needs_gradient and not self._target.tracks_gradients:
             return standing
+        if not attack.transfer and not (needs_gradient and self._flat == 1):
+            self._methods_run.add(attack.method)
         return self._referee.survivors(attack, threat or self._plan.threat, standing)
 
     def _run(self, chain: Chain) -> None:
@@ -185,29 +193,33 @@ class _Evaluation:
         """Cheap attacks that should find nothing new. What they do find counts."""
         if self._plan.attacks or self._plan.suite not in {"quick", "standard"}:
             return
-        probes = [(suites.FGSM, self._standing.clone())]
+        self._probe(suites.FGSM, self._standing.clone())
         if self._plan.suite == "quick":
-            probes.append((suites.SHORT_SQUARE, _first(self._standing, _PROBED)))
-        for attack, tried in probes:
-            if (broken := tried & self._standing & ~self._survivors(attack, tried)).any():
-                self._note_upset(attack, int(broken.sum()), int(tried.sum()))
-                self._add_row(attack.label, attack, self._standing & ~broken, alone=False)
+            self._probe(suites.SHORT_SQUARE, _first(self._standing, _PROBED))
+
+    def _probe(self, attack: Attack, tried: Tensor) -> None:
+        if torch.equal(self._survivors(attack, tried), tried):
+            return
+        # What breaks some of the first few survivors will break some of the others.
+        before = int(self._standing.sum())
+        left = self._survivors(attack, self._standing)
+        self._note_upset(attack, before - int(left.sum()), before)
+        self._add_row(attack.label, attack, left, alone=False)
 
     def _findings(self, names: list[str]) -> Iterator[checks.Finding]:
         if collapse := checks.collapsed(self._predictions, self._images.labels, names):
             yield collapse
         yield from checks.of_outputs(self._target)
-        methods = {attack.method for attack in self._attacks if not attack.transfer}
+        # Finite differences stand in for APGD-T where there is no gradient.
+        strong = bool(self._methods_run & {"apgd-t", "differences"})
+        planned = {attack.method for attack in self._attacks if not attack.transfer}
         if self._plan.threat.eps and not collapse:
-            thorough = {"apgd-t", "square"} <= methods
+            thorough = strong and "square" in planned
             yield from checks.of_gradients(self._flat, self._unbounded(), self._upsets, thorough)
-        if "fab-t" in methods and (finding := checks.non_standard(self._target.classes)):
+        if "fab-t" in planned and (finding := checks.non_standard(self._target.classes)):
             yield finding
-        if "apgd-t" not in methods:
-            yield "weak-suite", (
-                "These attacks are too weak to establish robustness, so the figure is only an "
-                "upper bound. Confirm it with the quick or standard suite."
-            )  # fmt: skip
+        if not strong and not (collapse and "apgd-t" in planned):
+            yield checks.weak_suite(has_gradient=self._flat < 1)
 
     def _unbounded(self) -> float:
         """The share of some survivors that stand even when any image is allowed."""

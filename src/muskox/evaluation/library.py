@@ -1,11 +1,13 @@
 """The one place that calls `pyautoattack`. It reseeds the global generator, so callers fence it."""
 
 import logging
+from itertools import count
 from typing import Any
 
 import pyautoattack
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from muskox.evaluation.threat import Logits, Threat
 
@@ -44,8 +46,29 @@ def attack(
             part.n_queries, part.rescale_schedule = queries, True
     part.logger = _quiet
     with torch.no_grad():
+        if name.startswith("square") and threat.norm == "l2":
+            return _on_tileable_canvas(part, model, x, y)
         attacked: Tensor = part.perturb(x.contiguous(), y)
     return attacked.detach()
+
+
+def _on_tileable_canvas(square: Any, model: Logits, x: Tensor, y: Tensor) -> Tensor:
+    """L2 Square starts from a grid of tiles, and crashes where one crosses the image's edge.
+
+    Such images get the few rows and columns that the grid needs, which the model never sees.
+    """
+    height, width = x.shape[2:]
+    rows = next(rows for rows in count(max(5, height)) if _is_tileable(rows, rows))
+    columns = next(columns for columns in count(width) if _is_tileable(rows, columns))
+    square.predict = lambda canvas: model(canvas[..., :height, :width].contiguous())
+    canvas = functional.pad(x, (0, columns - width, 0, rows - height), value=0.5)
+    attacked: Tensor = square.perturb(canvas.contiguous(), y)
+    return attacked[..., :height, :width].contiguous()
+
+
+def _is_tileable(height: int, width: int) -> bool:
+    tile, margin = height // 5, height % 5 // 2
+    return tile == 1 or width % tile >= margin
 
 
 def _padded(model: Logits, classes: int) -> Logits:

@@ -1,6 +1,7 @@
 """Running attacks in batches, and deciding which images they broke."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,10 +11,11 @@ from muskox import files, rng
 from muskox.data.images import Images
 from muskox.evaluation.suites import Attack
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat
+from muskox.evaluation.threat import Threat, margin
 from muskox.events import bar
 
 _CACHE_FORMAT = 1
+_NOISE = (0.0, 0.01, 0.1, 0.5)
 
 
 class Referee:
@@ -32,6 +34,7 @@ class Referee:
     ) -> None:
         self._target, self._surrogate, self._images = target, surrogate, images
         self._seed, self._cache = seed, cache
+        self._known: dict[tuple[Attack, Threat], tuple[Tensor, Tensor]] = {}
         if cache is not None:
             data = _digest([images.hashes(), images.labels, images.gains])
             self._contexts = {False: data + self._identify(target)}
@@ -39,17 +42,25 @@ class Referee:
                 self._contexts[True] = self._contexts[False] + self._identify(surrogate)
 
     def survivors(self, attack: Attack, threat: Threat, standing: Tensor) -> Tensor:
-        """Attacks the images marked in `standing`, and marks those that are still right."""
-        if not threat.eps or not standing.any():
+        """Attacks the images marked in `standing`, and marks those that are still right.
+
+        No image meets the same attack twice, as it would with Square alone and in AutoAttack.
+        """
+        if not threat.eps:
             return standing
+        tried, broken = self._known.setdefault(
+            (attack, threat), (torch.zeros_like(standing), torch.zeros_like(standing))
+        )
         source = self._surrogate if attack.transfer and self._surrogate else self._target
-        rows, left, done = standing.nonzero()[:, 0], standing.clone(), 0
-        with bar(attack.label, len(rows)) as advance:
-            for batch in rows.split(min(source.batch_size, self._target.batch_size)):
-                left[self._recalled(attack, threat, source, batch)] = False
-                done += len(batch)
-                advance(done, "images")
-        return left
+        rows, done = (standing & ~tried).nonzero()[:, 0], 0
+        if len(rows):
+            with bar(attack.label, len(rows)) as advance:
+                for batch in rows.split(min(source.batch_size, self._target.batch_size)):
+                    broken[self._recalled(attack, threat, source, batch)] = True
+                    tried[batch] = True
+                    done += len(batch)
+                    advance(done, "images")
+        return standing & ~broken
 
     def _recalled(self, attack: Attack, threat: Threat, source: Target, batch: Tensor) -> list[int]:
         if self._cache is None:
@@ -76,12 +87,20 @@ class Referee:
         return batch[wrong.cpu()].tolist()
 
     def _identify(self, model: Target) -> str:
-        """Some answers too, since two models can differ in their code alone."""
-        x, _ = self._images.batch(slice(min(8, model.batch_size)), model.device)
-        return _digest([*model.weights(), model(x).half()])
+        """Two models can differ in their code alone, and then only where an attack looks."""
+        x, y = self._images.batch(slice(min(8, model.batch_size)), model.device)
+        marks = model.weights()
+        with rng.borrowed(0, model.device):
+            for noise in _NOISE:
+                point = Threat(noise).random_point(x).requires_grad_(model.tracks_gradients)
+                logits = model(point)
+                marks.append(logits.detach().half())
+                if model.tracks_gradients:
+                    marks.append(torch.autograd.grad(margin(logits, y).sum(), point)[0].sign())
+        return _digest(marks)
 
 
-def _digest(tensors: list[Tensor | None]) -> str:
+def _digest(tensors: Sequence[Tensor | None]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         if tensor is not None:

@@ -2,22 +2,25 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.overrides import TorchFunctionMode
 
+from muskox import rng
 from muskox.errors import MuskoxError, first_line
+from muskox.evaluation import watching
 from muskox.evaluation.threat import Logits
 from muskox.models.classifier import tune
 
 MEMORY_BYTES = 2**30
 LARGEST_BATCH = 250  # AutoAttack's own
 _COPIES_OF_IMAGE = 60  # FAB's projections hold the most
+_HEADROOM = 1.5  # for the kernels' scratch space, and what the allocator holds on to
 _SATURATED_GAP = 30  # float32 cross-entropy loses the true class's gradient from about 17
+_BATCH_EFFECT = 0.05  # of the logits' spread; dynamic quantisation stays below it
 _PROBED = 64
 
 
@@ -27,29 +30,31 @@ class Target:
     Undoing a softmax or a large scale changes no prediction, and unmasks the gradient.
     """
 
-    def __init__(self, model: Logits, x: Tensor) -> None:
-        """`x` holds a few images on the device to use."""
-        self.device = x.device
-        self.ends_in_softmax, self.scale = False, 1.0
-        self._dtype = torch.float32
-        self._model = self._private(model, x)
-        self.classes = self._first_call(x[:2]).shape[1]
-        self.batch_size = self._batch_size(x[:1])
+    def __init__(self, model: Logits, x: Tensor, role: str = "model") -> None:
+        """`x` holds a few images on the device to use. Refusals call the model `role`."""
+        self.device, self._role = x.device, role
+        self.ends_in_softmax, self._gives_probabilities, self.scale = False, False, 1.0
+        self._dtype, self._takes_one = torch.float32, True
+        self._model = self._private(model)
+        pair = torch.cat([x[:1], x[-1:]])
+        self.classes = self._first_call(pair).shape[1]
+        if isinstance(self._model, nn.Module):
+            tune(self._model, pair.to(self._dtype, copy=True))
+        self.tracks_gradients = self._tracks_gradients(pair)
+        self.batch_size = self._batch_size(pair)
         x = x[: min(_PROBED, self.batch_size)]
         with torch.no_grad():
-            outputs, again = self._output(x), self._output(x)
-            if outputs.isnan().any():
-                raise MuskoxError("The model gives NaN on clean images. Check its weights.")
-            self.is_random = not torch.allclose(outputs, again, rtol=1e-3, atol=1e-5)
-            self.ends_in_softmax = bool(
-                (outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all()
-            )
+            self._inspect_outputs(x if len(x) > 1 else pair)
+            self._refuse_batch_effects(pair)
+            self._takes_one = self._works_on_one(pair[:1])
             best, second = self._logits(x).topk(2).values.T
         gap = float((best - second).median())
         if gap > _SATURATED_GAP:
             self.scale = 2.0 ** round(math.log2(gap / 2))  # a power of two divides exactly
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not len(x):  # Square asks about no images when the last ones are tied
+            return x.new_zeros(0, self.classes)
         if x.requires_grad and torch.is_grad_enabled():
             logits: Tensor = _InputGradientOnly.apply(x, self._logits)
             return logits
@@ -60,87 +65,132 @@ class Target:
         values = self._model.state_dict().values() if isinstance(self._model, nn.Module) else []
         return [value for value in values if isinstance(value, Tensor)]
 
-    def _private(self, model: Logits, x: Tensor) -> Logits:
+    def _private(self, model: Logits) -> Logits:
         if not isinstance(model, nn.Module):
             if not callable(model):
                 raise MuskoxError(
-                    f"model must be an nn.Module or a function, not {type(model).__name__}. "
-                    "For a run, pass muskox.load_model(run)."
+                    f"{self._role} must be an nn.Module or a function, not "
+                    f"{type(model).__name__}. For a run, pass muskox.load_model(run)."
                 )
             return model
         try:
-            private = copy.deepcopy(model).to(x.device)
+            with torch.no_grad():  # or TorchScript's copies stay tied to the caller's weights
+                private = copy.deepcopy(model).to(self.device)
         except (RuntimeError, TypeError) as error:
             raise MuskoxError(
-                f"The model cannot be copied: {first_line(error)}. Put it in eval mode and pass "
-                "`lambda x: model(x)`, which is used as it is."
+                f"The {self._role} cannot be copied: {first_line(error)}. Put it in eval mode and "
+                "pass `lambda x: model(x)`, which is used as it is."
             ) from error
-        private.train(False)
+        with suppress(NotImplementedError):  # torch.export fixes the mode
+            private.train(False)
         for parameter in private.parameters():
             parameter.requires_grad_(False)
             if parameter.is_floating_point():
                 self._dtype = parameter.dtype
-        tune(private, x[:2].to(self._dtype))
         return private
 
     def _first_call(self, x: Tensor) -> Tensor:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), watching.NoBatchStatistics():
                 outputs = self._output(x)
         except MuskoxError:
             raise
-        except (RuntimeError, ValueError, AssertionError) as error:
+        except watching.TrainingModeError:
+            raise self._depends_on_batch() from None
+        except Exception as error:  # it is the user's code, and may raise anything
             raise MuskoxError(
-                f"The model cannot take images of shape {list(x.shape[1:])}: {first_line(error)}."
+                f"The {self._role} cannot take images of shape {list(x.shape[1:])}: "
+                f"{first_line(error)}."
             ) from error
         if outputs.ndim != 2 or len(outputs) != len(x) or outputs.shape[1] < 2:
             raise MuskoxError(
-                f"The model gives shape {list(outputs.shape)} for {len(x)} images. It must give "
-                "[N, classes]. For one logit z, return torch.cat([-z, z], 1)."
+                f"The {self._role} gives shape {list(outputs.shape)} for {len(x)} images. It must "
+                "give [N, classes]. For one logit z, return torch.cat([-z, z], 1)."
             )
         return outputs
 
     def _output(self, x: Tensor) -> Tensor:
-        outputs = self._model(x.to(self._dtype))
+        outputs = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
         if not isinstance(outputs, Tensor):
             raise MuskoxError(
-                f"The model gives a {type(outputs).__name__}. Wrap it to give a tensor of logits."
+                f"The {self._role} gives a {type(outputs).__name__}. Wrap it to give a tensor of "
+                "logits."
             )
         return outputs
 
     def _logits(self, x: Tensor) -> Tensor:
-        if self.ends_in_softmax:
-            with _LastSoftmax() as last:
-                outputs = self._output(x)
-            outputs = (
-                last.input if outputs is last.output else outputs.float().clamp(min=1e-38).log()
-            )
-        else:
-            outputs = self._output(x)
+        if len(x) == 1 and not self._takes_one:
+            return self._logits(torch.cat([x, x]))[:1]
+        outputs = self._before_softmax(x) if self.ends_in_softmax else self._output(x)
         return outputs.float().clamp(-1e30, 1e30) / self.scale
 
-    def _batch_size(self, x: Tensor) -> int:
-        """As many images as fit `MEMORY_BYTES`, going by what a backward pass keeps for one."""
-        kept: dict[int, int] = {}
+    def _before_softmax(self, x: Tensor) -> Tensor:
+        with watching.LastSoftmax() as last:
+            outputs = self._output(x)
+        if outputs is last.output:
+            return last.input
+        return outputs.float().clamp(min=1e-38).log() if self._gives_probabilities else outputs
 
-        def measure(tensor: Tensor) -> Tensor:
-            if tensor.requires_grad and not tensor.is_leaf:
-                kept[tensor.data_ptr()] = tensor.nbytes
-            return tensor
+    def _inspect_outputs(self, x: Tensor) -> None:
+        with watching.LastSoftmax() as last:
+            outputs = self._output(x)
+        if outputs.isnan().any():
+            raise MuskoxError(f"The {self._role} gives NaN on clean images. Check its weights.")
+        self.is_random = not torch.allclose(outputs, self._output(x), rtol=1e-3, atol=1e-5)
+        self._gives_probabilities = bool(
+            (outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all()
+        )
+        self.ends_in_softmax = self._gives_probabilities or (
+            outputs is last.output and torch.equal(outputs.argmax(1), last.input.argmax(1))
+        )
 
-        pair = torch.cat([x, x]).requires_grad_()
+    def _refuse_batch_effects(self, pair: Tensor) -> None:
+        """The same seed and batch size each time, so that only the other images differ."""
+
+        def beside(others: Tensor) -> Tensor:
+            with rng.borrowed(0, self.device):
+                return self._logits(torch.cat([pair, others]))[:2].clamp(-1e6, 1e6)
+
+        usual, again, changed = beside(pair), beside(pair), beside(torch.zeros_like(pair))
+        allowed = _BATCH_EFFECT * (usual.max() - usual.min()) + 1e-6
+        if torch.allclose(usual, again, atol=1e-5) and (changed - usual).abs().max() > allowed:
+            raise self._depends_on_batch()
+
+    def _depends_on_batch(self) -> MuskoxError:
+        return MuskoxError(
+            f"The {self._role}'s answer for an image depends on the other images in its batch, as "
+            "with BatchNorm in train mode, so it has no accuracy of its own. Call .eval() on it "
+            "before you wrap, trace or export it."
+        )
+
+    def _works_on_one(self, x: Tensor) -> bool:
+        """A `squeeze()` drops the batch's dimension as well when there is one image."""
         try:
-            with (
-                torch.enable_grad(),
-                torch.autograd.graph.saved_tensors_hooks(measure, lambda t: t),
-            ):
-                self._output(pair)
-            self.tracks_gradients = True
-        except RuntimeError:  # as when the model calls NumPy
-            self.tracks_gradients = False
+            return self._output(x).shape == (1, self.classes)
+        except Exception:
+            return False
+
+    def _tracks_gradients(self, x: Tensor) -> bool:
+        point = x.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                torch.autograd.grad(self._output(point).sum(), point)
+        except RuntimeError:  # as when the model calls NumPy, or detaches its input
+            return False
+        return True
+
+    def _batch_size(self, pair: Tensor) -> int:
+        """As many images as fit `MEMORY_BYTES`, going by the peak of a pass over two."""
+        point, peak = pair.clone().requires_grad_(self.tracks_gradients), watching.PeakMemory()
+        with (
+            torch.set_grad_enabled(self.tracks_gradients),
+            torch.autograd.graph.saved_tensors_hooks(peak.saved, lambda tensor: tensor),
+            peak,
+        ):
+            self._output(point)
         # Two images' worth of activations stands for one image's with their gradients.
-        each = sum(kept.values()) + _COPIES_OF_IMAGE * x.nbytes
-        return max(1, min(LARGEST_BATCH, MEMORY_BYTES // each))
+        each = _HEADROOM * (peak.bytes + _COPIES_OF_IMAGE * pair[0].nbytes)
+        return max(1, min(LARGEST_BATCH, int(MEMORY_BYTES / each)))
 
 
 class _InputGradientOnly(torch.autograd.Function):
@@ -161,22 +211,3 @@ class _InputGradientOnly(torch.autograd.Function):
             return torch.zeros_like(ctx.x), None
         (gradient,) = torch.autograd.grad(ctx.logits, ctx.x, upstream, materialize_grads=True)
         return gradient.nan_to_num(0, 0, 0).contiguous(), None
-
-
-class _LastSoftmax(TorchFunctionMode):
-    """Catches what went into a softmax. A logarithm cannot restore probabilities of exactly 0."""
-
-    input: Tensor
-    output: Tensor | None = None
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") == "softmax" and args:
-            self.input, self.output = args[0], result
-        return result

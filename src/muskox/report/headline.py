@@ -7,16 +7,23 @@ _UNMEASURED, _WEAK, _QUICK, _AUTOATTACK = range(4)
 
 
 def choose(own: Json | None, evaluations: list[Json], settings: Json) -> Json | None:
-    """The run's own, unless a stronger one attacked the same images at the same eps and norm."""
+    """The lowest figure among those that attacked at least the run's images, at its eps and norm.
+
+    Every figure is an upper bound, so the lowest is the best known, whichever suite gave it.
+    """
     rivals = [each for each in evaluations if own is None or images_of(each) == images_of(own)]
-    if own is not None and own["robust"] is not None:
-        rivals = [e for e in rivals if _threat(e) == _threat(own) and _is_no_weaker(e, own)]
-    else:
+    best = own if own is not None and own["robust"] is not None else None
+    if best is None:
         eps = settings["attack.eps" if settings["evaluation.eps"] == AUTO else "evaluation.eps"]
         planned = (number(eps), settings["evaluation.norm"])
-        rivals = [each for each in rivals if _threat(each) == planned] or rivals
-    best = max(([own] if own else []) + rivals, key=_strength, default=None)
-    return None if best is None else {k: v for k, v in best.items() if k != "format"}
+        usable = [each for each in rivals if _threat(each) == planned] or rivals
+        best = max(([own] if own else []) + usable, key=_strength, default=None)
+    if best is None:
+        return None
+    if best["robust"] is not None:
+        fair = [best, *(each for each in rivals if _covers(each, best))]
+        best = max(fair, key=lambda each: (-each["robust"], _strength(each)))
+    return {key: value for key, value in best.items() if key != "format"}
 
 
 def images_of(evaluation: Json) -> tuple[str, frozenset[str], int]:
@@ -39,14 +46,14 @@ def _tier(evaluation: Json) -> int:
     return _QUICK if evaluation["suite"] == "quick" else _WEAK
 
 
-def _is_no_weaker(rival: Json, own: Json) -> bool:
-    # The weak suites have no order among themselves: FGSM on more images does not beat PGD.
-    return _tier(rival) > _WEAK or attacks_of(rival) >= attacks_of(own)
+def _covers(rival: Json, own: Json) -> bool:
+    """A few images can give any figure by chance."""
+    same = images_of(rival) == images_of(own) and _threat(rival) == _threat(own)
+    return same and rival["robust"] is not None and rival["samples"] >= own["samples"]
 
 
-def _strength(evaluation: Json) -> tuple[int, int, float]:
-    tier, samples = _tier(evaluation), evaluation.get("samples", 0)
-    lowness = -(evaluation["robust"] or 0.0)
-    if tier == _WEAK:
-        return tier, len(attacks_of(evaluation)), samples + lowness
-    return tier, samples, lowness
+def _strength(evaluation: Json) -> tuple[int, int, int]:
+    tier = _tier(evaluation)
+    # The weak suites have no order among themselves, so more attacks count for more.
+    attacks = len(attacks_of(evaluation)) if tier == _WEAK else 0
+    return tier, attacks, evaluation.get("samples", 0)

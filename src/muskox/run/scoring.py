@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from muskox import machine, rng
 from muskox.config import settings as config
@@ -17,7 +18,7 @@ from muskox.evaluation.target import Target
 from muskox.evaluation.threat import Logits, Threat, margin
 from muskox.models.classifier import Classifier
 from muskox.run.identity import digest
-from muskox.store import Json, RunFolder, write_tensors
+from muskox.store import Json, RunFolder, read_tensors, write_tensors
 
 _SAMPLES, _SAMPLES_OF_DEMO = 1000, 500
 _EXAMPLES = 6
@@ -86,13 +87,34 @@ def score_run(
     *,
     surrogate: Logits | None = None,
     other_data: str | None = None,
+    left_out: int = 0,
 ) -> Json:
+    """`left_out` counts the images of `other_data` that were dropped, as training used them."""
     options = settings.evaluation
     result = measure(settings, model, images, surrogate=surrogate, cache=folder.attack_cache)
-    result = {"rounds": rounds} | result | {"on": other_data or options.on}
+    result = {"rounds": rounds} | result | {"on": other_data or options.on, "left_out": left_out}
+    if result["on"] == "test" and (copies := int(used_in_training(folder, images).sum())):
+        result["warnings"] = [*result.get("warnings", []), _leak(copies, len(images))]
     asked = [options.model_dump(exclude={"every", "last"}), other_data]
     folder.save_evaluation(f"{result['suite']}-{digest(asked)[:8]}", result)
     return result
+
+
+def used_in_training(folder: RunFolder, images: Images) -> Tensor:
+    """Marks the exact copies of the run's training and validation images, where it kept a list."""
+    if not folder.seen.exists():
+        return torch.zeros(len(images), dtype=torch.bool)
+    return torch.isin(images.hashes(), read_tensors(folder.seen)[0]["hashes"])
+
+
+def _leak(copies: int, images: int) -> dict[str, str]:
+    return {
+        "code": "seen-in-training",
+        "message": (
+            f"{copies:,} of the {images:,} test images are exact copies of images that training "
+            "used, so the figures may be too high. Remove the copies, and train again."
+        ),
+    }
 
 
 def _augmented(images: Images, options: config.Evaluation) -> Images:
@@ -128,13 +150,23 @@ def save_examples(
         return
     threat, device = threat_of(settings), machine.device(settings.device)
     with rng.borrowed(0, device):
-        x, y = images.batch(slice(4 * _EXAMPLES), device)
-        target = Target(model, x)
-        rows = (target(x).argmax(1) != y).int().argsort(stable=True)[:_EXAMPLES]
-        x, y = x[rows], y[rows]
+        candidates = images.take(slice(4 * _EXAMPLES))
+        target = Target(model, candidates.batch(slice(None), device)[0])
+        wrong = evaluator.predict(target, candidates) != candidates.labels
+        shown = candidates.take(wrong.int().argsort(stable=True)[:_EXAMPLES])
+        parts = [
+            _examples(target, x, y, threat) for x, y in shown.batches(target.batch_size, device)
+        ]
+    header = {"rounds": rounds, "eps": threat.eps, "norm": threat.norm}
+    tensors = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    write_tensors(folder.examples, tensors, header)
+
+
+def _examples(target: Target, x: Tensor, y: Tensor, threat: Threat) -> dict[str, Tensor]:
+    attacked = x.clone()
+    if target.tracks_gradients:
         attacked = gradient_attacks.pgd(
             target, x, y, threat, steps=20, step=threat.eps / 4, loss=margin, stop_early=False
         )
-        answers = {"labels": y, "before": target(x).argmax(1), "after": target(attacked).argmax(1)}
-    header = {"rounds": rounds, "eps": threat.eps, "norm": threat.norm}
-    write_tensors(folder.examples, {"clean": x, "attacked": attacked} | answers, header)
+    before, after = target(x).argmax(1), target(attacked).argmax(1)
+    return {"clean": x, "attacked": attacked, "labels": y, "before": before, "after": after}

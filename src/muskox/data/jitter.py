@@ -1,0 +1,50 @@
+"""Random changes of framing, light and colour, on whole batches of float photos."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from muskox.data.transforms import resize, with_channels
+
+# The largest change of each kind, at a strength of 1.
+_TILT, _ZOOM = 0.2, 0.15  # radians, and the log of the factor
+_GAMMA, _GAIN, _TINT, _SIDE_LIGHT = 0.5, 0.4, 0.15, 0.6  # logs of factors
+# The share of the images that each of these hits, at a strength of 1.
+_GREY, _BLURRED, _ERASED = 0.4, 0.3, 0.5
+
+
+def jitter(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
+    if not strength:
+        return x
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(len(x), *shape, generator=generator, device=x.device)
+
+    def within(limit: float, *shape: int) -> Tensor:
+        return (2 * uniform(*shape) - 1) * limit * strength
+
+    def sometimes(share: float, changed: Tensor, plain: Tensor) -> Tensor:
+        return torch.where(uniform(1, 1, 1) < share * strength, changed, plain)
+
+    _, channels, height, width = x.shape
+    rows = torch.linspace(-1, 1, height, device=x.device)[:, None]
+    columns = torch.linspace(-1, 1, width, device=x.device)
+
+    x = _reframed(x, within(_TILT), within(_ZOOM).exp())
+    light = within(_GAIN, 1, 1, 1) + within(_TINT, channels, 1, 1)
+    light = light + within(_SIDE_LIGHT, 1, 1, 1) * columns
+    x = (x.pow(within(_GAMMA, 1, 1, 1).exp()) * light.exp()).clamp_(0, 1)
+    x = sometimes(_GREY, with_channels(x, 1), x)
+    coarse = resize(x, (max(1, height // 2), max(1, width // 2)))
+    x = sometimes(_BLURRED, resize(coarse, (height, width)), x)
+    top, left, tall, wide = uniform(4, 1, 1, 1).unbind(1)
+    box = ((rows + 1 - 2 * top).abs() < tall / 2) & ((columns + 1 - 2 * left).abs() < wide * 0.8)
+    return sometimes(_ERASED, torch.where(box, uniform(1, 1, 1), x), x)
+
+
+def _reframed(x: Tensor, angle: Tensor, zoom: Tensor) -> Tensor:
+    aspect = x.shape[2] / x.shape[3]
+    cos, sin, zero = angle.cos() * zoom, angle.sin() * zoom, torch.zeros_like(angle)
+    matrix = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], 1).view(-1, 2, 3)
+    grid = functional.affine_grid(matrix, list(x.shape), align_corners=False)
+    return functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
