@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-federation lint bench
 
 demo: .venv/.installed
 	$(BIN)/muskox train
 
 test: .venv/.installed-dev
 	$(BIN)/pytest
+
+test-federation: .venv/.installed-dev
+	$(BIN)/pytest -m federation
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def run(job, state, backend):
     with machine.threads(1):
         for round_ in range(1, job.settings.rounds + 1):
             state, _ = server.aggregate(
-                state, backend(state, schedules.plan(job.settings, round_)), job.objective
+                state, backend(state, schedules.plan(job.settings, round_)), job.objective, job.settings
             )
     return state
 

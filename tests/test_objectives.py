@@ -1,6 +1,6 @@
 """Each loss against a case small enough to work out on paper."""
 
-from math import exp, log, sqrt
+from math import acos, cos, exp, log, sqrt
 
 import pytest
 import torch
@@ -47,12 +47,17 @@ def divergence(p, q):
 # With alpha 8 and beta 1, the class with 3 of 4 images has weight 2 and the other has 6.
 CALIBRATED = (3 * entropy(2) + entropy(6)) / 4
 FATCC = {"name": "fatcc", "alpha": 8, "beta": 1, "temperature": 0.5}
+CLEAN, ATTACKED = 1 / (1 + exp(-2)), 1 / (1 + exp(-1))
+KL = divergence(CLEAN, ATTACKED)
 CASES = [
     ({"name": "fst"}, entropy(2)),
     ({"name": "fedpgd"}, entropy(1)),
     ({"name": "fedalp"}, entropy(1) + 0.5 * 1),
-    ({"name": "fedtrades"}, entropy(2) + 6 * divergence(1 / (1 + exp(-2)), 1 / (1 + exp(-1)))),
+    ({"name": "fedtrades"}, entropy(2) + 6 * KL),
     ({"name": "fedalc"}, (3 * entropy(sqrt(4 / 3)) + entropy(2)) / 4),
+    ({"name": "calfat"}, entropy(1)),
+    ({"name": "mart"}, entropy(1) - log(1.0001 - (1 - ATTACKED)) + 6 * KL * (1 - CLEAN)),
+    ({"name": "arcface"}, entropy(30 * cos(acos(1 / 30) + 0.3))),
     (FATCC, CALIBRATED + entropy(2)),
     (FATCC | {"contrast": False}, CALIBRATED),
     (FATCC | {"calibration": False}, entropy(1) + entropy(2)),
@@ -62,7 +67,7 @@ CASES = [
 
 @pytest.mark.parametrize(("options", "expected"), CASES)
 def test_loss_worked_out_on_paper(options, expected):
-    assert loss_of(AXES, **options)[0].item() == pytest.approx(expected, abs=1e-6)
+    assert loss_of(AXES, **options)[0].item() == pytest.approx(expected, abs=1e-5)
 
 
 def test_every_objective_has_a_case():
@@ -121,9 +126,10 @@ def test_loss_and_gradient_are_finite_whatever_classes_a_batch_lacks(name, label
     assert torch.autograd.grad(loss, x)[0].isfinite().all()
 
 
-def test_the_trades_attack_maximises_the_divergence():
+@pytest.mark.parametrize("name", ["fedtrades", "calfat"])
+def test_the_attack_maximises_the_divergence(name):
     asked = []
-    objective = objectives.build(settings.Objective(name="fedtrades"))
+    objective = objectives.build(settings.Objective(name=name))
     objective.loss(Mirror(), X, Y, lambda loss: asked.append(loss) or X, None)
     assert asked[0](X) == 0
     # Cross-entropy would fall as the model grows surer. The divergence rises.

@@ -1,25 +1,44 @@
+"""Each way to combine updates, against a case small enough to work out on paper."""
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import resolved
 from torch import tensor
 
 from muskox import MuskoxError, server
+from muskox.config import settings
 from muskox.core import State, Update
 from muskox.objectives.base import Objective
+from muskox.server.fednova import gradient_weight
+
+PLAIN_SGD = {
+    "training.optimizer": "sgd",
+    "training.momentum": 0,
+    "training.batch_size": 10,
+    "training.epochs": 1,
+}
 
 
-def update(client, examples, mean, batches=0):
-    weights = {"running_mean": tensor([mean]), "batches": tensor(batches)}
-    return Update(client, examples, weights, {"loss": tensor(1.0)})
+def holding(value, batches=0):
+    return {"w": tensor([value]), "running_var": tensor([value]), "batches": tensor(batches)}
 
 
-def aggregate(*updates):
-    return server.aggregate(State(4, updates[0].weights, {}), iter(updates), Objective(None))[0]
+def update(client, examples, value, batches=0, loss=1.0):
+    return Update(client, examples, holding(value, batches), {"loss": tensor(loss)})
+
+
+def aggregate(*updates, state=None, **options):
+    changes = PLAIN_SGD | {f"server.{key}": value for key, value in options.items()}
+    state = state or State(4, holding(0.0), {})
+    return server.aggregate(state, iter(updates), Objective(None), resolved(changes))[0]
 
 
 def test_buffers_get_the_weighted_mean_and_integers_stay_integers():
     state = aggregate(update(0, 30, 0.0, 2), update(1, 10, 10.0, 9))
     assert state.round == 5
-    assert state.weights["running_mean"].tolist() == [2.5]
+    assert state.weights["running_var"].tolist() == [2.5]
     assert state.weights["batches"].dtype == torch.int64
     assert state.weights["batches"] == 4
 
@@ -28,3 +47,60 @@ def test_buffers_get_the_weighted_mean_and_integers_stay_integers():
 def test_a_diverged_client_is_named(bad):
     with pytest.raises(MuskoxError, match=r"round 5: client 7.*round 4 is kept"):
         aggregate(update(0, 1, 0.0), update(7, 1, bad))
+
+
+@pytest.mark.parametrize("name", settings.AGGREGATORS)
+def test_a_constant_mask_of_infinities_is_not_divergence(name):
+    state = State(4, holding(-torch.inf), {})
+    updates = [update(0, 30, -torch.inf), update(1, 10, -torch.inf)]
+    for _ in range(2):
+        state = aggregate(*updates, state=state, aggregator=name, momentum=0.5, average=0.5)
+    assert server.delivered(state)["w"] == -torch.inf
+
+
+@pytest.mark.parametrize("name", settings.AGGREGATORS)
+@given(st.floats(-9, 9, width=32), st.integers(1, 500), st.integers(1, 7))
+def test_clients_that_agree_are_followed(name, value, examples, clients):
+    state = aggregate(*(update(i, examples, value) for i in range(clients)), aggregator=name)
+    assert state.weights["w"].item() == pytest.approx(value, abs=1e-5)
+
+
+def test_fednova_divides_each_change_by_its_steps():
+    # 3 steps and 1. Each step moved by 1 and by -2, and the mean client takes 2.5 steps.
+    state = aggregate(update(0, 30, 3.0), update(1, 10, -2.0), aggregator="fednova")
+    assert state.weights["w"].item() == pytest.approx(2.5 * (0.75 * 1 + 0.25 * -2))
+
+
+def test_fednova_counts_the_gradients_that_momentum_repeats():
+    training = resolved(PLAIN_SGD | {"training.momentum": 0.5}).training
+    assert gradient_weight(30, training) == pytest.approx(1 + 1.5 + 1.75)
+
+
+def test_sfat_favours_the_lowest_loss_weighted_by_size():
+    updates = update(0, 30, 0.0, loss=1.0), update(1, 10, 10.0, loss=2.0)
+    state = aggregate(*updates, aggregator="sfat", emphasis=2)
+    assert state.weights["w"].item() == pytest.approx(20 * 10 / (30 + 20))
+
+
+@given(st.floats(-1e9, 1e9), st.integers(1, 10**6))
+def test_the_trimmed_mean_bounds_what_one_site_can_do(value, claimed):
+    honest = [update(i, 10, float(i)) for i in range(4)]
+    state = aggregate(*honest, update(4, claimed, value), aggregator="trimmed-mean")
+    assert 1 <= state.weights["w"] <= 2
+
+
+def test_momentum_repeats_part_of_the_last_move_but_not_for_batchnorm():
+    first = aggregate(update(0, 1, 4.0), momentum=0.5)
+    second = aggregate(update(0, 1, 5.0), state=first, momentum=0.5)
+    third = aggregate(update(0, 1, 7.0), state=second, momentum=0.5)
+    assert [s.weights["w"].item() for s in (first, second, third)] == [4, 5 + 2, 7 + 1.5]
+    assert second.weights["running_var"] == 5
+
+
+def test_the_average_starts_as_a_plain_mean_and_leaves_training_alone():
+    state, averages = State(0, holding(100.0), {}), []
+    for value in (2.0, 4.0, 9.0):
+        state = aggregate(update(0, 1, value), state=state, average=0.5)
+        averages.append(server.delivered(state)["w"].item())
+    assert averages == [2, 3, 6]
+    assert state.weights["w"] == 9

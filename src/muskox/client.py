@@ -14,13 +14,17 @@ from muskox.config.settings import Settings, chosen
 from muskox.core import State, Steps, Task, Tensors, Update
 from muskox.data import transforms
 from muskox.data.images import Images
-from muskox.errors import MuskoxError
+from muskox.data.jitter import jitter
 from muskox.models.classifier import Classifier
-from muskox.objectives.base import Context, Objective
+from muskox.objectives.base import Context, Objective, checked
+from muskox.objectives.view import TrainingView
 from muskox.optimizers import Optimizer
 
 Step = Callable[[Tensor, Tensor, Tensor, int], Tensors]
 """Trains on images, labels and attack noise, of which the given number are attacked."""
+
+_NUDGE = 1e-3
+_STARTS_AT_THE_IMAGE = ("fgsm", "bim", "occlusion")
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,18 @@ class Trainer:
         self._attack = attacks.build(job.settings.attack)
         self._eps_scale = torch.ones((), device=job.device)
         shared = job.objective.start(job.model.classes, job.model.feature_count)
+        options = job.settings.objective
+        own = options.name == "custom"
+        anchored = self._model.named_parameters() if own or options.proximal else ()
+        # Whether a step draws from a global generator. The first step of the user's loss tells.
+        self._draws = job.device.type == "cuda" and job.model.has_randomness
+        self._may_draw = own
         self._context = Context(
             shared={name: value.to(job.device) for name, value in shared.items()},
             prior=torch.ones(job.model.classes, device=job.device),
+            weights={name: parameter.detach().clone() for name, parameter in anchored},
         )
-        self._local = _LocalModel(self._model, job)
+        self._local = TrainingView(self._model, job.settings, job.device)
 
     def run(self, state: State, task: Task, step: Step | None = None) -> Steps:
         shard = self._job.shards[task.client]
@@ -72,7 +83,9 @@ class Trainer:
         totals: Tensors = {}
         seen = 0
         for x, y, noise, attacked in self._batches(shard, task):
-            for name, value in (step or self.step)(x, y, noise, attacked).items():
+            with self._seeded(task.seed, seen) if self._draws or self._may_draw else nullcontext():
+                stats = (step or self.step)(x, y, noise, attacked)
+            for name, value in stats.items():
                 total = totals.setdefault(name, torch.zeros_like(value))
                 total.add_(value, alpha=len(x) if value.ndim == 0 else 1)
             seen += len(x)
@@ -81,10 +94,24 @@ class Trainer:
         weights = {name: value.clone() for name, value in self._model.state_dict().items()}
         return Update(task.client, len(shard), weights, means | self._job.objective.report(totals))
 
+    @contextmanager
+    def _seeded(self, seed: int, seen: int) -> Iterator[None]:
+        device = self._job.device
+        with rng.borrowed(rng.derive(seed, "step", seen), device):
+            before = rng.global_state(device) if self._may_draw else None
+            yield
+            if self._may_draw:
+                self._draws, self._may_draw = (
+                    self._draws or before != rng.global_state(device),
+                    False,
+                )
+
     def _load(self, state: State, task: Task, shard: Images) -> None:
         self._model.load_state_dict(state.weights)
         for name, value in self._context.shared.items():
             value.copy_(state.shared[name])
+        for name, value in self._context.weights.items():
+            value.copy_(state.weights[name])
         self._optimizer.reset(task.lr)
         self._eps_scale.fill_(task.eps_scale)
         prior = self._context.prior.zero_()
@@ -98,17 +125,19 @@ class Trainer:
         counts = schedules.attacked_counts(
             sizes, task.adversarial_ratio, settings.schedule.abr_mode
         )
-        ordering = rng.generator(task.seed, "order", device=shard.rows.device)
+        ordering = rng.generator(task.seed, "order")
         randomness = rng.generator(task.seed, "noise", device=device)
         for _ in range(chosen(training.epochs)):
-            order = torch.randperm(len(shard), generator=ordering, device=shard.rows.device)
+            order = torch.randperm(len(shard), generator=ordering)
+            order = order.to(shard.rows.device, non_blocking=True)
             for rows, attacked in zip(order.split(sizes), counts, strict=True):
                 x, y = shard.batch(rows, device)
                 if task.corrupted:
                     x = transforms.corrupt(x, corruption.kind, chosen(corruption.strength))
                 x = transforms.augment(x, chosen(training.shift), training.flip, randomness)
+                x = jitter(x, training.jitter, randomness)
                 noise = x.new_empty(x.shape)
-                if attacked and self._attack.random_start:
+                if attacked:
                     noise.uniform_(-1, 1, generator=randomness)
                 yield x, y, noise, attacked
 
@@ -120,10 +149,12 @@ class Trainer:
             if not attacked:
                 return x
             reached = attacked
+            nudged = loss is not None and self._job.settings.attack.name in _STARTS_AT_THE_IMAGE
             maximise = loss or (lambda logits: functional.cross_entropy(logits, y))
 
             def image_loss(part: Tensor) -> Tensor:
-                logits = self._local(part)
+                # A divergence from the clean prediction has no gradient at the clean image.
+                logits = self._local(part + _NUDGE * noise[:attacked] if nudged else part)
                 # The loss expects the whole batch. Constant rows add nothing to the gradient.
                 clean = len(x) - attacked
                 return maximise(functional.pad(logits, (0, 0, 0, clean)) if clean else logits)
@@ -134,7 +165,7 @@ class Trainer:
 
         self._train_mode(len(x))
         result = self._job.objective.loss(self._local, x, y, perturb, self._context)
-        loss, stats = _checked(result)
+        loss, stats = checked(result)
         self._optimizer.minimise(loss)
         stats = stats | {"loss": loss, "attacked": x.new_full((), reached / len(x))}
         return {name: value.detach().float() for name, value in stats.items()}
@@ -157,56 +188,3 @@ class Trainer:
             for layer in self._model.modules():
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                     layer.eval()
-
-
-def _checked(result: object) -> tuple[Tensor, Tensors]:
-    match result:
-        case (Tensor(ndim=0, requires_grad=True) as loss, dict() as stats) if all(
-            isinstance(value, Tensor) for value in stats.values()
-        ):
-            return loss, stats
-    raise MuskoxError(
-        "An objective must return (loss, stats): a scalar tensor that depends on the model, and a "
-        "dict of tensors, which may be empty."
-    )
-
-
-class _LocalModel:
-    """The model as an objective sees it: float32 out, with the class prior added if asked for."""
-
-    def __init__(self, model: Classifier, job: Job) -> None:
-        self._model, self._device = model, job.device
-        self._mixed = job.settings.precision == "bfloat16"
-        self._calibrated = job.settings.objective.prior
-        self._log_prior = torch.zeros(model.classes, device=job.device)
-        self._seed = 0
-
-    def start(self, prior: Tensor, seed: int) -> None:
-        self._log_prior.copy_((prior + 1e-7).log())
-        self._seed = seed
-
-    def __call__(self, x: Tensor) -> Tensor:
-        with self._pass():
-            return self._calibrate(self._model(x))
-
-    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        with self._pass():
-            features, logits = self._model.features_and_logits(x)
-        return features.float(), self._calibrate(logits)
-
-    def _calibrate(self, logits: Tensor) -> Tensor:
-        return logits.float() + self._log_prior if self._calibrated else logits.float()
-
-    @contextmanager
-    def _pass(self) -> Iterator[None]:
-        # Dropout draws from the global generator, which clients on other threads share.
-        seeded = self._device.type == "cpu" and self._model.is_random()
-        if seeded:
-            self._seed = rng.derive(self._seed, "model")
-        with (
-            rng.borrowed(self._seed) if seeded else nullcontext(),
-            torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
-            if self._mixed
-            else nullcontext(),
-        ):
-            yield

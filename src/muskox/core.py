@@ -1,7 +1,7 @@
 """The values that pass between the round loop, the backends and the clients."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ class State:
     round: int
     weights: Tensors
     shared: Tensors  # what the objective keeps between rounds, such as FatCC's prototypes
+    server: Tensors = field(default_factory=dict)  # what no client needs, such as momentum
 
 
 @dataclass(frozen=True)

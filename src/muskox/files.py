@@ -45,7 +45,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        # A file name that is not UTF-8 reaches us with lone surrogates in it.
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        scratch.write_bytes(data)
 
 
 def write_json(path: Path, value: Any) -> None:

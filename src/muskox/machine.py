@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,9 +13,11 @@ from muskox.errors import MuskoxError
 
 
 def cores() -> int:
-    """The cores left to this process by `taskset` and by a container's CPU limit."""
+    """The cores left to this process by `taskset`, a container's CPU limit and OMP_NUM_THREADS."""
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        allowed = min(allowed, int(asked))
     return min([allowed, *cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 
@@ -76,10 +79,14 @@ def has_bfloat16(where: torch.device) -> bool:
 @contextmanager
 def full_precision(where: torch.device) -> Iterator[None]:
     """Switches off a caller's autocast, and the TF32 that cuDNN uses by default."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
+    # The older allow_tf32 flags raise once a caller has used these.
+    switches: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = {switch: switch.fp32_precision for switch in switches if where.type == "cuda"}
+    for switch in before:
+        switch.fp32_precision = "ieee"
     try:
         with torch.autocast(where.type, enabled=False):
             yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        for switch, precision in before.items():
+            switch.fp32_precision = precision

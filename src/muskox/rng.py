@@ -30,3 +30,11 @@ def borrowed(seed: int, device: torch.device | None = None) -> Iterator[None]:
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(seed)
         yield
+
+
+def global_state(device: torch.device) -> list[int]:
+    """It differs after any draw from the global generators of the CPU and `device`."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return torch.cat(states).tolist()

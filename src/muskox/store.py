@@ -61,10 +61,10 @@ class RunFolder:
             except filelock.Timeout:
                 raise MuskoxError(
                     f"{self.path} is in use by another muskox process. Wait for it to end, or "
-                    "choose another --out."
+                    "use another run folder."
                 ) from None
         try:
-            for pattern in (".*.partial", "evaluations/.*.partial"):
+            for pattern in (".*.partial", "evaluations/.*.partial", "rounds/.*.partial"):
                 for leftover in self.path.glob(pattern):
                     leftover.unlink()
             yield
@@ -91,7 +91,7 @@ class RunFolder:
         def under(prefix: str) -> Tensors:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-        return State(header["round"], under("weights/"), under("shared/"))
+        return State(header["round"], under("weights/"), under("shared/"), under("server/"))
 
     def commit(self, state: State, metrics: Json) -> None:
         """Saves a round. It counts once the checkpoint is in place; `rewind` drops the rest."""
@@ -101,6 +101,7 @@ class RunFolder:
             os.fsync(file.fileno())
         tensors = {f"weights/{name}": value for name, value in state.weights.items()}
         tensors |= {f"shared/{name}": value for name, value in state.shared.items()}
+        tensors |= {f"server/{name}": value for name, value in state.server.items()}
         write_tensors(self.path / _CHECKPOINT, tensors, {"round": state.round})
 
     def rewind(self, rounds: int) -> None:
@@ -129,6 +130,14 @@ class RunFolder:
                 "training command again to resume it."
             )
         return read_tensors(self.path / _MODEL)
+
+    def keep_round(self, round_: int, weights: Tensors) -> None:
+        write_tensors(self.path / "rounds" / f"{round_}.safetensors", weights, {"round": round_})
+
+    def kept_round(self, round_: int) -> Tensors | None:
+        """The model's weights after an earlier round, where `evaluation.last` kept them."""
+        path = self.path / "rounds" / f"{round_}.safetensors"
+        return read_tensors(path)[0] if path.exists() else None
 
     def summary(self) -> Json | None:
         return self._json(self.path / _SUMMARY)

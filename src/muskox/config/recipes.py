@@ -103,6 +103,8 @@ def _anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
         flat["evaluation.surrogate"] = str(
             run.resolve() if surrogate and run.is_dir() else surrogate
         )
+    if isinstance(start := flat.get("model.start"), str | PathLike) and start != "none":
+        flat["model.start"] = str((folder / Path(start).expanduser()).resolve())
     return flat
 
 

@@ -28,8 +28,20 @@ from muskox.config.values import (
 )
 
 # Each name is a module in `muskox.objectives`.
-OBJECTIVES = ("fst", "fedpgd", "fedalp", "fedtrades", "fedalc", "fatcc")
-ATTACKS = ("fgsm", "ffgsm", "bim", "pgd")
+OBJECTIVES = (
+    "fst",
+    "fedpgd",
+    "fedalp",
+    "fedtrades",
+    "fedalc",
+    "fatcc",
+    "calfat",
+    "mart",
+    "arcface",
+)
+ATTACKS = ("fgsm", "ffgsm", "bim", "pgd")  # these stay inside the ball, so they can score too
+TRAINING_ATTACKS = (*ATTACKS, "nfgsm", "occlusion")
+AGGREGATORS = ("fedavg", "fednova", "sfat", "trimmed-mean")
 CORRUPTIONS = ("resolution", "eyes", "dark", "bright")
 SUITES = ("quick", "standard", "fatcc", "flats")
 EVALUATION_ATTACKS = (
@@ -84,6 +96,10 @@ class Model(Section):
     """cnn, resnet18, resnet34, alexnet, or the name of any timm model."""
     pretrained: Annotated[bool | Auto, or_word(flag)] = AUTO
     """Start from timm's pretrained weights."""
+    start: Text = "none"
+    """A run folder whose weights to start from. Its classes are matched by name."""
+    head: Annotated[str, read(one_of(AUTO, "linear", "cosine"))] = AUTO
+    """The last layer: linear, or cosine, which suits features that serve as an embedding."""
     widths: Annotated[list[int] | Auto, or_word(list_of(whole(1, 4096), 4))] = AUTO
     """The CNN's two convolutions and two hidden layers."""
     small_stem: Annotated[bool | Auto, or_word(flag)] = AUTO
@@ -115,11 +131,13 @@ class Training(Section):
     """Move each image by up to this many pixels, at random."""
     flip: Flag = False
     """Mirror half of the images, at random."""
+    jitter: Share = 0.0
+    """Vary each image's light, colour, zoom and tilt at random, this strongly."""
 
 
 class Objective(Section):
     name: Annotated[str, read(one_of(*OBJECTIVES, "custom"))] = "fedpgd"
-    """fst, fedpgd, fedalp, fedtrades, fedalc or fatcc."""
+    """fst, fedpgd, fedalp, fedtrades, fedalc, fatcc, calfat, mart or arcface."""
     prior: Flag = True
     """Add the log of the client's class prior to the logits in training, the attack included."""
     calibration: Flag = True
@@ -136,19 +154,40 @@ class Objective(Section):
     """fedalp: the weight of the squared distance between clean and adversarial logits."""
     trades_weight: Weight = 6.0
     """fedtrades: the weight of the KL divergence."""
+    mart_weight: Weight = 6.0
+    """mart: the weight of the KL divergence."""
+    margin: Annotated[float, read(between(0, 1.5))] = 0.3
+    """arcface: the angular margin, in radians."""
+    proximal: Weight = 0.0
+    """FedProx's mu: the pull towards the global weights, under any objective."""
 
 
 class Attack(Section):
-    name: Annotated[str, read(one_of(AUTO, *ATTACKS))] = AUTO
-    """The training attack: fgsm, ffgsm, bim or pgd."""
+    name: Annotated[str, read(one_of(AUTO, *TRAINING_ATTACKS))] = AUTO
+    """The training attack: fgsm, ffgsm, bim, pgd, nfgsm or occlusion."""
     eps: Annotated[float | Auto, or_word(training_radius)] = AUTO
     """How far each pixel may move, on a scale of 0 to 1."""
     steps: Annotated[int | Auto, or_word(whole(1, 1000))] = AUTO
-    """Steps of bim and pgd."""
+    """Steps of bim, pgd and occlusion."""
     step: Annotated[float | Auto, or_word(training_radius)] = AUTO
-    """The size of a step of ffgsm, bim and pgd."""
+    """The size of a step. fgsm always takes eps."""
     ramp: Annotated[int, read(whole(0, 1_000_000))] = 10
     """Rounds over which eps and the step grow to their full size."""
+    patch: Annotated[float, read(between(0, 1, open_low=True))] = 0.3
+    """occlusion: the rectangle's sides, as a share of the image's."""
+
+
+class Server(Section):
+    aggregator: Annotated[str, read(one_of(*AGGREGATORS))] = "fedavg"
+    """How updates are combined: fedavg, fednova, sfat or trimmed-mean."""
+    emphasis: Annotated[float, read(between(1, 1e3))] = 1.2
+    """sfat: the factor on the weight of the client with the lowest loss."""
+    trim: Annotated[float, read(between(0, 0.5, open_low=True))] = 0.2
+    """trimmed-mean: the share of clients dropped from each end, and at least one."""
+    momentum: Annotated[float, read(between(0, 0.999))] = 0.0
+    """The share of the last round's move that is added to this one's."""
+    average: Annotated[float, read(between(0, 0.9999))] = 0.0
+    """Make the model an average of the global weights, which decays by this each round."""
 
 
 class Schedule(Section):
@@ -198,6 +237,8 @@ class Evaluation(Section):
     """Add bright or dark copies of the images (FLATS's augmented test sets)."""
     every: Annotated[int, read(whole(0, 1_000_000))] = 1
     """Rounds between the points of the learning curves. 0 switches them off."""
+    last: Annotated[int, read(whole(1, 1_000_000))] = 1
+    """Keep the weights of this many of the last rounds, and run the suite on each."""
 
 
 class Report(Section):
@@ -230,6 +271,7 @@ class Settings(Section):
     training: Training = Field(default_factory=Training)
     objective: Objective = Field(default_factory=Objective)
     attack: Attack = Field(default_factory=Attack)
+    server: Server = Field(default_factory=Server)
     schedule: Schedule = Field(default_factory=Schedule)
     corruption: Corruption = Field(default_factory=Corruption)
     evaluation: Evaluation = Field(default_factory=Evaluation)

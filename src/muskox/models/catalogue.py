@@ -11,7 +11,7 @@ from muskox.config import settings
 from muskox.config.settings import chosen
 from muskox.config.values import letters
 from muskox.errors import MuskoxError, first_line, suggestion
-from muskox.models import cnn
+from muskox.models import cnn, heads
 from muskox.models.classifier import Classifier
 
 OWN = "custom"  # the name under which a user's module is recorded
@@ -74,6 +74,8 @@ def build(
         network = _alexnet(shape, len(classes))
     else:
         network = _timm(model, shape, len(classes), weights)
+    if model.head == "cosine":
+        heads.make_cosine(network, len(classes))
     return Classifier(network, shape, classes, mean, std)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 _BUILDS = {"AVX512": ("avx512", "avx2", "plain"), "AVX2": ("avx2", "plain")}
@@ -50,7 +49,7 @@ def conv_pool_relu(blocks: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         raise RuntimeError(f"weights {list(weight.shape)} do not fit {list(blocks.shape[1:4])}")
     if not all(t.is_cpu and t.dtype == torch.float32 for t in (blocks, weight, bias)):
         raise RuntimeError("the kernels take float32 tensors on the CPU")
-    result: Tensor = _ConvPoolRelu.apply(blocks, weight, bias)
+    result: Tensor = _ConvPoolRelu.apply(*(t.contiguous() for t in (blocks, weight, bias)))
     return result
 
 
@@ -64,21 +63,33 @@ def _addresses(*tensors: Tensor | None) -> list[ctypes.c_void_p]:
     return [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in tensors]
 
 
+def _differentiable_gradients(
+    inputs: tuple[Tensor, Tensor, Tensor], gradient: Tensor
+) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`, as in a gradient penalty, which the C code cannot serve."""
+    x, weight, bias = inputs
+    images, upstream = (t.movedim(-1, 1).flatten(0, 1) for t in (x, gradient))
+    out = functional.max_pool2d(functional.conv2d(images, weight, bias), 2).relu()
+    wanted = [t for t in inputs if t.requires_grad]
+    found = iter(torch.autograd.grad(out, wanted, upstream, create_graph=True))
+    return tuple(next(found) if t.requires_grad else None for t in inputs)
+
+
 class _ConvPoolRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
         blocks, _, height, width, lanes = x.shape
         out = x.new_empty(blocks, len(weight), (height - 4) // 2, (width - 4) // 2, lanes)
         winner = torch.empty_like(out, dtype=torch.int32)
         libraries()[0].forward(_shape(x, weight), *_addresses(x, weight, bias, out, winner))
-        ctx.save_for_backward(x, weight, out, winner)
+        ctx.save_for_backward(x, weight, bias, out, winner)
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, out, winner = ctx.saved_tensors
+        x, weight, bias, out, winner = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _differentiable_gradients((x, weight, bias), gradient)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
         library, shape = libraries()[0], _shape(x, weight)
         gradient = gradient.contiguous()

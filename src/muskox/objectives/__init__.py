@@ -3,9 +3,13 @@
 from importlib import import_module
 
 from muskox.config import settings
-from muskox.objectives.base import Objective
+from muskox.objectives import own, proximal
+from muskox.objectives.base import Loss, Objective
 
 
-def build(objective: settings.Objective) -> Objective:
-    built: Objective = import_module(f"{__name__}.{objective.name}").build(objective)
-    return built
+def build(options: settings.Objective, loss: Loss | None = None) -> Objective:
+    """`loss` is the user's own, in place of the named one."""
+    built: Objective = (
+        own.build(loss) if loss else import_module(f"{__name__}.{options.name}").build(options)
+    )
+    return proximal.added_to(built, options.proximal) if options.proximal else built

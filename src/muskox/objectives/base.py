@@ -1,13 +1,14 @@
 """The contract between the client step and an objective."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from muskox.core import Tensors
+from muskox.errors import MuskoxError
 
 
 class LocalModel(Protocol):
@@ -15,6 +16,8 @@ class LocalModel(Protocol):
         """The logits."""
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
 
 
 class Perturb(Protocol):
@@ -29,6 +32,7 @@ class Perturb(Protocol):
 class Context:
     shared: Tensors
     prior: Tensor  # each class's share of this client's images
+    weights: Tensors = field(default_factory=dict)  # the global parameters that the round began at
 
 
 Loss = Callable[[LocalModel, Tensor, Tensor, Perturb, Context], tuple[Tensor, Tensors]]
@@ -44,6 +48,28 @@ class Objective:
     report: Callable[[Tensors], Tensors] = lambda totals: {}
     # The next shared state, from the last one and the sum of the clients' reports.
     merge: Callable[[Tensors, Tensors], Tensors] = lambda shared, reports: shared
+
+
+def checked(result: object) -> tuple[Tensor, Tensors]:
+    match result:
+        case (Tensor(ndim=0, requires_grad=True) as loss, dict() as stats) if all(
+            isinstance(value, Tensor) for value in stats.values()
+        ):
+            return loss, stats
+    raise MuskoxError(
+        "An objective must return (loss, stats): a scalar tensor that depends on the model, and a "
+        "dict of scalar tensors, which may be empty."
+    )
+
+
+def log_prior(prior: Tensor) -> Tensor:
+    return (prior + 1e-7).log()
+
+
+def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
+    """Each image's KL divergence of the attacked prediction from the clean one, from logits."""
+    log_clean = clean.log_softmax(1)
+    return (log_clean.exp() * (log_clean - attacked.log_softmax(1))).sum(1)
 
 
 def one_hot(y: Tensor, classes: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from muskox.config import settings
 from muskox.core import Tensors
-from muskox.objectives.base import Context, LocalModel, Objective, Perturb
+from muskox.objectives.base import Context, LocalModel, Objective, Perturb, divergence
 
 
 def build(options: settings.Objective) -> Objective:
@@ -13,15 +13,9 @@ def build(options: settings.Objective) -> Objective:
         model: LocalModel, x: Tensor, y: Tensor, perturb: Perturb, context: Context
     ) -> tuple[Tensor, Tensors]:
         clean = model(x)
-        attacked = perturb(lambda logits: _divergence(clean.detach(), logits))
-        divergence = _divergence(clean, model(attacked))
-        total = functional.cross_entropy(clean, y) + options.trades_weight * divergence
-        return total, {"divergence": divergence}
+        attacked = perturb(lambda logits: divergence(clean.detach(), logits).mean())
+        gap = divergence(clean, model(attacked)).mean()
+        total = functional.cross_entropy(clean, y) + options.trades_weight * gap
+        return total, {"divergence": gap}
 
     return Objective(loss)
-
-
-def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
-    return functional.kl_div(
-        attacked.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True
-    )

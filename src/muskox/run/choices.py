@@ -15,6 +15,7 @@ from muskox.data.transforms import STRENGTHS
 from muskox.errors import MuskoxError
 from muskox.events import note
 from muskox.models import catalogue, cnn
+from muskox.store import Json
 
 _SMALL = 48  # the longest side of what counts as a small image
 _FEWEST_STEPS = 12  # for an average client in a round
@@ -31,6 +32,14 @@ class Choices:
         for key in ("model.pretrained", "precision", "threads"):
             self._fill(key, earlier.get(key, AUTO))
         self._earlier = earlier
+
+    def from_start(self, description: Json) -> None:
+        """A model that starts from another run's weights has that run's shape."""
+        channels, *size = description["input_shape"]
+        inherited = keys.flatten({"model": description["model"]}) | {"data.channels": channels}
+        for key, value in (inherited | {"image_size": size}).items():
+            self._fill(key, value)
+        self._values["model.pretrained"] = False
 
     @property
     def settings(self) -> Settings:
@@ -81,6 +90,10 @@ class Choices:
             self._fill(key, values if fits else [round(sum(values) / len(values), 3)])
         small_resnet = name in {"resnet18", "resnet34"} and max(size) <= _SMALL
         self._fill("model.small_stem", small_resnet and not v["model.pretrained"])
+        arcface = v["objective.name"] == "arcface"
+        self._fill("model.head", "cosine" if arcface else "linear")
+        if arcface and v["model.head"] != "cosine":
+            raise MuskoxError("objective.name is 'arcface', which needs model.head=cosine.")
         self._fill("model.widths", [16, 32, 120, 80])
         self._for_training(known)
 
@@ -100,19 +113,21 @@ class Choices:
     def _for_training(self, known: named.Conventions | None) -> None:
         v = self._values
         is_cnn, side = v["model.name"] == "cnn", max(v["image_size"])
-        self._fill("training.optimizer", "adamw" if v["model.pretrained"] else "sgd")
+        fine_tunes = v["model.pretrained"] or (v["model.start"] != "none" and not is_cnn)
+        self._fill("training.optimizer", "adamw" if fine_tunes else "sgd")
         self._fill("training.lr", 1e-3 if v["training.optimizer"] == "adamw" else 0.03)
         self._fill("training.shift", side // 16)
         self._fill("attack.eps", known.eps if known else (8 if side <= _SMALL else 4) / 255)
         eps = v["attack.eps"]
         cheap = not is_cnn and eps <= 8 / 255 and v["attack.steps"] == AUTO
         self._fill("attack.name", "ffgsm" if cheap else "pgd")
-        iterated = v["attack.name"] in {"bim", "pgd"}
+        iterated = v["attack.name"] in {"bim", "pgd", "occlusion"}
         self._fill("attack.steps", (6 if eps > 0.2 else 3) if iterated else 1)
-        stride = {"fgsm": 1, "ffgsm": 1.25}.get(
+        stride = {"fgsm": 1, "nfgsm": 1, "ffgsm": 1.25}.get(
             v["attack.name"], max(0.25, 1.5 / v["attack.steps"])
         )
-        self._fill("attack.step", min(0.999, eps * stride))
+        reach = 0.5 if v["attack.name"] == "occlusion" else eps  # from grey to black or white
+        self._fill("attack.step", min(0.999, reach * stride))
         self._fill("corruption.strength", STRENGTHS.get(v["corruption.kind"], 1.0))
         _check_counts(self.settings)
 
@@ -141,6 +156,8 @@ class Choices:
             "attack.eps": f"eps {show_radius(chosen(s.attack.eps))}",
             "attack.name": f"attack {s.attack.name}",
         }
+        if s.training.epochs != 1:
+            texts["training.epochs"] = f"{s.training.epochs} epochs a round, as clients are small"
         return "; ".join(text for key, text in texts.items() if self._given[key] == AUTO)
 
     def _fill(self, key: str, value: Any) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from muskox import rng
 from muskox.config import settings
-from muskox.errors import MuskoxError
+from muskox.errors import MuskoxError, first_line
 from muskox.models import catalogue
 from muskox.models.classifier import Classifier
 from muskox.store import Json, RunFolder
@@ -16,7 +16,7 @@ from muskox.store import Json, RunFolder
 def describe(model: Classifier, options: settings.Model, rounds: int) -> Json:
     """What `model.safetensors` needs in order to be loaded on its own."""
     return {
-        "model": options.model_dump(),
+        "model": options.model_dump(exclude={"start"}),
         "input_shape": model.input_shape,
         "classes": model.class_names,
         "rounds": rounds,
@@ -58,4 +58,12 @@ def own_copy(model: nn.Module | None) -> nn.Module | None:
             f"model must be an nn.Module, not {model!r}. Choose one by name with "
             "settings={'model.name': ...}."
         )
-    return copy.deepcopy(model).cpu()
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise MuskoxError("The model has lazy layers. Call it once on a batch, then pass it.")
+    try:
+        return copy.deepcopy(model).cpu()
+    except (RuntimeError, TypeError) as error:
+        raise MuskoxError(
+            f"Each client needs a copy of the model, and copy.deepcopy fails: {first_line(error)}. "
+            "For weight_norm, use the one in torch.nn.utils.parametrizations."
+        ) from error

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from muskox import machine, rng
+from muskox import machine, rng, server
 from muskox.client import Job
 from muskox.config.settings import chosen
 from muskox.core import State
@@ -34,7 +34,7 @@ def monitor(job: Job, images: Images, part: str) -> Monitor:
         return right / len(sample)
 
     def measure(state: State) -> Json:
-        model.load_state_dict(state.weights)
+        model.load_state_dict(server.delivered(state))
         model.eval()
         with rng.borrowed(0, job.device), machine.threads(machine.cores()):
             clean = accuracy(_CLEAN_IMAGES, attacked=False)

@@ -16,8 +16,8 @@ from muskox.data.splits import Division, divide
 from muskox.errors import MuskoxError
 from muskox.models import catalogue
 from muskox.models.classifier import Classifier
-from muskox.objectives.base import Loss, Objective
-from muskox.run import identity
+from muskox.objectives.base import Loss
+from muskox.run import identity, starting
 from muskox.run.choices import Choices
 from muskox.store import Json, RunFolder
 
@@ -41,6 +41,10 @@ def prepare(
 ) -> Prepared:
     device, earlier = machine.device(given.device), folder.record()
     choices = Choices(given, earlier["settings"] if earlier else {})
+    saved = folder.checkpoint() if earlier else None
+    start = starting.read(given.model.start, earlier if saved else None)
+    if start:
+        choices.from_start(start.description)
     choices.from_survey(source.survey())
     choices.for_model()
     settings = choices.settings
@@ -53,12 +57,16 @@ def prepare(
     record = _record(settings, pool, division, identity.own_code(own, objective))
     if earlier:
         identity.refuse_other_run(folder.path, earlier, record)
-    saved = folder.checkpoint()
+    if own is not None:
+        record["first_weights"] = identity.first_weights(own, earlier if saved else None)
     record["schedule_changes"] = _schedule_changes(earlier, saved, settings.rounds)
+    model = _model(settings, pool, own, fresh=saved is None)
+    if start and saved is None:
+        starting.load_into(model, start)
     job = Job(
         settings=settings,
-        model=_model(settings, pool, own, fresh=saved is None),
-        objective=Objective(objective) if objective else objectives.build(settings.objective),
+        model=model,
+        objective=objectives.build(settings.objective, objective),
         shards=_on_device(pool, division, device),
         device=device,
     )
@@ -69,11 +77,11 @@ def _first_state(job: Job, saved: State | None) -> State:
     state = saved or State(
         0, job.model.state_dict(), job.objective.start(job.model.classes, job.model.feature_count)
     )
-    weights, shared = (
+    weights, shared, server = (
         {name: value.to(job.device, copy=True) for name, value in tensors.items()}
-        for tensors in (state.weights, state.shared)
+        for tensors in (state.weights, state.shared, state.server)
     )
-    return State(state.round, weights, shared)
+    return State(state.round, weights, shared, server)
 
 
 def _record(settings: Settings, pool: Pool, division: Division, own: Json) -> Json:

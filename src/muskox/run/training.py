@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from muskox import events
+from muskox import events, server
 from muskox.config import keys, recipes
 from muskox.config.settings import Settings
 from muskox.data.sources import open_source
@@ -18,7 +18,7 @@ from muskox.errors import MuskoxError
 from muskox.events import note
 from muskox.models import catalogue
 from muskox.objectives.base import Loss
-from muskox.run import identity, loading, loop, reporting, scoring, surrogates
+from muskox.run import earlier_rounds, identity, loading, loop, reporting, scoring, surrogates
 from muskox.run.monitor import monitor
 from muskox.run.preparing import Prepared, prepare
 from muskox.store import Json, RunFolder, write_tensors
@@ -83,7 +83,13 @@ def train(
             scoring.threat_of(run.job.settings)
             surrogates.named(run.job.settings)
             _begin(run, folder)
-            _train(run, folder, on_round)
+            try:
+                _train(run, folder, on_round)
+            except torch.OutOfMemoryError as error:
+                raise MuskoxError(
+                    "The GPU ran out of memory. Lower workers, which keeps the run and its "
+                    "result, or else training.batch_size or image_size."
+                ) from error
             summary = _finish(run, folder, train_surrogate)
     return Run(folder.path, summary["clean"], summary["robust"], summary)
 
@@ -151,14 +157,19 @@ def _begin(run: Prepared, folder: RunFolder) -> None:
     folder.rewind(done)
 
 
-def _train(run: Prepared, folder: RunFolder, on_round: Callable[[Json], object] | None) -> None:
+def _train(
+    run: Prepared,
+    folder: RunFolder,
+    on_round: Callable[[Json], object] | None
+) -> None:
     job, state = run.job, run.state
     if state.round < job.settings.rounds:
         part = "validation" if len(run.division.validation) else "test"
         watch = monitor(job, run.pool.select(getattr(run.division, part)), part)
         state = loop.run_rounds(job, state, folder, watch, on_round)
-    job.model.load_state_dict(state.weights)
-    folder.save_model(state.weights, loading.describe(job.model, job.settings.model, state.round))
+    weights = server.delivered(state)
+    job.model.load_state_dict(weights)
+    folder.save_model(weights, loading.describe(job.model, job.settings.model, state.round))
 
 
 def _finish(run: Prepared, folder: RunFolder, train_surrogate: surrogates.Train) -> Json:
@@ -168,6 +179,7 @@ def _finish(run: Prepared, folder: RunFolder, train_surrogate: surrogates.Train)
     evaluation = scoring.score_run(
         folder, settings, model, images, settings.rounds, surrogate=surrogate
     )
+    earlier = earlier_rounds.scores(folder, settings, model, images, surrogate)
     scoring.save_examples(folder, settings, model, images, settings.rounds)
     folder.save_summary(
         {
@@ -179,6 +191,7 @@ def _finish(run: Prepared, folder: RunFolder, train_surrogate: surrogates.Train)
             "skipped": len(run.pool.skipped),
             "training_seconds": round(sum(line["seconds"] for line in folder.metrics()), 1),
             "evaluation": evaluation,
+            "earlier_rounds": earlier,
         }
     )
     reporting.write_report([folder], folder.report)

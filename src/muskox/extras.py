@@ -1,0 +1,35 @@
+"""Optional dependencies, and the line that installs a missing one."""
+
+import json
+from importlib.metadata import distribution
+from importlib.util import find_spec
+
+from muskox.errors import MuskoxError
+
+_MODULES = {
+    "export": ("onnx", "onnxruntime", "onnxscript"),
+    "faces": ("onnxruntime", "facenet_pytorch", "fastapi", "python_multipart", "uvicorn"),
+    "federation": ("flwr", "cryptography", "psutil"),
+    "heic": ("pi_heif",),
+    "slurm": ("submitit",),
+}
+
+
+def require(extra: str) -> None:
+    if missing := [name for name in _MODULES[extra] if find_spec(name) is None]:
+        raise MuskoxError(
+            f"This needs the '{extra}' extra, and {missing[0]} is not installed. Install it "
+            f"with: {install_line(extra)}"
+        )
+
+
+def install_line(extra: str) -> str:
+    """Names the place that muskox came from, since a bare name would be looked up on PyPI."""
+    origin = json.loads(distribution("muskox").read_text("direct_url.json") or "{}")
+    if "url" not in origin:
+        return f"pip install '.[{extra}]', in a clone of muskox"
+    if origin.get("dir_info", {}).get("editable"):
+        return f"pip install --editable '{origin['url']}[{extra}]'"
+    if vcs := origin.get("vcs_info"):
+        return f"pip install 'muskox[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}'"
+    return f"pip install 'muskox[{extra}] @ {origin['url']}'"

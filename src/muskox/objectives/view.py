@@ -1,0 +1,56 @@
+"""The model as an objective sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from muskox import rng
+from muskox.config.settings import Settings
+from muskox.models.classifier import Classifier
+from muskox.objectives.base import log_prior
+
+
+class TrainingView:
+    """It gives float32, with the class prior added if asked for."""
+
+    def __init__(self, model: Classifier, settings: Settings, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._mixed = settings.precision == "bfloat16"
+        self._calibrated = settings.objective.prior
+        self._log_prior = torch.zeros(model.classes, device=device)
+        self._seed = 0
+
+    def start(self, prior: Tensor, seed: int) -> None:
+        self._log_prior.copy_(log_prior(prior))
+        self._seed = seed
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with self._pass():
+            return self._calibrate(self._model(x))
+
+    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with self._pass():
+            features, logits = self._model.features_and_logits(x)
+        return features.float(), self._calibrate(logits)
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return self._model.named_parameters()
+
+    def _calibrate(self, logits: Tensor) -> Tensor:
+        return logits.float() + self._log_prior if self._calibrated else logits.float()
+
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        # Dropout draws from the global generator, which clients on other threads share.
+        seeded = self._device.type == "cpu" and self._model.is_random()
+        if seeded:
+            self._seed = rng.derive(self._seed, "model")
+        with (
+            rng.borrowed(self._seed) if seeded else nullcontext(),
+            torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
+            if self._mixed
+            else nullcontext(),
+        ):
+            yield
