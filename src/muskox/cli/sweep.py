@@ -1,0 +1,106 @@
+"""The `muskox sweep` command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from muskox.errors import MuskoxError, printable
+
+_MOST_JOBS = 1000
+
+
+def sweep(
+    study: Annotated[
+        str | None,
+        typer.Argument(metavar="STUDY | FILE.toml", help="Such as fatcc, flats or fatcc-table4."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The sweep's folder. Sweeps in one folder share runs."),
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting in every run."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AXIS=VALUE,...", help="Run only these rows, as in data=mnist."),
+    ] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="N", help="A count, or the seeds, as 10-12 or 0,5,7.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]PATH",
+            help="The images. With a name, as in cifar10=FILE.npz, all of the file takes the "
+            "place of the study's share of that data set.",
+        ),
+    ] = None,
+    small: Annotated[
+        bool, typer.Option("--small", help="Run the scaled-down form, on the embedded sample.")
+    ] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=_MOST_JOBS,
+            help="Runs at once. The default is one for each GPU, or else each core. 0 only "
+            "writes the results so far.",
+        ),
+    ] = None,
+    sbatch: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--slurm", metavar="KEY=VALUE", help="Run on Slurm with this sbatch option. Give time."
+        ),
+    ] = None,
+    listed: Annotated[
+        bool, typer.Option("--list", help="List the runs and start none. Alone, list the studies.")
+    ] = False,
+) -> None:
+    """Run a grid of settings and seeds, or a paper's study. The same command again resumes it."""
+    from muskox.config import recipes
+
+    settings = recipes.assignments(changes or [])  # refuses a misspelt key before more is loaded
+
+    from muskox import events
+    from muskox.sweep import planning, reading, running, slurm
+
+    if study is None:
+        if not listed:
+            raise MuskoxError(
+                "Name a study or a .toml file. muskox sweep --list shows the studies."
+            )
+        for name, title in reading.built_in().items():
+            print(f"{name:<20}{title}")
+        return
+    options = planning.Options(
+        changes=settings,
+        data=data or [],
+        only=only or [],
+        seeds=seeds,
+        small=small,
+    )
+    cluster = slurm.options(sbatch) if sbatch else None
+    plan = planning.plan(reading.load(study), options)
+    if listed:
+        print(printable("\n".join(running.listing(plan, out))))
+        return
+    if out is None:
+        raise MuskoxError("Give the sweep a folder with --out DIR, or see its runs with --list.")
+    if cluster:
+        slurm.check()
+    with events.shown(True):
+        ending = running.run(plan, out, jobs, cluster)
+    print(printable(f"{ending.tables}\nResults: {ending.page}"))
+    for job in ending.failed:
+        print(
+            printable(f"Failed: {job.label}. {job.failure()} Log: {job.run.log}"), file=sys.stderr
+        )
+    if ending.failed:
+        print("The same command again tries the failed runs once more.", file=sys.stderr)
+        raise typer.Exit(1)
