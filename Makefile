@@ -21,7 +21,7 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-BUILT_FROM := pyproject.toml setup.py src/muskox/models/kernels.c
+BUILT_FROM := pyproject.toml setup.py $(wildcard src/muskox/models/*.[ch])
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

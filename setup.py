@@ -1,4 +1,4 @@
-"""Builds the CNN's optional CPU kernels. The rest of the packaging is in pyproject.toml."""
+"""Builds the optional CPU kernels. The rest of the packaging is in pyproject.toml."""
 
 import platform
 import sys
@@ -16,7 +16,8 @@ setup(
     ext_modules=[
         Extension(
             f"muskox.models._kernels_{name}",
-            ["src/muskox/models/kernels.c"],
+            ["src/muskox/models/kernels.c", "src/muskox/models/winograd.c"],
+            depends=["src/muskox/models/vectors.h"],
             extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", *flags, *openmp],
             extra_link_args=openmp,
             optional=True,

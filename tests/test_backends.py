@@ -178,7 +178,7 @@ def tensors(value):
 def recorded(monkeypatch):
     monkeypatch.setattr(graphs, "Stream", RecordingStream)
     monkeypatch.setattr(RecordingStream, "replays", [])
-    monkeypatch.setattr("muskox.models.kernels.libraries", lambda: ())
+    monkeypatch.setattr("muskox.models.compiled.libraries", lambda: ())
     return RecordingStream.replays
 
 

@@ -12,11 +12,11 @@ from torch import nn
 import muskox
 from muskox import MuskoxError, rng
 from muskox.config import settings
-from muskox.models import catalogue, kernels
+from muskox.models import catalogue, compiled
 from muskox.models.classifier import Classifier
 from muskox.models.cnn import CNN
 
-BUILDS = kernels.libraries()
+BUILDS = compiled.libraries()
 
 
 def build(name, shape, classes=10, **options):
@@ -61,7 +61,7 @@ def test_the_kernels_were_compiled():
     frozen=st.booleans(),
 )
 def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, widths, images, frozen):
-    monkeypatch.setattr(kernels, "libraries", lambda: libraries)
+    monkeypatch.setattr(compiled, "libraries", lambda: libraries)
     with rng.borrowed(images):
         plain, x = (
             CNN(shape, [*widths, 12, 8], 5).requires_grad_(not frozen),

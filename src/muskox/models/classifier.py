@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from muskox import rng
 from muskox.errors import MuskoxError, first_line
+from muskox.models import resnet
 from muskox.models.cnn import CNN
 
 
@@ -111,8 +112,10 @@ def tune(model: nn.Module, x: Tensor) -> None:
     cnns = [layer for layer in model.modules() if isinstance(layer, CNN)]
     for cnn in cnns:
         cnn.tuned = True
-    if cnns and x.is_cpu:
-        return
+    if x.is_cpu:
+        resnet.tune(model)
+        if cnns:
+            return
     try:
         model.to(memory_format=torch.channels_last)
         with rng.borrowed(0, x.device), torch.no_grad():

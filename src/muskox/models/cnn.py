@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muskox.models import kernels
+from muskox.models import compiled, kernels
 
 MIN_SIDE = 16
 
@@ -27,7 +27,7 @@ class CNN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.tuned:
             maps = self._plain(x)
-        elif kernels.can_run(x):
+        elif compiled.can_run(x):
             maps = self._compiled(x)
         else:
             maps = self._channels_last(x)

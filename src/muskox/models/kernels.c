@@ -5,35 +5,19 @@
  * Tensors are [block][channel][row][column][lane]; weights are as PyTorch keeps them.
  * Blocks share nothing, so the number of threads does not change a result.
  */
-#include <stddef.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
-enum { LANES = 16, REGISTERS = 32 };
-#elif defined(__AVX2__)
-enum { LANES = 8, REGISTERS = 16 };
-#elif defined(__aarch64__)
-enum { LANES = 4, REGISTERS = 32 };
-#else
-enum { LANES = 4, REGISTERS = 16 };
-#endif
+#include "vectors.h"
 
 enum { SIDE = 5, TAPS = SIDE * SIDE, NO_WINNER = 4 };
 /* Columns whose sums stay in registers while the input gradient is gathered. */
 enum { STRIP = REGISTERS / 4 };
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int ints __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 typedef struct {
     ptrdiff_t blocks, inputs, outputs, height, width, threads;
 } Shape;
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define EACH_BLOCK _Pragma("omp parallel for num_threads(s.threads) schedule(static)")
-#define FOR(i, n) for (ptrdiff_t i = 0; i < (n); i++)
 
 /* Calls TILE(first, count) over the output channels, in tiles that fill the registers. */
 #define EACH_TILE(TILE)                                                        \

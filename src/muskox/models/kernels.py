@@ -1,36 +1,18 @@
 """The compiled CPU kernels of the CNN (`kernels.c`), as autograd operations."""
 
 import ctypes
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_BUILDS = {"AVX512": ("avx512", "avx2", "plain"), "AVX2": ("avx2", "plain")}
-
-
-@cache
-def libraries() -> tuple[ctypes.CDLL, ...]:
-    """The builds that this CPU can run, fastest first. An install without a compiler has none."""
-    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("plain",))
-    specs = [find_spec(f"muskox.models._kernels_{name}") for name in names]
-    found = tuple(ctypes.CDLL(spec.origin) for spec in specs if spec and spec.origin)
-    for library in found:
-        library.scratch_size.restype = ctypes.c_ssize_t
-    return found
-
-
-def can_run(x: Tensor) -> bool:
-    plain_float = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and plain_float and len(x) > 0 and bool(libraries())
+from muskox.models import compiled
 
 
 def to_blocks(x: Tensor) -> Tensor:
     """[N,C,H,W] as [blocks,C,H,W,lanes]. The padding images get no gradient."""
-    lanes = libraries()[0].lanes()
+    lanes = compiled.libraries()[0].lanes()
     if missing := -len(x) % lanes:
         x = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, missing))
     return x.reshape(-1, lanes, *x.shape[1:]).movedim(1, -1).contiguous()
@@ -59,10 +41,6 @@ def _shape(x: Tensor, weight: Tensor) -> ctypes.Array[ctypes.c_ssize_t]:
     return (ctypes.c_ssize_t * 6)(blocks, inputs, len(weight), height, width, threads)
 
 
-def _addresses(*tensors: Tensor | None) -> list[ctypes.c_void_p]:
-    return [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in tensors]
-
-
 def _differentiable_gradients(
     inputs: tuple[Tensor, Tensor, Tensor], gradient: Tensor
 ) -> tuple[Tensor | None, ...]:
@@ -81,7 +59,7 @@ class _ConvPoolRelu(torch.autograd.Function):
         blocks, _, height, width, lanes = x.shape
         out = x.new_empty(blocks, len(weight), (height - 4) // 2, (width - 4) // 2, lanes)
         winner = torch.empty_like(out, dtype=torch.int32)
-        libraries()[0].forward(_shape(x, weight), *_addresses(x, weight, bias, out, winner))
+        compiled.libraries()[0].forward(_shape(x, weight), *compiled.addresses(x, weight, bias, out, winner))
         ctx.save_for_backward(x, weight, bias, out, winner)
         return out
 
@@ -91,11 +69,11 @@ class _ConvPoolRelu(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _differentiable_gradients((x, weight, bias), gradient)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        library, shape = libraries()[0], _shape(x, weight)
+        library, shape = compiled.libraries()[0], _shape(x, weight)
         gradient = gradient.contiguous()
         scratch = x.new_empty(shape[-1], library.scratch_size(shape))
         dx = torch.empty_like(x) if wants_x else None
         dw = x.new_empty(len(x), *weight.shape) if wants_weight else None
-        library.backward(shape, *_addresses(x, weight, gradient, winner, scratch, dx, dw))
+        library.backward(shape, *compiled.addresses(x, weight, gradient, winner, scratch, dx, dw))
         db = (gradient * out.sign()).sum((0, 2, 3, 4)) if wants_bias else None
         return dx, None if dw is None else dw.sum(0), db

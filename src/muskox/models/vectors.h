@@ -1,0 +1,20 @@
+/* The widest vectors of the CPU that this build is for. */
+#include <stddef.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int ints __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EACH_BLOCK _Pragma("omp parallel for num_threads(s.threads) schedule(static)")
+#define FOR(i, n) for (ptrdiff_t i = 0; i < (n); i++)
