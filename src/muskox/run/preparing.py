@@ -1,5 +1,6 @@
 """From names to objects, before round 1. Nothing is written, so a refusal loses nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,21 +60,21 @@ def prepare(
         identity.refuse_other_run(folder.path, earlier, record)
     if own is not None:
         record["first_weights"] = identity.first_weights(own, earlier if saved else None)
-    record["schedule_changes"] = _schedule_changes(earlier, saved, settings.rounds)
-    model = _model(settings, pool, own, fresh=saved is None)
+    record["schedule_changes"] = schedule_changes(earlier, saved, settings.rounds)
+    model = build_model(settings, pool.pixels.shape[1:], pool.classes, own, fresh=saved is None)
     if start and saved is None:
         starting.load_into(model, start)
     job = Job(
         settings=settings,
         model=model,
         objective=objectives.build(settings.objective, objective),
-        shards=_on_device(pool, division, device),
+        shards=on_device(pool, division, device),
         device=device,
     )
-    return Prepared(job, _first_state(job, saved), pool, division, record, choices.picked())
+    return Prepared(job, first_state(job, saved), pool, division, record, choices.picked())
 
 
-def _first_state(job: Job, saved: State | None) -> State:
+def first_state(job: Job, saved: State | None) -> State:
     state = saved or State(
         0, job.model.state_dict(), job.objective.start(job.model.classes, job.model.feature_count)
     )
@@ -106,7 +107,7 @@ def _record(settings: Settings, pool: Pool, division: Division, own: Json) -> Js
     }
 
 
-def _schedule_changes(earlier: Json | None, state: State | None, rounds: int) -> list[Json]:
+def schedule_changes(earlier: Json | None, state: State | None, rounds: int) -> list[Json]:
     if earlier is None or state is None:
         return []
     if rounds < state.round:
@@ -120,21 +121,26 @@ def _schedule_changes(earlier: Json | None, state: State | None, rounds: int) ->
     return changes
 
 
-def _model(settings: Settings, pool: Pool, own: nn.Module | None, *, fresh: bool) -> Classifier:
+def build_model(
+    settings: Settings,
+    shape: Sequence[int],
+    classes: Sequence[str],
+    own: nn.Module | None,
+    *,
+    fresh: bool,
+) -> Classifier:
     options = settings.model
     weights = (
         catalogue.pretrained_weights(options.name)[0] if fresh and options.pretrained else None
     )
     with rng.borrowed(rng.derive(settings.seed, "weights")):
-        model = catalogue.build(
-            options, pool.pixels.shape[1:], pool.classes, own=own, weights=weights
-        )
+        model = catalogue.build(options, shape, classes, own=own, weights=weights)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise MuskoxError("The model has no parameter to train. Call model.requires_grad_(True).")
     return model
 
 
-def _on_device(pool: Pool, division: Division, device: torch.device) -> list[Images]:
+def on_device(pool: Pool, division: Division, device: torch.device) -> list[Images]:
     """Pixels stay on the GPU where they take under a quarter of its free memory."""
     fits = device.type == "cuda" and 4 * pool.pixels.nbytes < torch.cuda.mem_get_info(device)[0]
     pixels = pool.pixels.to(device) if fits else pool.pixels
