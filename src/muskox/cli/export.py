@@ -1,0 +1,82 @@
+"""`muskox export` and `muskox predict`."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from muskox import extras
+from muskox.errors import MuskoxError, printable
+
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="RUN_OR_ONNX", help="A run folder, or its exported file.")
+]
+Pictures = Annotated[
+    list[Path], typer.Argument(metavar="IMAGE...", help="Pictures, or folders of them.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL.onnx", help="The file to write.")] = Path(
+        "model.onnx"
+    ),
+) -> None:
+    """Write a run's model as one ONNX file, checked against PyTorch."""
+    out = out.expanduser()
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise MuskoxError(f"--out is {out}. Give a file whose name ends in .onnx.")
+    extras.require("export")
+
+    from muskox.export import writing
+
+    difference = writing.export(run, out)
+    print(
+        printable(
+            f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB). Its outputs match PyTorch's to "
+            f"within {difference:.0e} of their size."
+        )
+    )
+
+
+def predict(model: ModelPath, images: Pictures, as_json: AsJson = False) -> None:
+    """Classify pictures with a run or its ONNX file."""
+    from muskox.export import predicting
+    from muskox.export.model import open_model
+
+    paths = predicting.gather(images)
+    results = predicting.predict(open_model(model), paths)
+    show(results, as_json, lambda result: [(result["class"], f"{result['probability']:.1%}")])
+
+
+def show(
+    results: Iterable[dict[str, Any]],
+    as_json: bool,
+    rows: Callable[[dict[str, Any]], list[tuple[str, ...]]],
+) -> None:
+    """Prints each picture's rows as they come, or one JSON list at the end."""
+    from muskox import events
+
+    kept, readable = [], False
+    for result in results:
+        if "error" in result:
+            events.warn(f"Skipped {result['path']}: {result['error']}.")
+        else:
+            readable = True
+        if as_json:
+            kept.append(result)
+        elif "error" not in result:
+            for row in rows(result):
+                print(line(result["path"], *row))
+    if not readable:
+        raise MuskoxError("No picture could be read. Give JPEG, PNG or other picture files.")
+    if as_json:
+        print(json.dumps(kept, indent=2))
+
+
+def line(*cells: str) -> str:
+    """Tab-separated. A tab or a line break in a name is spelt out, so it cannot forge a row."""
+    return "\t".join(printable(cell).replace("\n", "\\n") for cell in cells)

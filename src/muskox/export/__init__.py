@@ -1,0 +1,1 @@
+"""Shipping a model as one ONNX file, and running it. Only `writing` needs PyTorch."""
