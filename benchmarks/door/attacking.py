@@ -1,0 +1,95 @@
+"""White-box attacks on the aligned crop, by a member who dodges or a stranger who impersonates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from muskox import rng
+from muskox.attacks.occlusion import Occlusion
+from muskox.attacks.sign import SignAttack
+from muskox.data import pictures
+from muskox.export.runs import as_model
+from muskox.faces import embedding
+from muskox.faces.matching import Templates
+from muskox.models.classifier import Classifier
+
+EPS, PATCH = 4 / 255, 0.3
+_FIRST_STEPS = 3  # enough against most faces of an undefended model, which then need no more
+_BATCH = 25
+_ATTACKS = {
+    "4/255": lambda steps: SignAttack(EPS, 2.5 * EPS / steps, steps, random_start=True),
+    "a patch": lambda steps: Occlusion(PATCH, 1.25 / steps, steps),
+}
+
+
+@dataclass(frozen=True)
+class Effort:
+    faces: int
+    steps: int
+
+
+class Attacker:
+    def __init__(
+        self, classifier: Classifier, templates: Templates, limits: list[float], steps: int
+    ) -> None:
+        self._classifier = classifier.requires_grad_(False)
+        self._model, self._templates = as_model(classifier), templates
+        self._limits, self._steps = limits, steps
+
+    def attempts(
+        self, crops: list, owners: np.ndarray, homes: list[np.ndarray], faces: int
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Each attack's distances, as `Street.attempts` gives them. Every attempt has a home."""
+        channels, *size = self._classifier.input_shape
+        generator = np.random.default_rng(0)
+        rows = generator.permutation(np.flatnonzero([crop is not None for crop in crops]))[:faces]
+        pixels = np.stack([pictures.fit(crops[row], channels, tuple(size)) for row in rows])
+        for role, dodges in (("dodging", True), ("impersonating", False)):
+            fitting = ([h for h in homes if (owner in h) == dodges] for owner in owners[rows])
+            home = np.stack([choices[generator.integers(len(choices))] for choices in fitting])
+            target = owners[rows] if dodges else None
+            clean = self._distances(pixels, home, target)
+            if dodges:
+                yield "the faces that dodge, unattacked", clean
+            for name, make in _ATTACKS.items():
+                yield f"{role}, {name}", self._worst(make, pixels, home, target, clean)
+
+    def _worst(self, make, pixels, home, target, clean) -> np.ndarray:
+        """The attacker keeps their best try. `target` is the member's own template, if dodging."""
+        dodges, best = target is not None, clean.copy()
+        for steps in sorted({min(_FIRST_STEPS, self._steps), self._steps}):
+            todo = np.flatnonzero(best < max(self._limits) if dodges else best >= min(self._limits))
+            for start in range(0, len(todo), _BATCH):
+                rows = todo[start : start + _BATCH]
+                aims = target[rows, None] if dodges else home[rows]
+                attacked = self._attacked(make(steps), pixels[rows], aims, dodges)
+                found = self._distances(attacked, home[rows], target[rows] if dodges else None)
+                best[rows] = (np.maximum if dodges else np.minimum)(best[rows], found)
+        return best
+
+    def _attacked(self, attack, pixels: np.ndarray, aims: np.ndarray, dodges: bool) -> np.ndarray:
+        templates = torch.from_numpy(embedding.unit(self._templates.sums)[aims])
+
+        def loss(x: Tensor) -> Tensor:
+            plain, mirrored = self._classifier.features(torch.cat([x, x.flip(-1)])).chunk(2)
+            cosines = (templates * functional.normalize(plain + mirrored)[:, None]).sum(2)
+            return cosines.amax(1).sum() * (-1 if dodges else 1)
+
+        x = torch.from_numpy(pixels) / 255
+        noise = torch.empty_like(x).uniform_(-1, 1, generator=rng.generator(0, "door"))
+        return attack(loss, x, noise, torch.ones(())).mul(255).round().byte().numpy()
+
+    def _distances(self, pixels: np.ndarray, home: np.ndarray, target) -> np.ndarray:
+        """Judged by the door's own code, on 8-bit pictures."""
+        crops = [Image.fromarray(image.transpose(1, 2, 0).squeeze()) for image in pixels]
+        distances = self._templates.distances(embedding.embed(self._model, crops))
+        at_home = np.take_along_axis(distances, home, axis=1)
+        if target is None:
+            return at_home.min(axis=1)
+        named = home[np.arange(len(home)), at_home.argmin(axis=1)]
+        return np.where(named == target, at_home.min(axis=1), np.inf)

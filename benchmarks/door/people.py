@@ -1,0 +1,109 @@
+"""Splitting people three ways, and cutting out their faces as a door would see them."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from muskox import MuskoxError, rng
+from muskox.data import duplicates, pictures
+from muskox.data.images import Images
+from muskox.faces import detection, enrolling, photos
+from muskox.faces.detection import Face
+
+HELD_OUT = {"validation": 15, "test": 20}
+_DARKNESS, _SENSOR_NOISE = 0.15, 2.0
+
+
+def split(source: Path, out: Path) -> dict[str, int]:
+    people = sorted(path for path in source.iterdir() if path.is_dir())
+    if len(people) < sum(HELD_OUT.values()) + 2 or out.exists():
+        raise MuskoxError(f"Give a folder of {sum(HELD_OUT.values()) + 2} people and a new --out.")
+    parts = [part for part, count in HELD_OUT.items() for _ in range(count)]
+    parts += ["training"] * (len(people) - len(parts))
+    for part, index in zip(parts, np.random.default_rng(0).permutation(len(people)), strict=True):
+        shutil.copytree(people[index], out / part / people[index].name)
+    return {part: parts.count(part) for part in dict.fromkeys(parts)}
+
+
+def _dark(photo: Image.Image, face: Face) -> Image.Image:
+    pixels = np.asarray(photo)
+    noise = np.random.default_rng(rng.derive(int(pixels.sum()))).normal(size=pixels.shape)
+    dim = pixels * _DARKNESS + noise * _SENSOR_NOISE
+    return Image.fromarray(dim.round().clip(0, 255).astype(np.uint8))
+
+
+def _grey(photo: Image.Image, face: Face) -> Image.Image:
+    return photo.convert("L").convert("RGB")
+
+
+def _eyes(photo: Image.Image, face: Face) -> Image.Image:
+    """A black bar, twice as long as the eyes are apart and 0.6 times as tall."""
+    left, right = face.landmarks[:2]
+    corners = (left + right) / 2 + (right - left) * np.array(
+        [-1 - 0.3j, 1 - 0.3j, 1 + 0.3j, -1 + 0.3j]
+    )
+    covered = photo.copy()
+    ImageDraw.Draw(covered).polygon([(point.real, point.imag) for point in corners], "black")
+    return covered
+
+
+CONDITIONS: dict[str, Callable[[Image.Image, Face], Image.Image]] = {
+    "dark": _dark,
+    "grey": _grey,
+    "eyes covered": _eyes,
+}
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """For each condition, each photo's largest face, or None where the detector finds none."""
+
+    names: np.ndarray
+    crops: dict[str, list[Image.Image | None]]
+
+    def found(self, condition: str) -> np.ndarray:
+        return np.array([crop is not None for crop in self.crops[condition]])
+
+    def first(self, photos: int) -> np.ndarray:
+        """Marks each person's first photos that show a face."""
+        chosen = np.zeros(len(self.names), bool)
+        for name in set(self.names):
+            chosen[np.flatnonzero(self.found("clean") & (self.names == name))[:photos]] = True
+        return chosen
+
+
+def sight(folder: Path, most: int, conditions: list[str]) -> Sightings:
+    """At most `most` photos of each person, and one of each group of near duplicates."""
+    names, rows = [], []
+    for name, paths in enrolling.by_subfolder([folder], "").items():
+        chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:most]]
+        seen = list(photos.in_parallel(lambda path: _crops(path, conditions), chosen))
+        kept = _distinct([row for row in seen if row[0]]) + [row for row in seen if not row[0]]
+        names += [name] * len(kept)
+        rows += kept
+    columns = map(list, zip(*rows, strict=True))
+    return Sightings(
+        np.array(names, object), dict(zip(["clean", *conditions], columns, strict=True))
+    )
+
+
+def _crops(path: Path, conditions: list[str]) -> list[Image.Image | None]:
+    photo, _ = pictures.upright(path, photos.LONGEST_SIDE)
+    if not (faces := detection.find(photo)):
+        return [None] * (1 + len(conditions))
+    changed = (detection.find(CONDITIONS[name](photo, faces[0])) for name in conditions)
+    return [found[0].crop if found else None for found in (faces, *changed)]
+
+
+def _distinct(rows: list[list]) -> list[list]:
+    if not rows:
+        return rows
+    pixels = torch.from_numpy(np.stack([row[0] for row in rows])).permute(0, 3, 1, 2)
+    everyone = torch.arange(len(rows))
+    groups = duplicates.groups(Images(pixels, everyone, everyone))
+    return [rows[index] for index in sorted(np.unique(groups, return_index=True)[1])]

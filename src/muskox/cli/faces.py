@@ -1,0 +1,254 @@
+"""The `muskox faces` commands."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from muskox import extras
+from muskox.cli.export import AsJson, ModelPath, Pictures, line, show
+from muskox.errors import MuskoxError, printable, suggestion
+
+if TYPE_CHECKING:
+    from muskox.faces.gallery import Gallery, GalleryFolder
+    from muskox.faces.matching import Matcher
+
+app = typer.Typer(help="Recognise faces at a door.", no_args_is_help=True, rich_markup_mode=None)
+
+GalleryPath = Annotated[Path, typer.Option(metavar="DIR", help="The gallery's folder.")]
+_GALLERY = Path("gallery")
+_HIGHEST_RATE = 0.1
+
+
+@app.command()
+def prepare(
+    photos: Annotated[Path, typer.Argument(help="A folder with a subfolder for each person.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the crops.")],
+) -> None:
+    """Find, align and crop the faces in photos, ready for training."""
+    extras.require("faces")
+
+    from muskox import events
+    from muskox.faces import preparing
+
+    with events.shown(True):
+        prepared = preparing.prepare(photos.expanduser(), out.expanduser())
+    _show_left_out(prepared.left_out)
+    total = prepared.crops + len(prepared.left_out)
+    print(printable(f"Prepared {prepared.crops:,} of {total:,} photos in {out}."))
+
+
+@app.command()
+def enroll(
+    model: ModelPath,
+    photos: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[PHOTOS]...",
+            help="A folder with a subfolder for each person; or, with --name, one person's photos.",
+        ),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Whose photos they are.")] = None,
+    strangers: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Photos of people whom the model never trained on, a subfolder for each. They set "
+            "the threshold, and replace the gallery's earlier strangers.",
+        ),
+    ] = None,
+    false_accepts: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RATE", help="The share of strangers' faces let in. A new gallery has 1%."
+        ),
+    ] = None,
+    gallery: GalleryPath = _GALLERY,
+) -> None:
+    """Add people to a gallery. Nothing is trained."""
+    rate = None if false_accepts is None else _rate(false_accepts)
+    if not photos and (name is not None or not (strangers or rate)):
+        raise MuskoxError("Give the photos to enrol, after the model.")
+    extras.require("faces")
+
+    from muskox import events
+    from muskox.export.predicting import gather
+    from muskox.faces import enrolling
+    from muskox.faces.door import Door
+    from muskox.faces.gallery import checked_name
+    from muskox.faces.matching import Matcher
+
+    with events.shown(True):
+        if name is None:
+            people = enrolling.by_subfolder(photos or [], "For one person's photos, add --name.")
+        else:
+            people = {checked_name(name): gather(photos or [])}
+        others = enrolling.by_subfolder([strangers] if strangers else [], "Sort them by person.")
+        door = Door(model, _folder(gallery))
+        others = enrolling.never_trained_on(door.model, others)
+        found, unknown = (enrolling.find(door.model, group) for group in (people, others))
+
+    def change(old: "Gallery") -> "Gallery":
+        new = replace(old.adding(found.faces), rate=rate or old.rate)
+        return replace(new, strangers=unknown.faces) if strangers else new
+
+    saved = door.folder.update(change, door.blank)
+    _show_left_out(found.left_out)
+    if missed := [person for person in people if not found.faces.named([person]).any()]:
+        events.warn(f"No photo shows exactly one face, so not enrolled: {', '.join(missed)}.")
+    _show_gallery(Matcher(saved))
+
+
+@app.command("list")
+def list_people(gallery: GalleryPath = _GALLERY, as_json: AsJson = False) -> None:
+    """List the people in a gallery, and say how its threshold is set."""
+    from muskox.faces.matching import Matcher
+
+    matcher = Matcher(_folder(gallery).read())
+    if not as_json:
+        _show_gallery(matcher)
+        return
+    content = {
+        "people": dict(sorted(Counter(matcher.gallery.people.names).items())),
+        "model": matcher.gallery.model,
+        "false_accepts": matcher.gallery.rate,
+        "calibrated": matcher.calibrated,
+    }
+    print(json.dumps(content, indent=2))
+
+
+@app.command()
+def remove(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The people to remove.")],
+    gallery: GalleryPath = _GALLERY,
+) -> None:
+    """Delete people's names and embeddings from a gallery."""
+
+    def change(old: "Gallery") -> "Gallery":
+        for name in names:
+            if not (old.people.named([name]).any() or old.strangers.named([name]).any()):
+                enrolled = sorted(set(old.people.names))
+                hint = suggestion(name, enrolled) if enrolled else "Nobody is enrolled."
+                raise MuskoxError(f"'{name}' is not in {gallery}, so nobody was removed. {hint}")
+        return old.without(names)
+
+    _folder(gallery).update(change)
+    print(printable(f"Removed {', '.join(names)}."))
+
+
+@app.command()
+def recognize(
+    model: ModelPath, images: Pictures, gallery: GalleryPath = _GALLERY, as_json: AsJson = False
+) -> None:
+    """Name each face in photos. A stranger is 'unknown'."""
+    extras.require("faces")
+
+    from muskox.export.predicting import gather
+
+    paths, folder = gather(images), _folder(gallery)
+    folder.read()  # a mistyped --gallery must not turn everyone into a stranger
+
+    from muskox.faces import photos
+    from muskox.faces.door import Door
+
+    door = Door(model, folder)
+    _warn_of(door.matcher)
+    results = (
+        {"path": str(path)}
+        | ({"error": photo.error} if photo.error else {"faces": door.recognize(photo)})
+        for path, photo in zip(paths, photos.search_all(paths), strict=True)
+    )
+    show(results, as_json, _face_rows)
+
+
+@app.command()
+def serve(
+    model: ModelPath,
+    gallery: GalleryPath = _GALLERY,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port.")] = 5000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="MUSKOX_API_KEY",
+            help="Callers must send it. The variable keeps it out of the list of processes.",
+        ),
+    ] = None,
+) -> None:
+    """Serve DeepStack's face API, for Double Take and Home Assistant."""
+    from muskox.faces import listening
+
+    if api_key is not None and not api_key.strip():
+        raise MuskoxError("The API key is blank. Give a long random one.")
+    extras.require("faces")
+    with listening.listen(host, port, has_key=api_key is not None) as listener:
+        from muskox.faces import service
+        from muskox.faces.door import Door
+
+        door = Door(model, _folder(gallery))
+        _warn_of(door.matcher)
+        count = len(set(door.matcher.gallery.people.names))
+        where = listening.url(listener)
+        print(printable(f"Serving {gallery} ({count:,} enrolled) on {where}"), flush=True)
+        with suppress(KeyboardInterrupt):
+            service.serve(door, listener, api_key)
+
+
+def _folder(path: Path) -> "GalleryFolder":
+    from muskox.faces.gallery import GalleryFolder
+
+    return GalleryFolder(path.expanduser())
+
+
+def _rate(typed: str) -> float:
+    number = typed.strip().removesuffix("%")
+    try:
+        rate = float(number.replace(",", ".")) / (100 if "%" in typed else 1)
+    except ValueError:
+        rate = math.nan
+    if not 1e-6 <= rate <= _HIGHEST_RATE:
+        raise MuskoxError(
+            f"--false-accepts is '{typed}'. Give a share from 0.0001% to {_HIGHEST_RATE:.0%}, "
+            "such as 1% or 0.01."
+        )
+    return rate
+
+
+def _face_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    box = "{x_min},{y_min},{x_max},{y_max}"
+    rows = [(f["userid"], f"{f['confidence']:.2f}", box.format(**f)) for f in result["faces"]]
+    return [*rows] or [("(no face)",)]
+
+
+def _show_left_out(left_out: Mapping[Path, str]) -> None:
+    for path, problem in left_out.items():
+        print(line(f"Left out {path}: {problem}"))
+
+
+def _show_gallery(matcher: "Matcher") -> None:
+    for name, count in sorted(Counter(matcher.gallery.people.names).items()):
+        print(line(name, f"{count:,} photo{'s' * (count > 1)}"))
+    if not len(matcher.gallery.people):
+        print("Nobody is enrolled.")
+    elif matcher.calibrated:
+        print(matcher.basis)
+        recognised, tried = matcher.recognised
+        if tried:
+            print(f"{recognised:,} of {tried:,} enrolled photos are recognised from the others.")
+    _warn_of(matcher)
+
+
+def _warn_of(matcher: "Matcher") -> None:
+    from muskox import events
+
+    for warning in matcher.warnings():
+        events.warn(warning)

@@ -1,0 +1,1 @@
+"""Recognising faces at a door: finding, aligning, enrolling, matching and serving."""

@@ -1,0 +1,51 @@
+"""Cutting a face out so that its eyes, nose and mouth always land in the same places.
+
+Training crops and the door's crops both come from here. A change makes every gallery and every
+trained model stale, so it needs a new gallery format.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+SIDE = 112
+# The eyes, the nose and the corners of the mouth, as x + iy: ArcFace's layout, made symmetric.
+LANDMARKS = np.array([38.4 + 51.6j, 73.6 + 51.6j, 56 + 71.7j, 41.4 + 92.3j, 70.6 + 92.3j])
+_WHITE = 235
+_MOST_GAIN = 10
+
+Points = NDArray[np.complex128]
+
+
+def align(photo: Image.Image, landmarks: Points) -> Image.Image:
+    """An RGB crop of SIDE x SIDE. The photo's edge pixels fill whatever lies outside it."""
+    # With points as complex numbers, the best turn, zoom and shift is a straight-line fit.
+    step, origin = np.polyfit(LANDMARKS, landmarks, 1)
+    centre, reach = origin + step * SIDE * (0.5 + 0.5j), math.ceil(abs(step) * SIDE * 0.75)
+    left, top = round(centre.real) - reach, round(centre.imag) - reach
+    region = _square(photo, left, top, 2 * reach)
+    if abs(step) > 1:  # `transform` does not filter, so it would alias a large face
+        side = round(region.width / abs(step))
+        region = region.resize((side, side), Image.Resampling.BICUBIC)
+    shrink = region.width / (2 * reach)
+    step, origin = step * shrink, (origin - complex(left, top)) * shrink
+    matrix = (step.real, -step.imag, origin.real, step.imag, step.real, origin.imag)
+    crop = region.transform((SIDE, SIDE), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC)
+    return brightened(crop, crop.crop((SIDE // 4, SIDE // 4, SIDE - SIDE // 4, SIDE)))
+
+
+def brightened(image: Image.Image, metered: Image.Image) -> Image.Image:
+    """Raises the exposure until the highlights of `metered` are nearly white."""
+    counts = np.reshape(metered.histogram(), (3, 256)).cumsum(axis=1)
+    highlight = max(int(np.searchsorted(band, 0.99 * band[-1])) for band in counts)
+    gain = min(_MOST_GAIN, _WHITE / max(1, highlight))
+    return image.point(lambda value: min(255, round(value * gain))) if gain > 1 else image
+
+
+def _square(photo: Image.Image, left: int, top: int, side: int) -> Image.Image:
+    rows = np.arange(top, top + side).clip(0, photo.height - 1)
+    columns = np.arange(left, left + side).clip(0, photo.width - 1)
+    inside = np.asarray(photo.crop((columns[0], rows[0], columns[-1] + 1, rows[-1] + 1)))
+    return Image.fromarray(inside.take(rows - rows[0], axis=0).take(columns - columns[0], axis=1))

@@ -1,0 +1,58 @@
+"""A model and a gallery together: who is in this photo?"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from muskox import machine
+from muskox.export.model import open_model
+from muskox.faces import embedding, matching
+from muskox.faces.gallery import Faces, Gallery, GalleryFolder
+from muskox.faces.photos import Photo
+
+
+class Door:
+    """It follows the gallery on disk, so a change from another process counts at once."""
+
+    def __init__(self, model: Path, folder: GalleryFolder) -> None:
+        self.model, self.folder = open_model(model, machine.cores()), folder
+        embedding.refuse_collapsed(self.model)
+        self.blank = Gallery(self.model.fingerprint, model.resolve().name)
+        self._load()
+
+    def _load(self) -> None:
+        # Read first, so that a change in between makes the next call load again.
+        revision = self.folder.revision()
+        self._matcher = matching.Matcher(self.folder.read(self.blank))
+        self._revision = revision
+
+    @property
+    def matcher(self) -> matching.Matcher:
+        if self.folder.revision() != self._revision:
+            self._load()
+        return self._matcher
+
+    def recognize(self, photo: Photo) -> list[dict[str, Any]]:
+        if not photo.faces:
+            return []
+        vectors = embedding.embed(self.model, [face.crop for face in photo.faces])
+        return [
+            {"userid": name, "confidence": confidence} | photo.box(face)
+            for face, (name, confidence) in zip(
+                photo.faces, self.matcher.identify(vectors), strict=True
+            )
+        ]
+
+    def similarity(self, first: Photo, second: Photo) -> float:
+        """Of the largest faces: the second's confidence if the first were enrolled alone."""
+        enrolled = embedding.faces_of(self.model, "", [first.faces[0].crop])
+        vectors = embedding.embed(self.model, [second.faces[0].crop])
+        gallery = replace(self.matcher.gallery, people=enrolled)
+        return round(float(matching.Matcher(gallery).confidences(vectors).max()), 4)
+
+    def enrol(self, faces: Faces) -> None:
+        self.folder.update(lambda gallery: gallery.adding(faces), self.blank)
+
+    def remove(self, name: str) -> None:
+        self.folder.update(lambda gallery: gallery.without([name]), self.blank)
+        self._load()  # now, so that they leave memory too

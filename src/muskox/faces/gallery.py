@@ -1,0 +1,245 @@
+"""The gallery: a private folder with one file of embeddings. `docs/faces.md` has its format.
+
+A change rewrites the whole file and renames it into place, under a lock. So a kill leaves the old
+gallery or the new one, readers need no lock, and nothing of a removed person stays behind.
+"""
+
+import json
+import secrets
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from muskox import files
+from muskox.errors import MuskoxError, first_line, some
+
+FORMAT = 1
+UNKNOWN = "unknown"
+DEFAULT_RATE = 0.01
+MAX_FACES = 20_000  # enrolled, and as many strangers
+MAX_PEOPLE = 1_000
+MAX_NAME = 200
+_FILE, _LOCK = "gallery.safetensors", ".lock"
+_LOCK_SECONDS = 60
+_GROUPS = ("people", "strangers")
+
+
+class EnrolmentError(MuskoxError):
+    """A refusal whose message has no path in it, so that the server can pass it on."""
+
+
+@dataclass(frozen=True)
+class Faces:
+    """A row for each face."""
+
+    names: NDArray[np.object_]
+    vectors: NDArray[np.float32]  # of unit length
+    wobbles: NDArray[np.float32]  # how far a vector moves when its crop is nudged
+    digests: NDArray[np.int64]  # of the crops, so that no photo counts twice
+    trained: NDArray[np.bool_]  # whether the model has a class of that name
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, rows: Any) -> "Faces":
+        return Faces(*(getattr(self, column)[rows] for column in _COLUMNS))
+
+    @staticmethod
+    def joined(parts: Sequence["Faces"]) -> "Faces":
+        parts = [part for part in parts if len(part)] or [NOBODY]
+        return Faces(*(np.concatenate([getattr(p, column) for p in parts]) for column in _COLUMNS))
+
+    def named(self, names: Sequence[str]) -> NDArray[np.bool_]:
+        wanted = set(map(key, names))
+        return np.array([key(name) in wanted for name in self.names], bool)
+
+    def distinct(self) -> "Faces":
+        """Without repeated photos, and with each name as it was first spelt."""
+        spelt: dict[str, str] = {}
+        names = np.array([spelt.setdefault(key(name), name) for name in self.names], object)
+        first: dict[tuple[str, int], int] = {}
+        for row, identity in enumerate(zip(names, self.digests, strict=True)):
+            first.setdefault(identity, row)
+        return replace(self, names=names)[list(first.values())]
+
+
+_COLUMNS = [field.name for field in fields(Faces)]
+NOBODY = Faces(
+    np.empty(0, object),
+    np.empty((0, 0), np.float32),
+    np.empty(0, np.float32),
+    np.empty(0, np.int64),
+    np.empty(0, bool),
+)
+
+
+@dataclass(frozen=True)
+class Gallery:
+    model: str  # its fingerprint
+    model_name: str
+    rate: float = DEFAULT_RATE  # of false accepts
+    people: Faces = NOBODY
+    strangers: Faces = NOBODY
+
+    def adding(self, faces: Faces) -> "Gallery":
+        return replace(self, people=_within_limits(Faces.joined([self.people, faces]).distinct()))
+
+    def without(self, names: Sequence[str]) -> "Gallery":
+        people, strangers = (faces[~faces.named(names)] for faces in (self.people, self.strangers))
+        return replace(self, people=people, strangers=strangers)
+
+
+def _within_limits(faces: Faces) -> Faces:
+    if len(faces) > MAX_FACES:
+        raise EnrolmentError(
+            f"That makes {len(faces):,} faces, past a gallery's limit of {MAX_FACES:,}. Use fewer "
+            "photos of each person."
+        )
+    if (people := len(set(faces.names))) > MAX_PEOPLE:
+        raise EnrolmentError(
+            f"That makes {people:,} people, past a gallery's limit of {MAX_PEOPLE:,}. Enrol fewer."
+        )
+    return faces
+
+
+def key(name: str) -> str:
+    """Names that differ only in case or spacing are one person. Double Take lowers the case."""
+    return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
+
+
+def checked_name(typed: str) -> str:
+    name = unicodedata.normalize("NFC", typed.strip())
+    if not 1 <= len(name) <= MAX_NAME:
+        raise EnrolmentError(f"A name needs 1 to {MAX_NAME} characters, not {len(name):,}.")
+    if any(unicodedata.category(c) in {"Cc", "Cs", "Zl", "Zp"} for c in name):
+        raise EnrolmentError(f"The name {name!a} has a control character in it. Leave that out.")
+    if key(name) == UNKNOWN:
+        raise EnrolmentError(f"'{name}' is what a stranger is called. Choose another name.")
+    return name
+
+
+@dataclass(frozen=True)
+class GalleryFolder:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / _FILE).exists()
+
+    def revision(self) -> str | None:
+        """Differs after every change, and is cheap to read."""
+        if not self.exists():
+            return None
+        with self._opened() as (_, header):
+            return str(header["revision"])
+
+    def read(self, blank: Gallery | None = None) -> Gallery:
+        """`blank` names the model in use, and is the result where there is no gallery yet."""
+        if not self.exists():
+            if blank is None:
+                raise MuskoxError(
+                    f"There is no gallery in {self.path}. Give --gallery its folder, or make one "
+                    "with `muskox faces enroll`."
+                )
+            self._refuse_other_content()
+            return blank
+        with self._opened() as (file, header):
+            people, strangers = (_faces(file, header, group) for group in _GROUPS)
+            found = Gallery(
+                header["model"], header["model_name"], header["rate"], people, strangers
+            )
+        if blank is not None and found.model != blank.model:
+            raise MuskoxError(
+                f"The gallery in {self.path} was made by another model: {found.model_name} with "
+                f"fingerprint {found.model[:8]}, and this one has {blank.model[:8]}. Use that "
+                "model, or enrol everyone again with a new --gallery."
+            )
+        return found
+
+    def update(self, change: Callable[[Gallery], Gallery], blank: Gallery | None = None) -> Gallery:
+        self.read(blank)  # so that a refusal leaves no folder or lock behind
+        with self._locked():
+            # A writer that was killed may have left a copy, with someone in it who must now go.
+            for leftover in self.path.glob(".*.partial"):
+                leftover.unlink()
+            gallery = change(self.read(blank))
+            with files.replacing(self.path / _FILE) as scratch:
+                scratch.touch(0o600)
+                scratch.write_bytes(_serialised(gallery))
+        return gallery
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS)
+        with files.writing(self.path):
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            try:
+                with lock:
+                    yield
+            except filelock.Timeout:
+                raise MuskoxError(
+                    f"Another process has held {self.path} for {_LOCK_SECONDS} seconds. End it, "
+                    "then try again."
+                ) from None
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        path = self.path / _FILE
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                header = json.loads((file.metadata() or {})["muskox"])
+                if header["format"] > FORMAT:
+                    raise MuskoxError(
+                        f"{path} has format {header['format']}, and this muskox reads up to "
+                        f"{FORMAT}. Upgrade muskox."
+                    )
+                yield file, header
+        except MuskoxError:
+            raise
+        except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise MuskoxError(
+                f"Cannot read {path}: {first_line(error)}. Restore it from a copy, or delete it "
+                "and enrol everyone again."
+            ) from error
+
+    def _refuse_other_content(self) -> None:
+        if self.path.is_file():
+            raise MuskoxError(f"{self.path} is a file. Give --gallery a folder.")
+        # Another writer may have made the gallery since we looked.
+        if found := sorted({path.name for path in self.path.glob("[!.]*")} - {_FILE, "lost+found"}):
+            raise MuskoxError(
+                f"{self.path} is not a gallery, and holds other files ({some(found, 3)}). Give "
+                "--gallery a new or empty folder."
+            )
+
+
+def _faces(file: Any, header: dict[str, Any], group: str) -> Faces:
+    names = np.array(header[group], object)
+    columns = [np.array(file.get_tensor(f"{group}/{column}")) for column in _COLUMNS[1:]]
+    if any(len(column) != len(names) for column in columns):
+        raise ValueError("its names and embeddings do not agree")
+    return Faces(names, *columns)
+
+
+def _serialised(gallery: Gallery) -> bytes:
+    header: dict[str, Any] = {
+        "format": FORMAT,
+        "revision": secrets.token_hex(8),
+        "model": gallery.model,
+        "model_name": gallery.model_name,
+        "rate": gallery.rate,
+    }
+    tensors: dict[str, NDArray[Any]] = {}
+    for group in _GROUPS:
+        faces = getattr(gallery, group)
+        header[group] = faces.names.tolist()
+        tensors |= {f"{group}/{c}": np.ascontiguousarray(getattr(faces, c)) for c in _COLUMNS[1:]}
+    return safetensors.numpy.save(tensors, {"muskox": json.dumps(header)})

@@ -1,0 +1,33 @@
+"""Opening the service's port. It needs no PyTorch, so a mistake is refused at once."""
+
+import ipaddress
+import socket
+
+from muskox.errors import MuskoxError
+
+
+def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise MuskoxError(
+            f"--host is '{host}', which is not an address here ({error}). Give one such as "
+            "127.0.0.1."
+        ) from None
+    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+        raise MuskoxError(
+            f"Other machines can reach {host}, and could enrol themselves. Set an API key with "
+            "MUSKOX_API_KEY or --api-key, or leave --host at 127.0.0.1."
+        )
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        raise MuskoxError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port or "
+            "--host."
+        ) from None
+
+
+def url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,63 @@
+"""From photo files to their faces."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from muskox import machine
+from muskox.data import pictures
+from muskox.events import bar
+from muskox.faces import detection
+from muskox.faces.detection import Face
+
+LONGEST_SIDE = 1920
+_MOST_WORKERS = 8  # more would hold too many full-size photos at once
+_CHUNK = 64
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Photo:
+    faces: list[Face]
+    size: tuple[int, int] = (0, 0)  # upright, at full size
+    error: str = ""  # why it could not be read
+
+    @property
+    def problem(self) -> str:
+        """Why it cannot stand for one person. Nobody can tell which of several faces is meant."""
+        if self.error:
+            return f"unreadable: {self.error}"
+        return {0: "no face", 1: ""}.get(len(self.faces), f"{len(self.faces)} faces")
+
+    def box(self, face: Face) -> dict[str, int]:
+        pixels = (round(share * side) for share, side in zip(face.box, self.size * 2, strict=True))
+        return dict(zip(("x_min", "y_min", "x_max", "y_max"), pixels, strict=True))
+
+
+def search(source: Path | BinaryIO, max_pixels: int = pictures.MAX_PIXELS) -> Photo:
+    try:
+        image, size = pictures.upright(source, LONGEST_SIDE, max_pixels)
+    except pictures.UnreadableError as error:
+        return Photo([], error=str(error))
+    return Photo(detection.find(image), size)
+
+
+def search_all(paths: Sequence[Path]) -> Iterator[Photo]:
+    return in_parallel(search, paths)
+
+
+def in_parallel(work: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    """A photo to a core, in order. MTCNN's networks are too small to share between cores."""
+    with (
+        pictures.own_pixel_limit(),
+        machine.threads(1),
+        ThreadPoolExecutor(min(_MOST_WORKERS, machine.cores())) as pool,
+        bar("Finding faces", len(paths)) as advance,
+    ):
+        for start in range(0, len(paths), _CHUNK):
+            for done, result in enumerate(pool.map(work, paths[start : start + _CHUNK]), start + 1):
+                advance(done, "")
+                yield result

@@ -1,0 +1,95 @@
+"""A tiny model, and people made from one public-domain portrait by tinting it."""
+
+import io
+import sys
+import warnings
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from matplotlib import cbook
+from PIL import Image
+from support import TINY, blobs
+
+import muskox
+from muskox.cli.main import main
+from muskox.export import writing
+from muskox.faces.embedding import unit
+from muskox.faces.gallery import Faces
+
+CLASSES = ["=SUM(A1)", "Zoë\tB", "cat"]
+TINTS = {"Ann": (1, 1, 1), "Bob": (0.55, 0.8, 1), "stranger": (0.6, 1, 0.55)}
+FACE_CENTRE = (132, 106)  # in `portrait`
+
+
+@cache
+def _made(root: Path, seed: int) -> Path:
+    x, y = blobs(side=32, channels=3)
+    arrays = {"x_train": x, "y_train": y, "class_names": np.array(CLASSES)}
+    with mock.patch("muskox.run.reporting.write_report"):
+        settings = TINY | {"seed": seed, "model.widths": [8, 16, 64, 48], "data.split": "iid"}
+        return muskox.train(data=arrays, out=root / f"run-{seed}", settings=settings).path
+
+
+def tiny_run(factory: pytest.TempPathFactory, seed: int = 0) -> Path:
+    return _made(factory.getbasetemp(), seed)
+
+
+def tiny_onnx(factory: pytest.TempPathFactory) -> Path:
+    path = factory.getbasetemp() / "tiny.onnx"
+    if not path.exists():
+        writing.export(tiny_run(factory), path)
+    return path
+
+
+def command(capsys, *arguments, status=0):
+    with (
+        mock.patch.object(sys, "argv", ["muskox", *map(str, arguments)]),
+        warnings.catch_warnings(action="always", category=muskox.MuskoxWarning),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    said = capsys.readouterr()
+    assert end.value.code == status, said.err
+    return said
+
+
+def portrait(tint=(1, 1, 1)) -> Image.Image:
+    photo = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)).reduce(2)
+    return Image.fromarray((np.asarray(photo) * np.array(tint)).astype(np.uint8))
+
+
+def side_by_side(*photos: Image.Image) -> Image.Image:
+    return Image.fromarray(np.hstack(photos))
+
+
+def no_face() -> Image.Image:
+    return Image.linear_gradient("L").convert("RGB")
+
+
+def saved(photo: Image.Image, path, **options) -> Path:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    photo.save(path, **options)
+    return Path(path)
+
+
+def encoded(photo: Image.Image, kind="PNG") -> bytes:
+    photo.save(content := io.BytesIO(), kind)
+    return content.getvalue()
+
+
+def crowd(people: int, photos: int, seed: int, spread=0.7, trained=False) -> Faces:
+    """Embeddings of made-up people, `spread` times as far from their own centre as centres are."""
+    generator = np.random.default_rng(seed)
+    centres = generator.normal(size=(people, 1, 32))
+    vectors = centres + spread * generator.normal(size=(people, photos, 32))
+    count = people * photos
+    return Faces(
+        names=np.repeat(np.array([f"{seed}-{n}" for n in range(people)], object), photos),
+        vectors=unit(vectors.reshape(count, 32).astype(np.float32)),
+        wobbles=np.full(count, 0.02, np.float32),
+        digests=generator.integers(2**62, size=count),
+        trained=np.full(count, trained),
+    )
