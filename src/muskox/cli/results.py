@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+from rich.cells import cell_len, set_cell_size
+
 from muskox.errors import printable
 from muskox.report import wording
 from muskox.report.wording import Json, percent
 
 
 def of_run(path: Path, summary: Json) -> str:
-    lines = _headline(summary["evaluation"])
+    evaluation = summary["evaluation"]
+    lines = _headline(evaluation) if evaluation else ["Not scored: no images were held out."]
+    lines += _by_site(summary.get("by_site", []))
     lines += [wording.schedule_change(change) for change in summary["schedule_changes"]]
     if summary["skipped"]:
         lines.append(f"Skipped {summary['skipped']:,} unreadable pictures; run.json lists them.")
@@ -39,6 +43,20 @@ def of_evaluation(path: Path, evaluation: Json) -> str:
             f"Corrupted        {', '.join(corrupted)}",
         ]
     return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+
+
+def _by_site(rows: list[Json]) -> list[str]:
+    width = max((cell_len(row["site"]) for row in rows), default=0)
+    return [f"  {set_cell_size(row['site'], max(13, width))}  {_of_site(row)}" for row in rows]
+
+
+def _of_site(row: Json) -> str:
+    if not row["has_model"]:
+        return "has not received the final model"
+    if row["clean"] is None:
+        return "holds no images out"
+    robust = "" if row["robust"] is None else f", {row['robust']:.1%} robust on {row['samples']:,}"
+    return f"{row['clean']:.1%} clean on {row['images']:,}{robust}"
 
 
 def _headline(evaluation: Json) -> list[str]:

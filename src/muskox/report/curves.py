@@ -7,6 +7,8 @@ from muskox.report import wording
 from muskox.report.charts import Chart, Line, chart
 from muskox.report.results import Results
 
+MOST_SITES = 12  # more lines than this cannot be told apart
+
 
 def learning(run: Results) -> list[Chart]:
     accuracies = [
@@ -18,6 +20,25 @@ def learning(run: Results) -> list[Chart]:
         chart(
             "Training loss", [Line("Mean over clients", _by_round(run, "loss"), 2)], "Round", "loss"
         ),
+    )
+    return [each for each in found if each]
+
+
+def by_site(run: Results) -> list[Chart]:
+    def lines(key: str) -> list[Line]:
+        scored = [line for line in run.metrics if "by_site" in line]
+        return [
+            Line(
+                site,
+                [(r["round"], r["by_site"][site][key]) for r in scored if site in r["by_site"]],
+                style,
+            )
+            for style, site in enumerate(run.clients[:MOST_SITES])
+        ]
+
+    found = (
+        chart("Clean accuracy by site", lines("clean"), "Round", "accuracy"),
+        chart("Under 5-step PGD, by site", lines("pgd"), "Round", "accuracy"),
     )
     return [each for each in found if each]
 

@@ -16,6 +16,7 @@ _ROLES = {
     "Adversarial": "#0060a0",
     "Plain, corrupted": "#f3c15f",
     "Adversarial, corrupted": "#b84a00",
+    "Left out": "#56616d",
 }
 _NONE, _FEW, _MOST = (255, 255, 255), (222, 237, 247), (0, 64, 110)
 
@@ -58,6 +59,23 @@ def class_mix(run: Results) -> Grid:
     )
 
 
+def class_presence(run: Results) -> Grid:
+    """A coordinator knows which classes a site holds, and not how many images of each."""
+    classes, holdings = run.record["classes"], run.holdings or {}
+    held = np.array([np.isin(classes, holdings.get(s, {}).get("classes", [])) for s in run.clients])
+    cells = held
+    for axis, length in enumerate(held.shape):
+        cells = np.logical_or.reduceat(cells, _kept(length), axis)
+    return Grid(
+        uri=png(Image.fromarray(np.where(cells[..., None], _MOST, _NONE).astype(np.uint8))),
+        rows=run.clients,
+        columns=classes,
+        legend=[("Not held", f"#{bytes(_NONE).hex()}"), ("Held", f"#{bytes(_MOST).hex()}")],
+        alt=f"Classes by site. {np.mean(~held):.0%} of cells are empty.",
+        reduced=cells.shape != held.shape,
+    )
+
+
 def clients(run: Results) -> list[Client]:
     classes, counts = run.record["classes"], np.array(run.record["data"]["class_counts"])
     return [
@@ -73,6 +91,8 @@ def schedule(run: Results) -> Grid | None:
     for column, line in enumerate(run.metrics):
         for each in line["clients"]:
             roles[each["client"], column] = 1 + (each["attacked"] > 0) + 2 * each["corrupted"]
+        for site in line.get("left_out", {}):
+            roles[run.clients.index(site), column] = len(_ROLES) - 1
     cells = roles[np.ix_(_kept(roles.shape[0]), _kept(roles.shape[1]))]
     image = Image.fromarray(cells)
     image.putpalette(b"".join(bytes.fromhex(colour[1:]) for colour in _ROLES.values()))

@@ -1,5 +1,6 @@
 """What a report knows about one run."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PureWindowsPath
@@ -41,7 +42,7 @@ class Results:
 
     @property
     def other_evaluations(self) -> list[Json]:
-        own = [self.summary["evaluation"]] if self.summary else []
+        own = [self.summary["evaluation"]] if self.summary and self.summary["evaluation"] else []
         listed = [self.headline]
         for each in own + self.evaluations:
             if (content := {k: v for k, v in each.items() if k != "format"}) not in listed:
@@ -57,7 +58,38 @@ class Results:
         data = self.record["data"]
         count = len(data["class_counts"])
         named = self.settings["data.split"] == "folders" and len(data["sites"]) == count
-        return data["sites"] if named else [f"Client {index}" for index in range(count)]
+        if named or "federation" in self.record:
+            return list(data["sites"])
+        return [f"Client {index}" for index in range(count)]
+
+    @property
+    def holdings(self) -> Json | None:
+        """What each site told the coordinator. None unless this is a coordinator's run."""
+        found: Json | None = self.record.get("federation", {}).get("holdings")
+        return found
+
+    @property
+    def site(self) -> str | None:
+        """The site whose own view of a federation this is."""
+        name: str | None = self.record.get("federation", {}).get("site")
+        return name
+
+    @property
+    def data(self) -> str:
+        return "a federation" if self.holdings is not None else str(self.settings["data.source"])
+
+    @property
+    def by_site(self) -> list[Json]:
+        turns = Counter(
+            self.record["data"]["sites"][each["client"]]
+            for line in (self.metrics if self.holdings else [])
+            for each in line["clients"]
+        )
+        held = self.holdings or {}
+        return [
+            row | {"rounds": turns[row["site"]], "train": held.get(row["site"], {}).get("train", 0)}
+            for row in (self.summary or {}).get("by_site", [])
+        ]
 
     @cached_property
     def settings(self) -> Json:

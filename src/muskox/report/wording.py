@@ -37,6 +37,8 @@ def suite(evaluation: Json) -> str:
 def images(evaluation: Json) -> str:
     on = evaluation["on"]
     kind = f"{on} images" if on in {"test", "validation"} else f"images from {on}"
+    if sites := evaluation.get("sites"):
+        kind += f" at {sites:,} site" + "s" * (sites > 1)
     copies = f", with {' and '.join(evaluation['augment'])} copies" if evaluation["augment"] else ""
     return kind + copies
 
@@ -57,4 +59,4 @@ def fatcc_mean(evaluation: Json) -> float:
     shares: list[float] = [
         row["accuracy"] for row in evaluation["attacks"] if row["kind"] != "transfer"
     ]
-    return sum(shares) / len(shares)
+    return sum(shares) / len(shares) if shares else float(evaluation["robust"])
