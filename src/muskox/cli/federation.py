@@ -1,0 +1,171 @@
+"""`muskox federation`: training across machines."""
+
+import math
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from muskox import extras
+from muskox.errors import MuskoxError, printable
+
+if TYPE_CHECKING:
+    from muskox.federation.folder import CoordinatorFolder
+
+app = typer.Typer(
+    help="Train across machines. Each site's images stay at the site.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_HOME = Path("federation")
+Home = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The coordinator's folder.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
+
+
+def _existing(home: Path) -> "CoordinatorFolder":
+    extras.require("federation")
+    from muskox.federation.folder import CoordinatorFolder
+
+    return CoordinatorFolder.existing(home.expanduser())
+
+
+@app.command()
+def init(
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Where sites reach this machine. The default is its host name, and port 9092.",
+        ),
+    ] = None,
+    home: Home = _HOME,
+) -> None:
+    """Make the coordinator's folder, with its TLS certificate."""
+    extras.require("federation")
+    from muskox.federation.folder import CoordinatorFolder
+
+    folder = CoordinatorFolder.create(home.expanduser(), address)
+    option = "" if home == _HOME else f" --dir {shlex.quote(str(home))}"
+    print(
+        printable(
+            f"Made {folder.path}. Sites will connect to {folder.address}; {folder.config} can "
+            f"change that.\nNext, for each site: muskox federation invite NAME{option}"
+        )
+    )
+
+
+@app.command()
+def invite(
+    name: Name,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The default is NAME.invitation.")
+    ] = None,
+    home: Home = _HOME,
+) -> None:
+    """Write the one file that a site needs in order to join."""
+    path = _existing(home).invite(name, out and out.expanduser())
+    print(
+        printable(
+            f"Wrote {path}. It holds the site's private key: hand it over as you would a password, "
+            "and delete your copy.\nThe site runs: muskox federation join "
+            f"{shlex.quote(path.name)} --data FOLDER"
+        )
+    )
+
+
+@app.command()
+def revoke(name: Name, home: Home = _HOME) -> None:
+    """Shut a site out, at once if training is under way."""
+    print(f"Revoked {_existing(home).revoke(name)}.")
+
+
+@app.command()
+def serve(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in rounds=50."),
+    ] = None,
+    quorum: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The fewest replies that make a round. The default is a majority."
+        ),
+    ] = None,
+    deadline: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="How long a round with a quorum waits for the rest."),
+    ] = 600,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_PATH", help="Test images of the coordinator's own, if any."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. The default is under DIR/runs/."),
+    ] = None,
+    home: Home = _HOME,
+) -> None:
+    """Run the training with the invited sites. The same command again resumes it."""
+    from muskox.config import recipes
+
+    given = recipes.load(recipe, recipes.assignments(changes or []))
+    if quorum is not None and quorum < 1:
+        raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
+    if not 0 < deadline < math.inf:
+        raise MuskoxError(f"--deadline is {deadline:g}. Give a number of seconds above 0.")
+    folder = _existing(home)
+
+    from muskox import events
+    from muskox.cli import results
+    from muskox.federation import coordinator
+
+    out = out or coordinator.default_out(folder, Path(recipe or "run").stem, given)
+    options = coordinator.Options(quorum=quorum, deadline=deadline, data=data)
+    with events.shown(True):
+        summary = coordinator.serve(folder, given, out.expanduser(), options)
+    _print_warnings(summary)
+    print(results.of_run(out, summary))
+
+
+@app.command()
+def join(
+    invitation: Annotated[Path, typer.Argument(help="The file that the coordinator sent.")],
+    data: Annotated[
+        str,
+        typer.Option(metavar="FOLDER", help="This site's images: a folder, or an .npz file."),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the final model goes. The default is under runs/."),
+    ] = None,
+) -> None:
+    """Take part as a site, until it has the final model."""
+    extras.require("federation")
+    from muskox import events
+    from muskox.config import recipes
+    from muskox.federation import invitation as invitations
+
+    with events.shown(True):
+        invited = invitations.read(invitation.expanduser())
+        source = recipes.load(None, {"data.source": data}).data.source
+
+        from muskox.cli import results
+        from muskox.federation import site
+
+        folder = site.join(invited, source, out and out.expanduser())
+    summary = folder.summary() or {}
+    _print_warnings(summary)
+    print(results.of_run(folder.path, summary))
+
+
+def _print_warnings(summary: dict[str, Any]) -> None:
+    from muskox import events
+
+    for warning in (summary["evaluation"] or {}).get("warnings", []):
+        events.warn(warning["message"])

@@ -1,0 +1,1 @@
+"""Training across machines: one more backend under the same round loop and client step."""

@@ -1,0 +1,49 @@
+"""What crosses the network, and what the coordinator knows of the other end."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Protocol
+
+# Both ends run the installed package, so nothing but this makes them run the same code.
+VERSION = f"muskox {version('muskox')} with Flower {'.'.join(version('flwr').split('.')[:2])}"
+
+
+@dataclass(frozen=True)
+class Packet:
+    header: bytes  # JSON
+    tensors: bytes = b""  # safetensors
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The order never reached its site, or the site has since restarted."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The reply was turned away before it was read."""
+
+    reason: str
+
+
+Outcome = Packet | Lost | Refused
+
+
+@dataclass(frozen=True)
+class Presence:
+    session: str | None  # differs each time the site's process starts; None while it is offline
+    silent_for: float  # seconds
+
+
+class Link(Protocol):
+    """The coordinator's end. A site has at most one order open, and each gets one outcome."""
+
+    def sites(self) -> dict[str, Presence]:
+        """The sites that are invited now."""
+
+    def send(self, headers: dict[str, bytes], tensors: bytes, reply_limit: int) -> None: ...
+
+    def receive(self, timeout: float) -> dict[str, Outcome]: ...
+
+    def tell(self, site: str, text: str) -> None:
+        """Has the site show this line, for as long as it stands."""

@@ -1,0 +1,407 @@
+"""The coordinator and its sites in one process, with a list in place of the network."""
+
+import json
+import shutil
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import pytest
+import torch
+from federation_sites import (
+    CLASSES,
+    FATCC,
+    FLATS,
+    REASONS,
+    SETTINGS,
+    round_of,
+    simulated,
+    spoilt,
+    write_sites,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from support import make_job, metrics, same, snapshot, weights, write_folder
+
+from muskox import MuskoxError, MuskoxWarning, events, machine
+from muskox.backends import eager
+from muskox.cli import results
+from muskox.config import keys, recipes
+from muskox.config.settings import OBJECTIVES
+from muskox.core import Task
+from muskox.federation import pooling, protocol, replies, sharing
+from muskox.federation.coordinator import Options, Run
+from muskox.federation.gathering import Sites
+from muskox.federation.packets import Packet, Presence
+from muskox.federation.site import Site
+from muskox.run.evaluating import evaluate_run
+from muskox.run.reporting import write_report
+from muskox.store import RunFolder
+
+
+class StillWaitingError(Exception):
+    pass
+
+
+class Network:
+    """A `Link`. `meddle` sees each reply, and gives the one that arrives, if any does."""
+
+    def __init__(self, stack):
+        self._stack, self._orders, self._idle_since = stack, {}, 0.0
+        self.invited, self.online, self.sent, self.replied = [], {}, [], []
+        self.meddle = lambda site, order, reply: reply
+
+    def join(self, *names):
+        for name in names:
+            self.leave(name)
+            site = Site(name, str(Path("sites", name).resolve()), Path(f"at-{name}"))
+            self.online[name] = self._stack.enter_context(closing(site))
+            self.invited += [name] * (name not in self.invited)
+
+    def leave(self, name):
+        if site := self.online.pop(name, None):
+            site.close()
+
+    def serve(self, settings, quorum=None, deadline=60.0, data=None, patience=20):
+        self._orders, self._patience, self._idle_since = {}, patience, time.monotonic()
+        options, folder = (
+            Options(quorum=quorum, deadline=deadline, data=data),
+            RunFolder(Path("run")),
+        )
+        with events.shown(True), folder.locked():
+            run = Run(folder, recipes.load(None, settings), options, self.invited)
+            return run.carry_out(Sites(self, deadline))
+
+    def sites(self):
+        sessions = {name: str(id(site)) for name, site in self.online.items()}
+        return {name: Presence(sessions.get(name), 1e3) for name in self.invited}
+
+    def send(self, headers, tensors, reply_limit):
+        self._orders |= {site: Packet(header, tensors) for site, header in headers.items()}
+
+    def receive(self, timeout):
+        if not self._orders:
+            if time.monotonic() - self._idle_since > self._patience:
+                raise StillWaitingError
+            time.sleep(0.01)
+            return {}
+        name, order = self._orders.popitem()  # so replies come in the opposite order
+        with events.shown(False):
+            reply = self.online[name].answer(order)
+        self.sent.append(order)
+        self.replied.append(reply)
+        if self.online[name].finished:
+            self.leave(name)
+        reply = reply and self.meddle(name, order, reply)
+        self._idle_since = time.monotonic()
+        return {name: reply} if reply else {}
+
+    def tell(self, site, text):
+        pass
+
+
+@pytest.fixture
+def network(monkeypatch):
+    monkeypatch.setattr("muskox.run.reporting.write_report", lambda *_, **__: None)
+    write_sites("sites")
+    with machine.threads(1), ExitStack() as stack:
+        yield Network(stack)
+
+
+def trained(run="run"):
+    return [[each["client"] for each in line["clients"]] for line in metrics(run)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        FATCC | {"rounds": 3, "evaluation.every": 1, "server.average": 0.5, "server.momentum": 0.3},
+        FLATS,
+        FLATS | {"schedule.method": "I", "objective.name": "fatcc", "server.aggregator": "sfat"},
+        SETTINGS | {"training.epochs": "auto", "data.share": 0.8, "server.aggregator": "fednova"},
+    ],
+    ids=["fatcc", "flats", "both", "auto"],
+)
+def test_the_weights_are_the_simulations(network, settings):
+    network.join(*CLASSES)
+    summary = network.serve(settings)
+    simulation = simulated("sites", settings, "simulation")
+    assert same(weights("run"), weights(simulation))
+    assert summary["clean"] == pytest.approx(simulation.clean)
+    assert all(same(weights(f"at-{site}"), weights("run")) for site in CLASSES)
+
+
+def test_no_pixel_path_or_count_by_class_leaves_a_site(network, tmp_path):
+    network.join(*CLASSES)
+    network.serve(FATCC | {"evaluation.every": 1, "evaluation.attacks": "fgsm"})
+    replied = [reply for reply in network.replied if reply]
+    assert {key for reply in replied for key in json.loads(reply.header)} == {
+        *("channels", "size", "uniform", "classes", "train", "validation", "test"),
+        *("round", "examples", "point", "score"),
+    }
+    groups = protocol.unpack(next(reply.tensors for reply in replied if reply.tensors))
+    assert groups["weights"].keys() == weights("run").keys()
+    assert groups["stats"].keys() == {"loss", "attacked", "contrast", "means", "present"}
+    headers = b"".join(packet.header for packet in replied + network.sent)
+    assert str(tmp_path).encode() not in headers
+    assert b"by_class" not in headers
+    assert not Path("run/examples.safetensors").exists()
+
+
+def test_bad_replies_are_dropped_with_the_sites_name(network, capsys):
+    faults = dict(enumerate(REASONS, 1))
+    network.meddle = lambda site, order, reply: (
+        spoilt(reply, faults[round_of(order)]) if site == "north" and round_of(order) else reply
+    )
+    network.join(*CLASSES)
+    network.serve(FATCC | {"rounds": len(faults)})
+    said = capsys.readouterr().err
+    for line, reason in zip(metrics("run"), REASONS.values(), strict=True):
+        assert reason in line["left_out"]["north"]
+        assert f"Round {line['round']}: dropped the reply of north, because" in said
+    assert trained() == [[0, 2]] * len(faults)
+
+
+def test_nan_from_every_site_blames_the_settings(network):
+    network.meddle = lambda site, order, reply: (
+        spoilt(reply, "nan") if round_of(order) == 2 else reply
+    )
+    network.join(*CLASSES)
+    with pytest.raises(MuskoxError, match=r"diverged in round 2, at every site.*round 1 is kept"):
+        network.serve(SETTINGS)
+
+
+def test_below_the_quorum_training_waits_and_says_for_whom_then_resumes(network, capsys):
+    def vanish(site, order, reply):
+        if site != "east" and round_of(order) == 2:
+            return network.leave(site)
+        return reply
+
+    network.meddle, settings = vanish, FATCC | {"rounds": 3}
+    network.join(*CLASSES)
+    with pytest.raises(StillWaitingError):
+        network.serve(settings, quorum=3, deadline=0.1, patience=0.5)
+    said = capsys.readouterr().err
+    assert (
+        "waiting for north (offline), west (offline). 1 of 3 have answered, and the quorum is 3"
+        in said
+    )
+    assert len(metrics("run")) == 1
+
+    before = snapshot("run")
+    with pytest.raises(MuskoxError, match="seed is 0 there and 1 here"):
+        network.serve(settings | {"seed": 1})
+    assert snapshot("run") == before
+
+    network.meddle = lambda site, order, reply: reply
+    network.join("north", "west")
+    network.serve(settings)
+    assert same(weights("run"), weights(simulated("sites", settings, "simulation")))
+
+
+def test_a_newcomer_makes_up_a_quorum_that_was_lost(network):
+    def swap(site, order, reply):
+        if site == "west" and round_of(order) == 2:
+            network.invited.remove("west")
+            network.join("late")
+            return None
+        return reply
+
+    write_folder("sites/late", ("ant", "yak"))
+    network.meddle = swap
+    network.join("east", "west")
+    with pytest.warns(MuskoxWarning, match="agreed before round 1, without yak.*8 images are left"):
+        summary = network.serve(SETTINGS, quorum=2)
+    assert trained() == [[0, 1], [0, 2]]
+    assert summary["classes"] == ["ant", "bee", "dog"]
+    has_model = {row["site"]: row["has_model"] for row in summary["by_site"]}
+    assert has_model == {"east": True, "west": False, "late": True}
+
+
+def test_an_absent_site_gets_the_model_later_and_more_rounds_can_follow(network, capsys):
+    network.join(*CLASSES)
+    network.leave("north")
+    summary = network.serve(SETTINGS, deadline=0.2)
+    said = capsys.readouterr().err
+    assert "Starting without north" in said
+    assert "The final model has not reached north" in said
+    assert "north          has not received the final model" in results.of_run(Path("run"), summary)
+
+    network.join("north")
+    with pytest.warns(MuskoxWarning, match="without cat"):
+        summary = network.serve(SETTINGS)
+    assert summary["evaluation"]["sites"] == 3
+    assert same(weights("at-north"), weights("run"))
+
+    network.join(*CLASSES)
+    with pytest.warns(MuskoxWarning, match="without cat"):
+        network.serve(SETTINGS | {"rounds": 3})
+    assert trained() == [[0, 1], [0, 1], [0, 1, 2]]
+    assert same(weights("at-east"), weights("run"))
+
+
+def test_an_order_for_a_site_that_has_since_restarted_is_let_pass(network):
+    network.join("east")
+    assert network.online["east"].answer(Packet(protocol.Watch(round=1).encode())) is None
+
+
+def test_classes_are_agreed_by_name_and_near_misses_are_flagged(network):
+    write_folder("sites/a", ("Zoë", "red fox"))
+    write_folder("sites/b", ("Zoe\u0308", "Red_Fox"))
+    network.join("a", "b")
+    with pytest.warns(MuskoxWarning, match="different classes: 'Red_Fox' and 'red fox'"):
+        assert network.serve(SETTINGS)["classes"] == ["Red_Fox", "Zoë", "red fox"]
+
+
+def test_sites_may_hold_one_class_each_but_not_between_them(network):
+    for site, name in (("a", "ant"), ("b", "ant"), ("c", "bee")):
+        write_folder(f"sites/{site}", (name,), seed=ord(site))
+    network.join("a", "b")
+    with pytest.raises(MuskoxError, match="one class between them, 'ant'"):
+        network.serve(SETTINGS)
+    network.join("c")
+    assert network.serve(FATCC | {"evaluation.attacks": "fgsm"})["classes"] == ["ant", "bee"]
+
+
+def test_the_reports_show_each_site_and_keep_names_as_text(network):
+    write_folder("sites/tiny", ("<script>", "ant"), each=1)
+    network.join("east", "tiny", "west")
+    summary = network.serve(FATCC | {"evaluation.suite": "quick", "evaluation.every": 1})
+    rows = {row["site"]: row for row in summary["by_site"]}
+    assert rows["tiny"]["clean"] is None
+    right = sum(rows[site]["clean"] * rows[site]["images"] for site in ("east", "west"))
+    assert summary["clean"] == pytest.approx(right / summary["evaluation"]["images"])
+    assert "holds no images out" in results.of_run(Path("run"), summary)
+    folders = [RunFolder(Path(name)) for name in ("run", "at-east", "at-tiny")]
+    assert "Not scored" in results.of_run(Path("at-tiny"), folders[2].summary())
+    for shown, texts in (
+        (folders[:1], ["By site", "Clean accuracy by site", "&lt;script&gt;", "at 2 sites"]),
+        (folders[1:2], ["the site <bdi>east"]),
+        (folders[2:], ["The model was not scored"]),
+        (folders, ["a federation"]),
+    ):
+        write_report(shown, Path("page.html"))
+        page = Path("page.html").read_text()
+        assert [text for text in texts if text not in page] == []
+        assert "<script>" not in page
+
+
+def test_the_coordinators_own_images_give_the_headline(network):
+    network.join(*CLASSES)
+    summary = network.serve(SETTINGS, data=write_folder("own", ("bee", "dog"), seed=9))
+    assert summary["evaluation"]["on"].startswith("own")
+    assert summary["evaluation"]["images"] == 16
+    assert all(row["images"] for row in summary["by_site"])
+
+
+def test_a_site_evaluates_the_model_later_without_its_training_images(network):
+    network.join(*CLASSES)
+    held_out = network.serve(SETTINGS)["by_site"][0]
+    with pytest.warns(MuskoxWarning, match="which training used"):
+        again = evaluate_run("at-east", None, {"evaluation.attacks": "fgsm"})
+    assert (again["images"], again["clean"]) == (held_out["images"], held_out["clean"])
+
+
+def test_a_folder_is_kept_for_its_own_run(network):
+    network.join("east", "west")
+    network.serve(SETTINGS)
+    with pytest.raises(MuskoxError, match="holds another run"):
+        Site("west", "sites/west", Path("at-east"))
+    shutil.rmtree("run")
+    network.join("east", "west")
+    with pytest.raises(MuskoxError, match="holds another run"):
+        network.serve(SETTINGS)
+    shutil.rmtree("run")
+    simulated("sites", SETTINGS, "run")
+    with pytest.raises(MuskoxError, match="not a coordinator's"):
+        network.serve(SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("data.source", "/etc"),
+        ("DATA.SOURCE", "/etc"),
+        ("data", {"source": "/etc"}),
+        ("model.start", "runs/a"),
+        ("evaluation.surrogate", "runs/a"),
+        ("model.name", "custom"),
+        ("model.name", "hf-hub:someone/model"),
+        ("model.name", "local-dir:/etc"),
+        ("objective.name", "custom"),
+        ("objective.name", "os.system"),
+        ("attack.name", "os:system"),
+        ("preset", "/etc/recipe.toml"),
+    ],
+)
+def test_a_site_refuses_settings_that_name_code_or_files(network, key, value):
+    network.join("east")
+    for order in (
+        protocol.Describe(settings={key: value}),
+        protocol.Prepare(run="0" * 16, settings={key: value}, classes=["ant", "bee"]),
+    ):
+        with pytest.raises(sharing.RefusedSettingsError):
+            network.online["east"].answer(Packet(order.encode()))
+
+
+def test_every_setting_that_takes_a_path_is_the_sites_own():
+    """A new setting that names a file fails here, until `sharing` knows of it."""
+    takes_paths = set()
+    for key in keys.fields():
+        with suppress(MuskoxError):
+            keys.build({key: "/some/file"})
+            takes_paths.add(key)
+    assert takes_paths - sharing.LOCAL.keys() == {"model.name"}
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_every_objectives_honest_update_is_accepted_whole(objective):
+    job, state = make_job({"objective.name": objective, "objective.proximal": 0.1})
+    like, task = replies.template(job, state), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    (update,) = eager.backend(job)(state, [task])
+    header = protocol.Trained(round=1, examples=update.examples).encode()
+    tensors = protocol.pack(weights=update.weights, stats=update.stats)
+    assert len(header + tensors) <= replies.size_limit(like)
+    read = replies.update(Packet(header, tensors), task, update.examples, like, state)
+    assert same(read.weights, update.weights)
+    assert same(read.stats, update.stats)
+
+
+def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
+    job, state = make_job()
+    like, task = replies.template(job, state), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    header = protocol.Trained(round=1, examples=9).encode()
+    whole = header + protocol.pack(weights=like.weights, stats=like.stats)
+
+    @given(st.integers(0, 1200) | st.integers(0, len(whole)), st.binary(min_size=1, max_size=4))
+    def check(at, patch):
+        data = whole[:at] + patch + whole[at + len(patch) :]
+        with suppress(replies.BadReplyError):
+            packet = Packet(data[: len(header)], data[len(header) :])
+            for name, value in replies.update(packet, task, 9, like, state).weights.items():
+                assert value.shape == like.weights[name].shape
+                assert torch.isfinite(value).all()
+
+    check()
+
+
+@pytest.mark.parametrize("count", [0, -1, 10**9, 2.5, "9"])
+def test_a_site_cannot_join_with_an_absurd_count(count):
+    header = json.dumps({"classes": ["ant"], "train": count, "validation": 0, "test": 0})
+    with pytest.raises(replies.BadReplyError, match="its 'train' is missing or absurd"):
+        replies.header(Packet(header.encode()), protocol.Holdings)
+
+
+def test_pooled_figures_count_each_image_once():
+    def score(images, clean, samples, robust, warnings):
+        row = protocol.AttackRow(name="PGD-10", kind="iterated", accuracy=robust, alone=True)
+        robustness = protocol.Robustness(
+            samples=samples, robust=robust, attacks=[row], by_eps=[], by_corruption={}
+        )
+        return protocol.Score(images=images, clean=clean, robustness=robustness, warnings=warnings)
+
+    scores = {"a": score(30, 1.0, 30, 0.5, []), "b": score(10, 0.2, 10, 0.1, ["collapsed"])}
+    pooled = pooling.evaluation(scores, recipes.load(None, {"attack.eps": 0.1}))
+    assert (pooled["clean"], pooled["robust"]) == pytest.approx((32 / 40, 16 / 40))
+    assert pooled["attacks"][0]["accuracy"] == pytest.approx(16 / 40)
+    assert [each["code"] for each in pooled["warnings"]] == ["collapsed-at-a-site"]
