@@ -10,8 +10,8 @@
 #include "vectors.h"
 
 enum { SIDE = 5, TAPS = SIDE * SIDE, NO_WINNER = 4 };
-/* Columns whose sums stay in registers while the input gradient is gathered. */
-enum { STRIP = REGISTERS / 4 };
+/* Columns whose input gradient stays in registers. With fewer, each sum waits on the last. */
+enum { STRIP = 8 };
 
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 

@@ -59,7 +59,9 @@ class _ConvPoolRelu(torch.autograd.Function):
         blocks, _, height, width, lanes = x.shape
         out = x.new_empty(blocks, len(weight), (height - 4) // 2, (width - 4) // 2, lanes)
         winner = torch.empty_like(out, dtype=torch.int32)
-        compiled.libraries()[0].forward(_shape(x, weight), *compiled.addresses(x, weight, bias, out, winner))
+        compiled.libraries()[0].forward(
+            _shape(x, weight), *compiled.addresses(x, weight, bias, out, winner)
+        )
         ctx.save_for_backward(x, weight, bias, out, winner)
         return out
 

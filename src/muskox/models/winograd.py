@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn.grad import conv2d_input
 
 from muskox.models import compiled
 
@@ -88,7 +89,7 @@ class _Convolution(torch.autograd.Function):
         wants_x, wants_weight = ctx.needs_input_grad
         dx = None
         if wants_x and torch.is_grad_enabled():  # `create_graph=True`, as in a gradient penalty
-            dx = nn.grad.conv2d_input(x.shape, weight, gradient, padding=1)
+            dx = conv2d_input(x.shape, weight, gradient, padding=1)
         elif wants_x:
             dx = _run(gradient, weight, transposed=True)
         if not wants_weight:
