@@ -38,3 +38,14 @@ def test_each_image_gets_its_own_shift_and_flip():
     assert torch.equal(moved[:, 0], moved[:, 1])
     places = {tuple(place) for place in moved[:, 0].nonzero()[:, 1:].tolist()}
     assert places == {(row, column) for row in (2, 3, 4) for column in (1, 2, 3, 5, 6, 7)}
+
+
+def test_a_warp_moves_each_pixel_within_its_limit_and_neighbours_alike():
+    # Each pixel holds its own column and row, so its new value says where it came from.
+    places = torch.stack(torch.meshgrid(torch.arange(30.0), torch.arange(20.0), indexing="xy"))
+    x = places.expand(200, -1, -1, -1)
+    moves = transforms.warp(x, 2, torch.Generator().manual_seed(0)) - x
+    assert 1.9 < moves.abs().max() <= 2.001
+    assert moves.mean((0, 2, 3)).abs().max() < 0.1
+    assert max(moves.diff(dim=2).abs().max(), moves.diff(dim=3).abs().max()) < 1.001
+    assert not torch.allclose(moves[0], moves[1])

@@ -135,6 +135,7 @@ class Trainer:
                 if task.corrupted:
                     x = transforms.corrupt(x, corruption.kind, chosen(corruption.strength))
                 x = transforms.augment(x, chosen(training.shift), training.flip, randomness)
+                x = transforms.warp(x, training.warp, randomness)
                 x = jitter(x, training.jitter, randomness)
                 noise = x.new_empty(x.shape)
                 if attacked:

@@ -129,6 +129,8 @@ class Training(Section):
     """Passes over a client's images in one round."""
     shift: Annotated[int | Auto, or_word(whole(0, 256))] = AUTO
     """Move each image by up to this many pixels, at random."""
+    warp: Annotated[float, read(between(0, 256))] = 0.0
+    """Bend each image smoothly, by up to this many pixels, at random."""
     flip: Flag = False
     """Mirror half of the images, at random."""
     jitter: Share = 0.0

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 STRENGTHS = {"resolution": 128 / 224, "eyes": 120 / 224, "dark": 0.15, "bright": 2.30}
+_KNOTS = 4  # along each side of a warped image
 
 
 def corrupt(x: Tensor, kind: str, strength: float) -> Tensor:
@@ -46,3 +47,18 @@ def augment(x: Tensor, shift: int, flip: bool, generator: torch.Generator) -> Te
         columns = torch.where(draw(0, 1) == 1, width - 1 - columns, columns)
     sources = (rows[:, :, None] * width + columns[:, None, :]).view(images, 1, -1)
     return x.flatten(2).gather(2, sources.expand(-1, x.shape[1], -1)).view(x.shape)
+
+
+def warp(x: Tensor, pixels: float, generator: torch.Generator) -> Tensor:
+    """Moves a coarse grid of knots at random, and each pixel with the knots around it."""
+    if not pixels:
+        return x
+    images, _, height, width = x.shape
+    knots = torch.rand(images, 2, _KNOTS, _KNOTS, generator=generator, device=x.device)
+    moves = functional.interpolate(
+        (2 * knots - 1) * pixels, (height, width), mode="bilinear", align_corners=True
+    )
+    columns = torch.arange(width, device=x.device) + moves[:, 0]
+    rows = torch.arange(height, device=x.device)[:, None] + moves[:, 1]
+    grid = torch.stack([(2 * columns + 1) / width - 1, (2 * rows + 1) / height - 1], -1)
+    return functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
