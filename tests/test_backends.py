@@ -45,7 +45,10 @@ def run(job, state, backend):
     with machine.threads(1):
         for round_ in range(1, job.settings.rounds + 1):
             state, _ = server.aggregate(
-                state, backend(state, schedules.plan(job.settings, round_)), job.objective, job.settings
+                state,
+                backend(state, schedules.plan(job.settings, round_)),
+                job.objective,
+                job.settings,
             )
     return state
 
@@ -253,5 +256,6 @@ def test_workers_and_threads_follow_the_cores_that_may_be_used(
 ):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)), raising=False)
     monkeypatch.setattr(machine, "cgroup_limits", lambda *_: quota)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     chosen = make_job()[0].settings
     assert (chosen.workers, chosen.threads) == expected

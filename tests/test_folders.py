@@ -103,9 +103,11 @@ def test_each_site_is_a_client_with_labels_matched_by_name(tmp_path, train, home
     run = train(
         {"data.split": "folders", "clients": "auto", "data.validation": 0}, data=tmp_path / "d"
     )
-    data, each = json.loads((run.path / "run.json").read_text())["data"], 5 if test else 4
+    data = json.loads((run.path / "run.json").read_text())["data"]
+    # A site with no test images, of its own or shared, holds a fifth of its images out.
+    at_clinic, at_home = 5 if test == "test" else 4, 5 if test else 4
     assert data["sites"] == ["clinic", "home"]
-    assert data["class_counts"] == [[0, each, each], [each, each, 0]]
+    assert data["class_counts"] == [[0, at_clinic, at_clinic], [at_home, at_home, 0]]
 
 
 def test_sites_are_never_mistaken_for_classes(tmp_path):

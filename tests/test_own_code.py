@@ -87,11 +87,13 @@ def test_statistics_that_cannot_be_logged_are_refused(train, stats, message):
         train(objective=lambda *given: (scaled(*given)[0], stats))
 
 
-def test_full_precision_restores_the_callers_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_full_precision_restores_the_callers_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
     with machine.full_precision(torch.device("cuda")):
-        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        assert matmul.fp32_precision == "ieee"
+    assert matmul.fp32_precision == "tf32"
 
 
 def test_omp_num_threads_limits_the_cores(monkeypatch):

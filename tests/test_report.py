@@ -117,23 +117,21 @@ def test_a_lengthened_run_dates_its_figures(tmp_path):
 @pytest.mark.parametrize(
     ("own", "later", "wins"),
     [
-        ({}, {"suite": "standard", "samples": 100}, True),
+        ({}, {"suite": "standard", "samples": 100}, False),
         ({}, {"suite": "fatcc", "attacks": {"AutoAttack": 0.3}}, True),
         ({}, {"samples": 400}, True),
         ({}, {"samples": 100}, False),
-        ({"suite": "standard"}, {"samples": 500}, False),
-        ({}, {"suite": "flats", "samples": 500}, False),
-        ({"suite": "flats"}, {"samples": 100}, True),
-        ({"suite": "flats"}, {"suite": "custom", "attacks": {"FGSM": 0.3}, "samples": 500}, False),
+        ({"suite": "standard"}, {"samples": 500}, True),
+        ({}, {"suite": "flats", "samples": 500}, True),
+        ({"suite": "flats"}, {"samples": 100}, False),
+        ({"suite": "flats"}, {"suite": "custom", "attacks": {"FGSM": 0.3}, "samples": 500}, True),
         ({}, {"suite": "standard", "eps": 0.1}, False),
         ({}, {"suite": "standard", "norm": "l2"}, False),
         ({}, {"suite": "standard", "on": "validation"}, False),
         ({}, {"suite": "standard", "augment": ["dark"]}, False),
     ],
 )
-def test_only_a_stronger_evaluation_of_the_same_thing_takes_the_headline(
-    tmp_path, own, later, wins
-):
+def test_a_lower_figure_leads_only_where_it_measures_the_same_thing(tmp_path, own, later, wins):
     folder = write_run(tmp_path, evaluation(0.4, **own))
     folder.save_evaluation("later", evaluation(0.3, **later))
     page = page_of(folder)

@@ -153,20 +153,22 @@ def test_files_share_runs_and_a_repeat_touches_none(sweep):
 def test_other_evaluation_settings_score_again_without_training(sweep):
     sweep(ATTACKED | {"rounds": 3})
     before = histories()
-    ending = sweep(ATTACKED | {"rounds": 3}, changes={"evaluation.samples": 5, "evaluation.last": 3})
+    ending = sweep(
+        ATTACKED | {"rounds": 3}, changes={"evaluation.samples": 5, "evaluation.last": 3}
+    )
     assert histories() == before
     assert [(row["round"], row["samples"]) for row in raw()] == [("1", "5"), ("2", "5"), ("3", "5")]
     assert "--set evaluation.samples=5" in ending.tables
 
 
 def test_an_earlier_round_scores_as_a_run_that_ended_there(sweep):
-    common = ATTACKED | {"training.lr_schedule": "constant", "training.lr": 0.02}
-    common |= {"evaluation.samples": 24, "server.average": 0.5}
+    common = ATTACKED | {"training.lr_schedule": "constant", "training.lr": 0.05}
+    common |= {"evaluation.samples": 24, "server.average": 0.5, "training.epochs": 2}
     sweep(common | {"rounds": 8, "by_round": 1}, "curve.toml")
-    sweep(common | {"grid": {"rounds": [1, 2, 3]}})
+    sweep(common | {"grid": {"rounds": [1, 4, 7]}})
     curve = [(row["Clean"], row["FGSM"]) for row in raw("curve")]
-    assert curve[:3] == [(row["Clean"], row["FGSM"]) for row in raw()]
-    assert len(set(curve[:3])) > 1
+    assert curve[::3] == [(row["Clean"], row["FGSM"]) for row in raw()]
+    assert len(set(curve[::3])) > 1
 
 
 def test_a_table_keeps_the_rounds_that_another_will_score(sweep, monkeypatch):
@@ -194,7 +196,9 @@ def test_no_jobs_at_once_only_writes_the_results():
 def test_a_failed_run_is_tried_again(sweep, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(work, "train", lambda **_: 1 / 0)
-        assert [job.failure() for job in sweep({}).failed] == ["ZeroDivisionError: division by zero."]
+        assert [job.failure() for job in sweep({}).failed] == [
+            "ZeroDivisionError: division by zero."
+        ]
     assert not sweep({}).failed
     assert raw()[0]["status"] == "done"
 
@@ -327,7 +331,9 @@ def test_what_sbatch_is_asked_for(monkeypatch, tmp_path):
     with pytest.raises(MuskoxError, match="Slurm refused the jobs: no such partition"):
         running.run(plan(TWO_RATES), OUT, 1, options)
     wanted = {"--time=4:00:00", "--partition='big gpu'", "--cpus-per-task=5", "--array=0-1%1"}
-    assert wanted <= {line.removeprefix("#SBATCH ") for line in Path("script").read_text().splitlines()}
+    assert wanted <= {
+        line.removeprefix("#SBATCH ") for line in Path("script").read_text().splitlines()
+    }
 
 
 def test_slurm_without_a_cluster(monkeypatch):

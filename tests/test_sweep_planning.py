@@ -207,7 +207,11 @@ def test_plain_data_goes_where_the_study_names_none():
         (GRID, {"only": ["fatcc"]}, "AXIS=VALUE"),
         (GRID, {"only": ["beta=1"]}, "no axis 'beta'"),
         (GRID, {"only": ["name=fatc"]}, "Did you mean 'fatcc'"),
-        ('grid."rounds, clients" = [[1, 2], [3, 4]]', {"only": ["rounds=1", "clients=4"]}, "No row"),
+        (
+            'grid."rounds, clients" = [[1, 2], [3, 4]]',
+            {"only": ["rounds=1", "clients=4"]},
+            "No row",
+        ),
         (TWO_SETS, {"data": ["part.npz"]}, "--data cifar10=PATH"),
         (TWO_SETS, {"data": ["cifar100=part.npz"]}, "Did you mean 'cifar10'"),
         (TWO_SETS, {"changes": {"data.source": "mnist"}}, "Use --data"),
@@ -221,16 +225,18 @@ def test_mistakes_are_refused(text, options, message):
 
 _VALUES = st.recursive(
     st.sampled_from([0, 2, -1, 0.5, True, "", "Clean", "fatcc", "a,b", "a\0"]),
-    lambda inner: st.lists(inner, max_size=3)
-    | st.dictionaries(
-        st.sampled_from(
-            [
-                *("grid", "axes", "table", "seeds", "published", "rows", "measures", "gaps"),
-                *("row", "over", "name", "preset", "rounds", "data.source", "by_round"),
-            ]
-        ),
-        inner,
-        max_size=3,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                [
+                    *("grid", "axes", "table", "seeds", "published", "rows", "measures", "gaps"),
+                    *("row", "over", "name", "preset", "rounds", "data.source", "by_round"),
+                ]
+            ),
+            inner,
+            max_size=3,
+        )
     ),
 )
 

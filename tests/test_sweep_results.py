@@ -33,6 +33,7 @@ class Stored:
         Path("mine.toml").write_text(text, "utf-8")
         self.plan = planning.plan(reading.load("mine.toml"), planning.Options(**options))
         self.folder = SweepFolder(Path("out"))
+        self.folder.create()
         self.rows = self.plan.tables[0][1]
 
     def put(self, row, seed, *by_round, warnings=(), lost=(), failure=None, **terms):
@@ -222,7 +223,9 @@ def test_labels_stay_text():
     assert "script" not in tags
     assert set(HOSTILE) <= set(texts)
     assert [row["Method"] for row in read_csv(folder / "table.csv")][:2] == [HOSTILE[0], "'=1+1"]
-    assert set(HOSTILE) <= set(ElementTree.parse(folder / "plots" / "table-1.svg").getroot().itertext())
+    assert set(HOSTILE) <= set(
+        ElementTree.parse(folder / "plots" / "table-1.svg").getroot().itertext()
+    )
     assert r"\$\textbackslash{}bad\{\$ 50\% \& \#\_" in (folder / "table.tex").read_text("utf-8")
 
 

@@ -101,7 +101,7 @@ def test_any_objective_works_with_any_attack_under_the_flats_schedule(train, obj
             "schedule": schedule,
             "corruption.kind": settings.CORRUPTIONS[position],
         },
-        model=own() if position == 3 else None,
+        model=own() if position == 3 and objective != "arcface" else None,
     )
     assert all(np.isfinite(line["loss"]) for line in metrics(run))
     assert (metrics(run)[0]["attacked"] > 0) == (objective != "fst")

@@ -9,7 +9,7 @@ from muskox.errors import MuskoxError
 _MODULES = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "faces": ("onnxruntime", "facenet_pytorch", "fastapi", "python_multipart", "uvicorn"),
-    "federation": ("flwr", "cryptography", "psutil"),
+    "federation": ("flwr", "cryptography"),
     "heic": ("pi_heif",),
     "slurm": ("submitit",),
 }

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from muskox.cli import export, faces, federation, sweep
 from muskox.errors import MuskoxError, MuskoxWarning, printable
 
 app = typer.Typer(
@@ -149,6 +150,12 @@ def presets(
     else:
         preset = recipes.preset_name(name)
         print(recipes.to_toml(recipes.load(preset), recipes.presets()[preset]), end="")
+
+
+for command in (sweep.sweep, export.export, export.predict):
+    app.command()(command)
+app.add_typer(federation.app, name="federation")
+app.add_typer(faces.app, name="faces")
 
 
 def _show_warning(

@@ -92,10 +92,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
     """Makes paths absolute, so that the run folder means the same from anywhere."""
+    for key in ("data.source", "evaluation.surrogate", "model.start"):
+        if "\0" in str(flat.get(key)):
+            raise MuskoxError(f"{key} is {flat[key]!r}. A path cannot hold a null character.")
     source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")
     if isinstance(source, str | PathLike) and source != NO_DATA:
-        if source == "" or "\0" in str(source):
-            raise MuskoxError(f"data.source is {source!r}. Give a name, a folder or an .npz file.")
+        if source == "":
+            raise MuskoxError("data.source is empty. Give a name, a folder or an .npz file.")
         name = data_set_name(source) if isinstance(source, str) else None
         flat["data.source"] = name or str((folder / Path(source).expanduser()).resolve())
     if isinstance(surrogate, str | PathLike):

@@ -60,7 +60,7 @@ def hold_out(pool: Pool, data: Data, seed: int) -> Division:
     sites = pool.sites
 
     def of_site(rows: Indices, site: int) -> Indices:
-        return rows[(sites[rows] == site) | (sites[rows] < 0)]  # a folder beside them is everyone's
+        return rows[np.isin(sites[rows], (site, -1))]  # a folder beside the sites is everyone's
 
     parts = []
     for rows in (train[positions] for positions in _by_value(sites[train])):

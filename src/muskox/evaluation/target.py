@@ -110,7 +110,7 @@ class Target:
         return outputs
 
     def _output(self, x: Tensor) -> Tensor:
-        outputs = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
+        outputs: object = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
         if not isinstance(outputs, Tensor):
             raise MuskoxError(
                 f"The {self._role} gives a {type(outputs).__name__}. Wrap it to give a tensor of "

@@ -119,8 +119,8 @@ def load_pool(settings: Settings) -> Pool:
     path = Path(settings.data.source)
     if settings.data.source == recipes.NO_DATA:
         raise MuskoxError(
-            "This run was trained on arrays from Python, which a run folder does not hold. Give "
-            "the images with --data, as an .npz file or a folder."
+            "This run names no images: it was trained on arrays from Python, or is a "
+            "coordinator's. Give the images with --data, as an .npz file or a folder."
         )
     if path.is_absolute() and not path.exists():
         raise MuskoxError(f"{path} does not exist. Say where the images are now with --data.")

@@ -48,11 +48,11 @@ def surrogate(
     out = folder.path / "surrogates" / name
     if not (out / "model.safetensors").exists():
         note(f"Training {name} on the run's training images, as the surrogate.")
-        train(out, _recipe(settings, name))
+        train(out, recipe_for(settings, name))
     return _Adapted(load_model(out), model)
 
 
-def _recipe(settings: Settings, name: str) -> dict[str, Any]:
+def recipe_for(settings: Settings, name: str) -> dict[str, Any]:
     """Plain training on the same split, so that the surrogate has never seen the test images."""
     same = {"seed", "image_size", "device"}
     flat = {k: v for k, v in keys.table(settings).items() if k in same or k.startswith("data.")}

@@ -157,11 +157,7 @@ def _begin(run: Prepared, folder: RunFolder) -> None:
     folder.rewind(done)
 
 
-def _train(
-    run: Prepared,
-    folder: RunFolder,
-    on_round: Callable[[Json], object] | None
-) -> None:
+def _train(run: Prepared, folder: RunFolder, on_round: Callable[[Json], object] | None) -> None:
     job, state = run.job, run.state
     if state.round < job.settings.rounds:
         part = "validation" if len(run.division.validation) else "test"

@@ -35,7 +35,8 @@ def _markdown(text: str) -> str:
 
 
 def markdown(sheet: Sheet) -> str:
-    rows = [[_markdown(str(cell)) for cell in row] for row in (sheet.heads, *sheet.rows)]
+    rows = [list(map(_markdown, sheet.heads))]
+    rows += [[_markdown(str(cell)) for cell in row] for row in sheet.rows]
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * (w - 1) + ("-" if n < sheet.labels else ":") for n, w in enumerate(widths)]
     padded = [

@@ -121,7 +121,9 @@ class _Resolver:
 
     def __init__(self, tables: list[Table], options: Options, changes: Flat) -> None:
         self._small, self._changes = options.small, changes
-        self._scored_on = grids.normalised({k: v for k, v in changes.items() if k == "evaluation.on"})
+        self._scored_on = grids.normalised(
+            {k: v for k, v in changes.items() if k == "evaluation.on"}
+        )
         self._preset = cache(lambda name: keys.table(recipes.load(name)))
         rows = [row for table in tables for row in table.rows()]
         sources = {self._full(row.settings)["data.source"] for row in rows}

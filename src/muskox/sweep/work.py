@@ -25,7 +25,7 @@ _CHEAP_BYTES, _CHEAP_LAST, _CHEAP_EVERY = 4_000_000, 5, 10
 
 def carry_out(job: Job, device: str | None = None) -> None:
     """Records a failure and does not raise it. The caller holds the run's lock."""
-    for position, need in enumerate(job.needs):
+    for need in job.needs:
         try:
             if job.run.missing(need):
                 _meet(job, need, device)
@@ -33,11 +33,8 @@ def carry_out(job: Job, device: str | None = None) -> None:
             expected = isinstance(error, MuskoxError)
             reason = str(error) if expected else f"{type(error).__name__}: {first_line(error)}."
             events.note(f"Error: {reason}" if expected else traceback.format_exc())
-            trained = (job.run.path / "model.safetensors").exists()
-            for failed in [need] if trained else job.needs[position:]:
-                job.run.note_failure(failed, reason)
-            if not trained:
-                return
+            # The next need tries again: what was refused may have been this one's scoring alone.
+            job.run.note_failure(need, reason)
 
 
 def _meet(job: Job, need: Need, device: str | None) -> None:
@@ -81,7 +78,7 @@ def _shared_surrogate(root: Path, settings: Flat) -> str:
     name = named.evaluation.surrogate
     if name == "none" or Path(name).is_absolute():
         return name
-    recipe = surrogates._recipe(named, name)
+    recipe = surrogates.recipe_for(named, name)
     out = root / "surrogates" / f"{name}-{sharing.digest(recipe | {'device': None})[:10]}"
     with filelock.FileLock(out.with_name(f".{out.name}.lock")):
         if not (out / "summary.json").exists():
