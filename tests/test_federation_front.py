@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from federation_processes import loopback_address, wait_until
 from muskox import MuskoxError, events
 from muskox.federation import credentials, invitation
 from muskox.federation.flower import link, node, wire
+from muskox.federation.flower import superlink as superlinks
 from muskox.federation.folder import CoordinatorFolder
 from muskox.federation.packets import Lost, Packet
 
@@ -66,11 +68,29 @@ def join():
 
 def test_a_packet_of_several_chunks_goes_there_and_back(coordinator, join):
     site = join(coordinator.invite("plain"))
-    # Equal chunks are one object to Flower.
+    # Flower would keep equal chunks as one object.
     packet = Packet(b"{}", bytes(2 * wire.CHUNK) + os.urandom(1000))
     assert coordinator.order("plain", site, packet, 3 * wire.CHUNK) == packet
     site.reply(packet)
     assert coordinator.outcome("plain") == packet
+
+
+def test_the_superlink_keeps_no_model_of_an_earlier_round(coordinator, join):
+    site, superlink = join(coordinator.invite("tidy")), coordinator.network._superlink
+    seen = []
+    for _ in range(2):
+        coordinator.order("tidy", site, Packet(b"order", os.urandom(100)))
+        reply = Packet(b"reply", os.urandom(100))
+        site.reply(reply)
+        seen.append([*site._held, wire.records(reply.header, reply.tensors)[0].object_id])
+        assert all(map(partial(is_stored, superlink), seen[-1]))
+        assert coordinator.outcome("tidy") == reply
+    assert not any(is_stored(superlink, name) for name in {*seen[0]} - {*seen[1]})
+
+
+def is_stored(superlink, name):
+    request = superlinks.message_pb2.PullObjectRequest(node=superlink._grid.node, object_id=name)
+    return superlink._runtime.PullObject(request).object_found
 
 
 def test_the_last_reply_of_a_site_that_has_left_is_read(coordinator, join):
@@ -105,7 +125,7 @@ def test_only_the_fleet_routes_that_a_site_needs_can_be_reached(coordinator, joi
             if (status := stranger.post(route).status_code) != 404:
                 assert status == wire.NOT_INVITED
                 open_routes.add(route)
-    assert len(open_routes) == 8
+    assert len(open_routes) == 7
     assert all(route.startswith("/v1/fleet/") for route in open_routes)
 
     invited = join(coordinator.invite("curious"))

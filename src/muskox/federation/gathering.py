@@ -178,7 +178,8 @@ class Sites:
     def _say_for_whom(
         self, question: Question[T], poll: Poll[T], present: dict[str, Presence]
     ) -> None:
-        is_usual = poll.working == set(poll.missing) and poll.seconds < self.deadline
+        is_on_course = len(poll.answers) + len(poll.working) >= poll.needed and not poll.returning
+        is_usual = bool(poll.working) and is_on_course and poll.seconds < self.deadline
         is_quiet = is_usual if poll.missing else poll.has_quorum
         if is_quiet or poll.seconds < min(_QUIET_SECONDS, self.deadline):
             return

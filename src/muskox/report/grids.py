@@ -16,7 +16,7 @@ _ROLES = {
     "Adversarial": "#0060a0",
     "Plain, corrupted": "#f3c15f",
     "Adversarial, corrupted": "#b84a00",
-    "Left out": "#56616d",
+    "Left out": "#11161c",
 }
 _NONE, _FEW, _MOST = (255, 255, 255), (222, 237, 247), (0, 64, 110)
 

@@ -47,7 +47,6 @@ _SIGNED = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_
 _HOLD_SECONDS = 10
 _SMALL_BODY = 2**18
 _MOST_STALE_ORDERS = 16
-_OBJECT_KINDS = (b"Message ", b"RecordDict ", b"ConfigRecord ")
 
 
 class _RefusalError(Exception):
@@ -81,7 +80,6 @@ class Front:
             "send-node-heartbeat": self._keep_online,
             "pull-messages": self._hand_out,
             "pull-object": self._pass_on,
-            "confirm-message-received": self._pass_on,
             "push-messages": self._begin_reply,
             "push-object": self._continue_reply,
         }
@@ -214,7 +212,7 @@ class Front:
         if not _is_reply(request, order, call.line):
             raise self._end(order, Stage.MALFORMED)
         (tree,) = request.message_object_trees
-        if len(tree.children[0].children) > 2 + order.reply_limit // wire.CHUNK:
+        if len(tree.children[0].children) > 1 + order.reply_limit // wire.CHUNK:
             raise self._end(order, Stage.TOO_LARGE)
         order.reply_id = tree.object_id
         answer = await self._forward(call, body)
@@ -234,13 +232,10 @@ class Front:
             raise _RefusalError(wire.UNWANTED)
         if order.received + len(body) > order.reply_limit + _SMALL_BODY:
             raise self._end(order, Stage.TOO_LARGE)
-        if not request.object_content.startswith(_OBJECT_KINDS):
-            raise self._end(order, Stage.MALFORMED)
         answer = await self._forward(call, body)
         if message_pb2.PushObjectResponse.FromString(answer).stored:
             order.received += len(body)
             order.missing.discard(request.object_id)
-            # Only now may the coordinator pull: Flower would block it for hours on half a reply.
             if not order.missing:
                 self._end(order, Stage.ANSWERED)
         return answer

@@ -37,6 +37,8 @@ class FlowerLink:
     def __init__(self, folder: CoordinatorFolder, front: Front, stack: ExitStack) -> None:
         self._folder, self._front, self._stack = folder, front, stack
         self._lost: set[str] = set()  # sites whose order ended without the front's doing
+        # Orders are freed after the next are sent, so a model that both hold is uploaded once.
+        self._spent: list[str] = []
         self._start()
 
     def sites(self) -> dict[str, Presence]:
@@ -49,14 +51,19 @@ class FlowerLink:
         return found
 
     def send(self, headers: dict[str, bytes], tensors: bytes, reply_limit: int) -> None:
-        lines, shared = [self._front.lines[site] for site in headers], wire.chunks(tensors)
+        lines, shared = [self._front.lines[site] for site in headers], wire.records(b"", tensors)
         self._lost |= headers.keys()
         with self._restarting():
-            contents = {line.node: wire.content(headers[line.site], shared) for line in lines}
+            contents = {
+                line.node: wire.content(wire.records(headers[line.site], b"") + shared)
+                for line in lines
+            }
             for line, message_id in zip(lines, self._superlink.push(contents), strict=True):
                 line.order = Order(message_id, reply_limit)
                 self._lost.discard(line.site)
                 self._front.wake(line)
+            while self._spent:
+                self._superlink.discard(self._spent.pop())
 
     def receive(self, timeout: float) -> dict[str, Outcome]:
         self._front.changed.wait(timeout)
@@ -79,27 +86,26 @@ class FlowerLink:
             line.notice = text
 
     def _outcome(self, order: Order) -> Outcome:
-        if order.stage == Stage.ANSWERED:
-            return self._reply(order)
+        outcomes: dict[Stage, Outcome] = {Stage.LOST: Lost(), Stage.TOO_LARGE: _too_large(order)}
+        is_answered = order.stage == Stage.ANSWERED
+        outcome = self._reply(order) if is_answered else outcomes.get(order.stage, _UNREADABLE)
         self._discard(order)
-        if order.stage == Stage.TOO_LARGE:
-            return _too_large(order)
-        return Lost() if order.stage == Stage.LOST else _UNREADABLE
+        return outcome
 
     def _reply(self, order: Order) -> Packet | Refused:
         try:
-            reply = self._superlink.pull(order.message_id)
-            return wire.packet(reply.content, order.reply_limit) if reply else _UNREADABLE
+            reply = wire.packet(self._superlink.pull(order.message_id))
         except httpx.HTTPError:
             raise
-        except OverflowError:
-            return _too_large(order)
         except Exception:  # Flower's decoders raise all sorts on content that they did not encode
             return _UNREADABLE
+        fits = len(reply.header) + len(reply.tensors) <= order.reply_limit
+        return reply if fits else _too_large(order)
 
     def _discard(self, order: Order) -> None:
-        for message_id in filter(None, (order.message_id, order.reply_id)):
-            self._superlink.discard(message_id)
+        self._spent.append(order.message_id)
+        if order.reply_id:
+            self._superlink.discard(order.reply_id)
 
     def _follow_roster(self) -> None:
         roster, lines = self._folder.roster(), self._front.lines

@@ -18,7 +18,8 @@ from flwr.app import Message, Metadata
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import HEARTBEAT_MAX_INTERVAL, TIMESTAMP_HEADER
 from flwr.common.serde import message_to_proto
-from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, node_pb2
+from flwr.common.serde_utils import metadata_from_proto
+from flwr.proto import fleet_pb2, heartbeat_pb2, node_pb2
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable import inflatable_protobuf_utils as transfers
@@ -97,24 +98,14 @@ class Node:
         found = self._call(self._client.PullMessages, fleet_pb2.PullMessagesRequest(node=node))
         if not found.messages_list:
             return None
-        run_id, tree = found.messages_list[0].metadata.run_id, found.message_object_trees[0]
+        self._order = metadata_from_proto(found.messages_list[0].metadata)
         pull = transfers.make_pull_object_fn_protobuf(
-            partial(self._call, self._client.PullObject), node, run_id
+            partial(self._call, self._client.PullObject), node, self._order.run_id
         )
         # Objects are named by their hash. The model that was just scored is the next to be trained.
-        wanted = dict.fromkeys(each.object_id for each in objects.iterate_object_tree(tree))
+        wanted = wire.record_ids(found.message_object_trees[0])
         self._held = {name: self._held.get(name) or pull(name) for name in wanted}
-        received = message_pb2.ConfirmMessageReceivedRequest(
-            node=node, run_id=run_id, message_object_id=tree.object_id
-        )
-        self._call(self._client.ConfirmMessageReceived, received)
-        order = utils.inflate_object_from_contents(
-            tree.object_id, self._held, keep_object_contents=True
-        )
-        assert isinstance(order, Message)
-        self._order = order.metadata
-        self._order.__dict__["_message_id"] = tree.object_id
-        return wire.packet(order.content)
+        return wire.packet(self._held.values())
 
     def _upload(self, node: node_pb2.Node, reply: Message) -> None:
         reply.metadata.__dict__["_message_id"] = reply.object_id
@@ -248,4 +239,4 @@ def _reply_to(order: Metadata, packet: Packet) -> Message:
         message_type=order.message_type,
         dst_task_id=order.src_task_id,
     )
-    return make_message(metadata, wire.content(packet.header, wire.chunks(packet.tensors)))
+    return make_message(metadata, wire.content(wire.records(packet.header, packet.tensors)))

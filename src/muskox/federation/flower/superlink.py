@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -21,12 +21,15 @@ from flwr.common.serde import run_from_proto
 from flwr.proto import control_pb2, fab_pb2, message_pb2, runtime_pb2
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 
 from muskox import files
 from muskox.errors import MuskoxError
 from muskox.federation.credentials import LOOPBACK
+from muskox.federation.flower import wire
 from muskox.federation.folder import CoordinatorFolder
 
 _STARTING_SECONDS = 120
@@ -93,12 +96,22 @@ class SuperLink:
         messages = [make_message(self._metadata(node), each) for node, each in contents.items()]
         return list(self._grid.push_messages(messages))
 
-    def pull(self, order_id: str) -> Message | None:
-        replies = self._grid.pull_messages([order_id])
-        return next((r for r in replies if r.metadata.reply_to_message_id == order_id), None)
+    def pull(self, order_id: str) -> list[bytes]:
+        """The records of the reply. The grid itself would wait hours for a missing one."""
+        found = self._runtime.PullMessages(
+            runtime_pb2.PullAppMessagesRequest(message_ids=[order_id])
+        )
+        wanted = [
+            name
+            for message, tree in zip(found.messages_list, found.message_object_trees, strict=True)
+            if message.metadata.reply_to_message_id == order_id
+            for name in wire.record_ids(tree)
+        ]
+        pull = make_pull_object_fn_protobuf(self._runtime.PullObject, self._grid.node, self._run_id)
+        return list(pull_objects(wanted, pull, max_tries_per_object=1).values())
 
     def discard(self, message_id: str) -> None:
-        """Frees the content of a message that nobody will read."""
+        """Frees the content of a message that is done with."""
         self._runtime.ConfirmMessageReceived(
             message_pb2.ConfirmMessageReceivedRequest(
                 node=self._grid.node, run_id=self._run_id, message_object_id=message_id

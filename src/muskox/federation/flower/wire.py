@@ -1,9 +1,11 @@
 """Packets as the content of Flower's messages, and what the front and a site say to each other."""
 
-import math
+from collections.abc import Iterable
 from http import HTTPStatus
+from typing import Any
 
 from flwr.app import ConfigRecord, RecordDict
+from flwr.proto.message_pb2 import ObjectTree
 
 from muskox.federation.packets import Packet
 
@@ -24,27 +26,25 @@ WRONG_VERSION = HTTPStatus.UPGRADE_REQUIRED
 NOT_READY = HTTPStatus.SERVICE_UNAVAILABLE
 
 
-def chunks(tensors: bytes) -> list[ConfigRecord]:
-    """Flower makes a request for each record, so a record for each tensor would be slow."""
-    return [_record(tensors[at : at + CHUNK]) for at in range(0, len(tensors), CHUNK)]
+def records(header: bytes, tensors: bytes) -> list[ConfigRecord]:
+    """Flower makes a request for each record, so there are as few as can be."""
+    return [
+        ConfigRecord({"at": at, "header": b"" if at else header, "data": tensors[at : at + CHUNK]})
+        for at in range(0, max(len(tensors), bool(header)), CHUNK)
+    ]
 
 
-def content(header: bytes, tensors: list[ConfigRecord]) -> RecordDict:
-    return RecordDict({str(at): record for at, record in enumerate([_record(header), *tensors])})
+def content(parts: list[ConfigRecord]) -> RecordDict:
+    return RecordDict({str(position): record for position, record in enumerate(parts)})
 
 
-def packet(records: RecordDict, limit: float = math.inf) -> Packet:
-    """Raises OverflowError past the limit, and ValueError for what `content` did not make."""
-    named = {name: record.get("data") for name, record in records.config_records.items()}
-    parts = [named.get(str(at)) for at in range(len(records))]
-    found = [part for part in parts if isinstance(part, bytes)]
-    if not parts or len(found) < len(parts):
-        raise ValueError("not a packet")
-    # Many names can point to one record, so the size on the wire does not bound this.
-    if sum(map(len, found)) > limit:
-        raise OverflowError
-    return Packet(found[0], b"".join(found[1:]))
+def record_ids(message: ObjectTree) -> list[str]:
+    """Each record says where it belongs, which saves fetching the two objects above them."""
+    return [record.object_id for content in message.children for record in content.children]
 
 
-def _record(data: bytes) -> ConfigRecord:
-    return ConfigRecord({"data": data})
+def packet(contents: Iterable[bytes]) -> Packet:
+    """From the deflated records. It may raise anything for what `records` did not make."""
+    parts: list[Any] = [ConfigRecord.inflate(each) for each in contents]
+    parts.sort(key=lambda part: part["at"])
+    return Packet(*(b"".join(part[field] for part in parts) for field in ("header", "data")))
