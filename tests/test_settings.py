@@ -54,6 +54,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(text):
         (CLEAN.encode("utf-16"), "UTF-8"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="nested"),
         pytest.param("#" * 1_000_001, "limit", id="large"),
+        ("\n", "is empty"),
     ],
 )
 def test_a_mistake_names_its_cause_and_remedy(text, message):

@@ -184,8 +184,11 @@ def test_a_table_keeps_the_rounds_that_another_will_score(sweep, monkeypatch):
 
 
 def test_rows_outside_only_show_as_not_run_until_they_have_run(sweep):
-    assert sweep(TWO_RATES, only=["lr=0.1"]).tables.count("not run") == 1
-    assert "not run" not in sweep(TWO_RATES, only=["lr=0.01"]).tables
+    table = OUT / "results" / "mine" / "table.md"
+    assert "not run" not in sweep(TWO_RATES, only=["lr=0.1"]).tables
+    assert table.read_text("utf-8").count("not run") == 1
+    sweep(TWO_RATES, only=["lr=0.01"])
+    assert "not run" not in table.read_text("utf-8")
 
 
 def test_no_jobs_at_once_only_writes_the_results():

@@ -78,6 +78,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise MuskoxError(f"{path} is past the limit of 1 MB for a settings file.")
+        if not content.strip():  # as a failed `muskox presets NAME > FILE` leaves it
+            raise MuskoxError(f"{path} is empty. Start it with: muskox presets NAME > {path.name}")
         return tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise MuskoxError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

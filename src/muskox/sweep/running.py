@@ -58,12 +58,17 @@ def run(plan: Plan, out: Path, at_once: int | None, sbatch: dict[str, str] | Non
         publishing.write(plan, gathered, folder.results(plan.name))
     shown = [
         formats.markdown(sheet)
-        for result, (_, rows) in zip(gathered, plan.tables, strict=True)
-        if any(row.selected for row in rows)
+        for result in _asked_for(gathered, plan)
         for sheet in sheets.of(result, plan)
     ]
     page = folder.results(plan.name) / publishing.PAGE
     return Ending("\n".join(shown), page, [job for job in every if job.failure()])
+
+
+def _asked_for(gathered: list[results.Result], plan: Plan) -> Iterator[results.Result]:
+    for result, (_, rows) in zip(gathered, plan.tables, strict=True):
+        if lines := [line for line, row in zip(result.lines, rows, strict=True) if row.selected]:
+            yield results.Result(result.table, lines)
 
 
 def _with_data(pending: Sequence[Job], *, anything_else: bool) -> list[Job]:
