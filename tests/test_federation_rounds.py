@@ -245,6 +245,15 @@ def test_an_order_for_a_site_that_has_since_restarted_is_let_pass(network):
     assert network.online["east"].answer(Packet(protocol.Watch(round=1).encode())) is None
 
 
+def test_a_site_decodes_its_pictures_once_and_names_a_broken_one_only_to_itself(network):
+    Path("sites/east/ant/broken.png").write_bytes(b"")
+    network.join("east")
+    with pytest.warns(MuskoxWarning, match="broken.png") as warned:
+        network.serve(SETTINGS)
+    assert len(warned) == 1
+    assert not any(b"broken" in content for content in snapshot("run").values())
+
+
 def test_classes_are_agreed_by_name_and_near_misses_are_flagged(network):
     write_folder("sites/a", ("Zoë", "red fox"))
     write_folder("sites/b", ("Zoe\u0308", "Red_Fox"))

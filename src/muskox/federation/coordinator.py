@@ -110,9 +110,10 @@ class Run:
     def _begin(self) -> None:
         done, rounds = self._saved.round if self._saved else 0, self._job.settings.rounds
         classes, holdings = self._agreement.classes, self._sites.holdings
+        sites = f"{len(holdings):,} site" + "s" * (len(holdings) > 1)
         note(
             f"Data: {sum(each.train for each in holdings.values()):,} training images at "
-            f"{len(holdings):,} sites, of {len(classes):,} classes: {some(classes, 12)}."
+            f"{sites}, of {len(classes):,} classes: {some(classes, 12)}."
         )
         if self._picked:
             note(f"Picked: {self._picked}. Change any with --set.")

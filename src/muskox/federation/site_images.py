@@ -29,7 +29,8 @@ class SiteImages:
         )
 
     def divided(self, settings: Settings) -> tuple[Pool, Division]:
-        how = (settings.image_size, settings.data, settings.seed)
+        data = settings.data.model_dump(exclude={"source", "split"})
+        how = (settings.image_size, data, settings.seed)
         if self._read is None or self._read[0] != how:
             height, width = chosen(settings.image_size)
             pool = self._source.load(chosen(settings.data.channels), (height, width))

@@ -66,7 +66,7 @@ class SiteRun:
         if not (images := len(getattr(self._division, self._watched))):
             return None
         point = protocol.Point(images=images, **self._monitor(State(round_, weights, {})))
-        self._detail = f"  accuracy here {point.clean:.1%}, under PGD {point.pgd:.1%}"
+        self._detail = f"  accuracy here {point.clean:.1%}, PGD {point.pgd:.1%}"
         return point
 
     def finish(self, rounds: int, weights: Tensors) -> protocol.Score | None:
