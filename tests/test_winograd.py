@@ -86,6 +86,12 @@ def test_a_tuned_block_equals_timms(monkeypatch, shape, mode):
     assert len(calls) == (4 if shape[2] == 1 else 2)
 
 
+@pytest.mark.parametrize(("shape", "side"), [((32, 32, 1), 2), ((32, 64, 2), 4)])
+def test_a_tuned_block_equals_timms_on_a_tiny_map(shape, side):
+    plain, x = block(*shape), images(6, 32, side, side)
+    assert close(tuned(plain)(x), plain(x))
+
+
 def test_a_gradient_penalty_passes_through_a_tuned_block():
     def penalty_gradient(model):
         point = images(4, 32, 8, 8).requires_grad_()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from muskox.models import winograd
+from muskox.models import patches, winograd
 
 _PLAIN_BLOCK = {
     "conv1": nn.Conv2d,
@@ -47,8 +47,10 @@ def _forward(block: Any, x: Tensor) -> Tensor:
 def _layer(
     conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor, shortcut: Tensor | None = None
 ) -> Tensor:
-    if not winograd.suits(conv, x):
-        out: Tensor = norm(conv(x))
+    if patches.suits(conv, x):
+        out: Tensor = norm(patches.convolve(conv, x))
+    elif not winograd.suits(conv, x):
+        out = norm(conv(x))
     elif affine := _frozen_affine(conv, norm):
         return winograd.frozen_layer(x, conv.weight, *affine, shortcut)
     else:
