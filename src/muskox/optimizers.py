@@ -36,29 +36,28 @@ class Optimizer:
                 norm = torch.stack(torch._foreach_norm(gradients)).norm()
                 scale = (self._training.clip / (norm + 1e-6)).clamp_(max=1)
                 gradients = list(torch._foreach_mul(gradients, scale))
-            direction = self._adamw(gradients) if self._squares else self._sgd(gradients)
-            torch._foreach_sub_(self._parameters, torch._foreach_mul(direction, self._lr))
+            (self._adamw if self._squares else self._sgd)(gradients)
 
-    def _sgd(self, gradients: list[Tensor]) -> list[Tensor]:
+    def _sgd(self, gradients: list[Tensor]) -> None:
         if decay := self._training.weight_decay:
             gradients = list(torch._foreach_add(gradients, self._parameters, alpha=decay))
-        if not self._means:
-            return gradients
-        torch._foreach_mul_(self._means, self._training.momentum)
-        torch._foreach_add_(self._means, gradients)
-        return self._means
+        if self._means:
+            torch._foreach_mul_(self._means, self._training.momentum)
+            torch._foreach_add_(self._means, gradients)
+        direction = self._means or gradients
+        torch._foreach_sub_(self._parameters, torch._foreach_mul(direction, self._lr))
 
-    def _adamw(self, gradients: list[Tensor]) -> list[Tensor]:
+    def _adamw(self, gradients: list[Tensor]) -> None:
         beta1 = self._training.momentum
         self._steps += 1
         torch._foreach_lerp_(self._means, gradients, 1 - beta1)
         torch._foreach_mul_(self._squares, _ADAM_BETA2)
         torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - _ADAM_BETA2)
+        # One copy of the model serves for the whole step: fresh memory is slow on a CPU.
         spread = list(torch._foreach_div(self._squares, 1 - _ADAM_BETA2**self._steps))
         torch._foreach_sqrt_(spread)
         torch._foreach_add_(spread, _ADAM_EPS)
-        torch._foreach_mul_(spread, 1 - beta1**self._steps)
-        direction = list(torch._foreach_div(self._means, spread))
+        torch._foreach_mul_(spread, (1 - beta1**self._steps) / self._lr)
         if decay := self._training.weight_decay:
-            torch._foreach_add_(direction, self._parameters, alpha=decay)
-        return direction
+            torch._foreach_mul_(self._parameters, 1 - self._lr * decay)
+        torch._foreach_addcdiv_(self._parameters, self._means, spread, -1)
