@@ -88,5 +88,6 @@ def networks() -> list[torch.nn.Module]:
         with rng.borrowed(0):
             network = stage(pretrained=False)
         network.load_state_dict(torch.load(io.BytesIO(content), "cpu", weights_only=True))
-        loaded.append(network.eval())
+        # Pooling is several times faster in this layout.
+        loaded.append(network.eval().to(memory_format=torch.channels_last))  # type: ignore[call-overload]
     return loaded
