@@ -68,11 +68,14 @@ def test_strangers_set_the_threshold_but_not_those_trained_on(call, run):
         photo = portrait((TINTS["stranger"] + tint).clip(max=1))
         saved(photo, f"street/{number}/1.png")
     saved(portrait(), "street/Cat/1.png")  # one of the model's classes
+    saved(no_face(), "street/0/wall.png")
     said = call("enroll", run, "home", "--strangers", "street", "--false-accepts", "10%")
     assert "set for 10% false accepts, on 10 photos of 10 strangers" in said.out
+    assert "wall.png: no face\nKept 10 photos of 10 strangers." in said.out
     assert "trained on: Cat" in said.err
     saved(side_by_side(*map(portrait, TINTS.values())), "three.jpg")
     assert names(call, run, "three.jpg") == [["Ann", "Bob", "unknown"]]
+    assert "has 9 photos of 9 strangers" in call("remove", "0").err
     assert "It takes 1,000 photos" in call("enroll", run, "--false-accepts", "0,1%").err
 
 
@@ -89,6 +92,7 @@ def test_mistakes_get_a_plain_message_and_change_nothing(call, run, tmp_path_fac
         (["enroll", run, "wall.png", "--name", "Cy"], "No photo shows exactly one face"),
         (["enroll", run, "stranger.png", "--name", "unknown"], "what a stranger is called"),
         (["enroll", run, "home", "--false-accepts", "1"], "such as 1%"),
+        (["enroll", run, "home", "--false-accepts", "0.001%"], "from 0.01% to 10%"),
         (["enroll", run, "home", "--strangers", "known"], "trained on every one"),
         (["enroll", run, "home", "--gallery", "home"], "is not a gallery"),
         (["enroll", run, "home", "--gallery", "wall.png"], "Give --gallery a folder"),

@@ -119,6 +119,24 @@ def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder
     np.testing.assert_array_equal(folder.read().people.vectors, other.vectors)
 
 
+def test_removing_a_person_removes_the_stranger_that_they_once_were():
+    strangers = crowd(2, 3, seed=1)
+    both = replace(BLANK, people=called("Ann", strangers[:1]), strangers=strangers)
+    assert [*both.without(["Ann"]).strangers.names] == ["1-1"] * 3
+    assert [*both.without(["1-0"]).people.names] == ["Ann"]
+
+
+def test_another_users_gallery_is_not_taken_for_a_damaged_one(folder, monkeypatch):
+    def denied(*_):
+        raise PermissionError(13, "Permission denied")
+
+    enrol(folder, crowd(1, 1, seed=1))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", denied)
+        with pytest.raises(MuskoxError, match="as the same user"):
+            folder.read(BLANK)
+
+
 def test_the_last_person_can_be_removed_and_another_enrolled(folder):
     enrol(folder, crowd(1, 2, seed=1))
     folder.update(lambda old: old.without(["1-0"]))

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import requests
@@ -23,13 +24,15 @@ from PIL import Image
 from support import snapshot
 
 from benchmarks.door import service as benchmark
-from muskox import MuskoxError
+from muskox import MuskoxError, MuskoxWarning
 from muskox.faces import listening, service, uploads
 from muskox.faces.door import Door
 from muskox.faces.gallery import GalleryFolder
 
 ANN, BOB, STRANGER = (encoded(portrait(tint)) for tint in TINTS.values())
 WALL = encoded(no_face())
+
+pytestmark = pytest.mark.filterwarnings("ignore:There are too few people")
 
 
 class Served:
@@ -104,6 +107,11 @@ def test_registering_appends_and_takes_files_under_any_names(door):
     door.post("/register", data={"userid": "Ann"}, files={"a": ANN, "b": WALL})
     door.post("/register", data={"userid": "ann"}, files={"image0": BOB})
     assert door.names(ANN) == door.names(BOB) == ["Ann"]
+
+
+def test_registering_without_strangers_warns_in_the_log(door):
+    with pytest.warns(MuskoxWarning, match="only near-certain matches"):
+        door.client.register("Ann", ANN)
 
 
 def test_match_gives_six_tenths_or_more_only_to_a_match(door):
@@ -187,14 +195,22 @@ def test_without_a_key_a_web_page_cannot_call_it(door):
 
 
 def test_an_address_that_others_can_reach_needs_a_key(monkeypatch, capsys):
-    bound = []
-    monkeypatch.setattr("socket.create_server", lambda address, **_: bound.append(address[0]))
+    monkeypatch.setattr("socket.create_server", bind := mock.Mock())
     for host in ("0.0.0.0", "::", "192.0.2.1"):
         assert "API key" in command(capsys, "faces", "serve", "m", "--host", host, status=2).err
     assert "blank" in command(capsys, "faces", "serve", "m", "--api-key", " ", status=2).err
-    assert bound == []
+    bind.assert_not_called()
     listening.listen("0.0.0.0", 0, has_key=True)
-    assert bound == ["0.0.0.0"]
+    assert bind.call_args.args == (("0.0.0.0", 0),)
+
+
+def test_an_answer_is_not_held_back_for_an_acknowledgement():
+    with (
+        listening.listen("127.0.0.1", 0, has_key=False) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as connection,
+    ):
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_port_in_use_is_named(door):

@@ -23,7 +23,8 @@ app = typer.Typer(help="Recognise faces at a door.", no_args_is_help=True, rich_
 
 GalleryPath = Annotated[Path, typer.Option(metavar="DIR", help="The gallery's folder.")]
 _GALLERY = Path("gallery")
-_HIGHEST_RATE = 0.1
+# A rate takes 1/rate photos of strangers, and a gallery holds at most 20,000.
+_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.1
 
 
 @app.command()
@@ -81,7 +82,7 @@ def enroll(
     from muskox.export.predicting import gather
     from muskox.faces import enrolling
     from muskox.faces.door import Door
-    from muskox.faces.gallery import checked_name
+    from muskox.faces.gallery import checked_name, key
     from muskox.faces.matching import Matcher
 
     with events.shown(True):
@@ -99,8 +100,12 @@ def enroll(
         return replace(new, strangers=unknown.faces) if strangers else new
 
     saved = door.folder.update(change, door.blank)
-    _show_left_out(found.left_out)
-    if missed := [person for person in people if not found.faces.named([person]).any()]:
+    _show_left_out(found.left_out | unknown.left_out)
+    if strangers:
+        kept = unknown.faces
+        print(f"Kept {len(kept):,} photos of {len(set(kept.names)):,} strangers.")
+    enrolled = set(map(key, found.faces.names))
+    if missed := [person for person in people if key(person) not in enrolled]:
         events.warn(f"No photo shows exactly one face, so not enrolled: {', '.join(missed)}.")
     _show_gallery(Matcher(saved))
 
@@ -129,6 +134,7 @@ def remove(
     gallery: GalleryPath = _GALLERY,
 ) -> None:
     """Delete people's names and embeddings from a gallery."""
+    from muskox.faces.matching import Matcher
 
     def change(old: "Gallery") -> "Gallery":
         for name in names:
@@ -138,8 +144,9 @@ def remove(
                 raise MuskoxError(f"'{name}' is not in {gallery}, so nobody was removed. {hint}")
         return old.without(names)
 
-    _folder(gallery).update(change)
+    saved = _folder(gallery).update(change)
     print(printable(f"Removed {', '.join(names)}."))
+    _warn_of(Matcher(saved))  # too few may be left to set the threshold
 
 
 @app.command()
@@ -215,10 +222,10 @@ def _rate(typed: str) -> float:
         rate = float(number.replace(",", ".")) / (100 if "%" in typed else 1)
     except ValueError:
         rate = math.nan
-    if not 1e-6 <= rate <= _HIGHEST_RATE:
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         raise MuskoxError(
-            f"--false-accepts is '{typed}'. Give a share from 0.0001% to {_HIGHEST_RATE:.0%}, "
-            "such as 1% or 0.01."
+            f"--false-accepts is '{typed}'. Give a share from {_LOWEST_RATE:.2%} to "
+            f"{_HIGHEST_RATE:.0%}, such as 1% or 0.01."
         )
     return rate
 

@@ -1,1 +1,1 @@
-"""Shipping a model as one ONNX file, and running it. Only `writing` needs PyTorch."""
+"""Shipping a model as one ONNX file, and running it. Running the file needs no PyTorch."""

@@ -1,10 +1,12 @@
 """A model and a gallery together: who is in this photo?"""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from muskox import machine
+from muskox.events import warn
 from muskox.export.model import open_model
 from muskox.faces import embedding, matching
 from muskox.faces.gallery import Faces, Gallery, GalleryFolder
@@ -51,8 +53,14 @@ class Door:
         return round(float(matching.Matcher(gallery).confidences(vectors).max()), 4)
 
     def enrol(self, faces: Faces) -> None:
-        self.folder.update(lambda gallery: gallery.adding(faces), self.blank)
+        self._change(lambda gallery: gallery.adding(faces))
 
     def remove(self, name: str) -> None:
-        self.folder.update(lambda gallery: gallery.without([name]), self.blank)
-        self._load()  # now, so that they leave memory too
+        self._change(lambda gallery: gallery.without([name]))
+
+    def _change(self, change: Callable[[Gallery], Gallery]) -> None:
+        self.folder.update(change, self.blank)
+        self._load()  # now, so that a removed person leaves memory too
+        # The API's answers have no place for these, so they go to the service's log.
+        for warning in self._matcher.warnings():
+            warn(warning)

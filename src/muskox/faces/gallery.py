@@ -62,6 +62,10 @@ class Faces:
         wanted = set(map(key, names))
         return np.array([key(name) in wanted for name in self.names], bool)
 
+    def same_people_as(self, others: "Faces") -> NDArray[np.bool_]:
+        """By name, or by a photo in common."""
+        return self.named([*others.names, *self.names[np.isin(self.digests, others.digests)]])
+
     def distinct(self) -> "Faces":
         """Without repeated photos, and with each name as it was first spelt."""
         spelt: dict[str, str] = {}
@@ -94,8 +98,10 @@ class Gallery:
         return replace(self, people=_within_limits(Faces.joined([self.people, faces]).distinct()))
 
     def without(self, names: Sequence[str]) -> "Gallery":
-        people, strangers = (faces[~faces.named(names)] for faces in (self.people, self.strangers))
-        return replace(self, people=people, strangers=strangers)
+        """A stranger who was later enrolled goes too, whatever name they had as a stranger."""
+        gone = self.people.named(names)
+        also = self.strangers.named(names) | self.strangers.same_people_as(self.people[gone])
+        return replace(self, people=self.people[~gone], strangers=self.strangers[~also])
 
 
 def _within_limits(faces: Faces) -> Faces:
@@ -132,7 +138,17 @@ class GalleryFolder:
     path: Path
 
     def exists(self) -> bool:
-        return (self.path / _FILE).exists()
+        # safetensors reports a file that it may not open as missing, which would read as damage.
+        try:
+            (self.path / _FILE).open("rb").close()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise MuskoxError(
+                f"Cannot read the gallery in {self.path}: {error.strerror}. It is private, so "
+                "enrol and serve as the same user."
+            ) from None
+        return True
 
     def revision(self) -> str | None:
         """Differs after every change, and is cheap to read."""

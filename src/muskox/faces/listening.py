@@ -20,12 +20,15 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
             "MUSKOX_API_KEY or --api-key, or leave --host at 127.0.0.1."
         )
     try:
-        return socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise MuskoxError(
             f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port or "
             "--host."
         ) from None
+    # asyncio skips this for such a socket, and answers on a reused connection then wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def url(listener: socket.socket) -> str:

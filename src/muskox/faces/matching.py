@@ -47,7 +47,8 @@ class Matcher:
     def __init__(self, gallery: Gallery) -> None:
         self.gallery, self._people = gallery, gallery.people
         self._templates = Templates.of(gallery.people)
-        self.strangers = gallery.strangers[~self._are_enrolled(gallery.strangers)]
+        # A stranger who is enrolled would count as a false accept.
+        self.strangers = gallery.strangers[~gallery.strangers.same_people_as(gallery.people)]
         self._from_strangers = self._templates.distances(self.strangers.vectors)
         self._to_others = self._distances_to_others()
         self._sampled_radius, self.basis = self._calibration()
@@ -101,11 +102,6 @@ class Matcher:
             )
         return found
 
-    def _are_enrolled(self, faces: Faces) -> NDArray[np.bool_]:
-        """By name, or by a photo in common. Such a stranger would count as a false accept."""
-        shared = faces.names[np.isin(faces.digests, self._people.digests)]
-        return faces.named([*self._templates.names, *shared])
-
     def _distances_to_others(self) -> Floats:
         """Each enrolled face as a stranger to the rest of the gallery."""
         distances = self._templates.distances(self._people.vectors)
@@ -132,7 +128,7 @@ class Matcher:
                 "so only near-certain matches are accepted: little more than the enrolled photos "
                 f"themselves. It takes {math.ceil(1 / rate):,} photos of at least "
                 f"{calibration.FEWEST_PEOPLE} people whom the model never trained on, and the "
-                f"gallery has {len(self.strangers):,} of {len(set(self.strangers.names)):,} "
+                f"gallery has {len(self.strangers):,} photos of {len(set(self.strangers.names)):,} "
                 "strangers. Give some to `muskox faces enroll --strangers`."
             )
         kind = min(radii, key=radii.__getitem__)
