@@ -44,12 +44,16 @@ class StillWaitingError(Exception):
 
 
 class Network:
-    """A `Link`. `meddle` sees each reply, and gives the one that arrives, if any does."""
+    """A `Link`. `meddle` sees each reply, and gives the one that arrives, if any does.
+
+    The sites in `returning` join once the coordinator has nothing left to do but wait.
+    """
 
     def __init__(self, stack):
         self._stack, self._orders, self._idle_since = stack, {}, 0.0
         self.invited, self.online, self.sent, self.replied = [], {}, [], []
         self.meddle = lambda site, order, reply: reply
+        self.returning, self.silent_for = [], 1e3
 
     def join(self, *names):
         for name in names:
@@ -61,6 +65,14 @@ class Network:
     def leave(self, name):
         if site := self.online.pop(name, None):
             site.close()
+
+    def leave_after(self, name, is_last):
+        def meddle(site, order, reply):
+            if site == name and is_last(order):
+                self.leave(name)
+            return reply
+
+        self.meddle = meddle
 
     def serve(self, settings, quorum=None, deadline=60.0, data=None, patience=20):
         self._orders, self._patience, self._idle_since = {}, patience, time.monotonic()
@@ -74,13 +86,15 @@ class Network:
 
     def sites(self):
         sessions = {name: str(id(site)) for name, site in self.online.items()}
-        return {name: Presence(sessions.get(name), 1e3) for name in self.invited}
+        return {name: Presence(sessions.get(name), self.silent_for) for name in self.invited}
 
     def send(self, headers, tensors, reply_limit):
         self._orders |= {site: Packet(header, tensors) for site, header in headers.items()}
 
     def receive(self, timeout):
         if not self._orders:
+            while self.returning:
+                self.join(self.returning.pop())
             if time.monotonic() - self._idle_since > self._patience:
                 raise StillWaitingError
             time.sleep(0.01)
@@ -199,6 +213,38 @@ def test_below_the_quorum_training_waits_and_says_for_whom_then_resumes(network,
     assert same(weights("run"), weights(simulated("sites", settings, "simulation")))
 
 
+@pytest.mark.parametrize(("silent_for", "second"), [(1, [0, 1, 2]), (31, [0, 2])])
+def test_a_round_waits_for_a_site_that_may_only_be_restarting(network, silent_for, second):
+    network.join(*CLASSES)
+    network.leave_after("north", lambda order: round_of(order) == 1)
+    network.returning, network.silent_for = ["north"], silent_for
+    network.serve(SETTINGS)
+    assert trained() == [[0, 1, 2], second]
+
+
+@pytest.mark.parametrize(("deadline", "silent_for"), [(60, 1e3), (1e-9, 1)])
+def test_a_site_that_restarts_before_round_1_keeps_its_classes(network, deadline, silent_for):
+    network.join("east", "north")
+    network.leave_after("north", lambda order: order.header == protocol.Survey().encode())
+    network.returning, network.silent_for = ["north"], silent_for
+    summary = network.serve(SETTINGS, quorum=1, deadline=deadline)
+    assert summary["classes"] == ["ant", "bee", "cat", "dog"]
+
+
+def test_a_site_that_is_lost_before_round_1_is_named(network, capsys):
+    network.join(*CLASSES)
+    network.leave_after("north", lambda order: True)
+    assert network.serve(SETTINGS, deadline=0.2)["classes"] == ["ant", "bee", "dog"]
+    assert "Starting without north" in capsys.readouterr().err
+
+
+def test_the_coordinator_stays_until_its_sites_have_heard_that_they_may_leave(network, monkeypatch):
+    monkeypatch.setattr("muskox.federation.ending._MOMENT_SECONDS", 0)
+    network.join("east")
+    network.serve(SETTINGS)
+    assert not network.online
+
+
 def test_a_newcomer_makes_up_a_quorum_that_was_lost(network):
     def swap(site, order, reply):
         if site == "west" and round_of(order) == 2:
@@ -303,6 +349,14 @@ def test_the_coordinators_own_images_give_the_headline(network):
     assert all(row["images"] for row in summary["by_site"])
 
 
+def test_the_headline_is_there_while_the_coordinator_waits_for_a_site(network):
+    network.join(*CLASSES)
+    network.leave_after("north", lambda order: round_of(order) == 2)
+    with pytest.raises(StillWaitingError):
+        network.serve(SETTINGS, data=write_folder("own", ("bee", "dog"), seed=9), patience=0)
+    assert RunFolder(Path("run")).summary()["evaluation"]["on"].startswith("own")
+
+
 def test_a_site_evaluates_the_model_later_without_its_training_images(network):
     network.join(*CLASSES)
     held_out = network.serve(SETTINGS)["by_site"][0]
@@ -392,6 +446,17 @@ def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
                 assert torch.isfinite(value).all()
 
     check()
+
+
+@pytest.mark.parametrize("shape", [[0, 2**63], [0, 2**62, 2**62]])
+def test_an_empty_tensor_of_an_impossible_shape_is_dropped(shape):
+    job, state = make_job()
+    like, task = replies.template(job, state), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    index = json.dumps({"weights/a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}})
+    tensors = len(index).to_bytes(8, "little") + index.encode()
+    packet = Packet(protocol.Trained(round=1, examples=9).encode(), tensors)
+    with pytest.raises(replies.BadReplyError, match="its tensors cannot be read"):
+        replies.update(packet, task, 9, like, state)
 
 
 @pytest.mark.parametrize("count", [0, -1, 10**9, 2.5, "9"])

@@ -78,15 +78,7 @@ def reach(sites: Sites, given: Settings, start: Start | None, quorum: int | None
     order = protocol.Describe(
         settings=sharing.outgoing(_choices(given, {}, start, survey).settings, given)
     )
-    question = Question(
-        label="Reading the images",
-        sites=sites.link.sites,
-        order=lambda site: order,
-        read=lambda site, packet: replies.header(packet, Holdings),
-        needed=needed,
-    )
-    # Decoding a large folder may take longer than any round, so this has no deadline.
-    held = sites.gather(question, lambda poll: poll.has_quorum and not poll.working).answers
+    held = _holdings(sites, order, set(surveys), needed)
     sites.holdings = dict(sorted(held.items()))
     return Agreement(
         run=secrets.token_hex(8),
@@ -114,6 +106,28 @@ def _surveys(sites: Sites, needed: Callable[[int], int]) -> dict[str, Surveyed]:
         sites=sites.link.sites,
         order=lambda site: protocol.Survey(),
         read=lambda site, packet: replies.header(packet, Surveyed),
+        needed=needed,
+    )
+    return sites.gather(question, until).answers
+
+
+def _holdings(
+    sites: Sites, order: protocol.Describe, surveyed: set[str], needed: Callable[[int], int]
+) -> dict[str, Holdings]:
+    """A site that answered the survey is waited for, since its classes cannot be added later."""
+
+    def until(poll: Poll[Holdings]) -> bool:
+        # Decoding a large folder may take longer than any round, so that has no deadline.
+        if poll.working or surveyed & poll.returning:
+            return False
+        is_late = poll.seconds >= sites.deadline
+        return poll.has_quorum and (is_late or surveyed.isdisjoint(poll.missing))
+
+    question = Question(
+        label="Reading the images",
+        sites=sites.link.sites,
+        order=lambda site: order,
+        read=lambda site, packet: replies.header(packet, Holdings),
         needed=needed,
     )
     poll = sites.gather(question, until)

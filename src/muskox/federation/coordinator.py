@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -142,15 +143,17 @@ class Run:
         folder.save_model(weights, loading.describe(job.model, settings.model, settings.rounds))
         asked = [settings.rounds, settings.evaluation.model_dump(exclude={"every", "last"})]
         deliveries = ending.Deliveries(folder.path / "site-scores.json", identity.digest(asked))
-        ending.deliver(
-            self._sites,
-            weights,
-            settings.rounds,
-            deliveries,
-            self._options.quorum,
-            lambda: self._publish(deliveries, {}),
-        )
-        self._publish(deliveries, self._own.score(folder, settings, job.model) if self._own else {})
+
+        @cache
+        def own() -> Json:
+            return self._own.score(folder, settings, job.model) if self._own else {}
+
+        def publish() -> Path:
+            return self._publish(deliveries, own())
+
+        quorum = self._options.quorum
+        ending.deliver(self._sites, weights, settings.rounds, deliveries, quorum, publish)
+        publish()
         return folder.summary() or {}
 
     def _publish(self, deliveries: ending.Deliveries, own: Json) -> Path:

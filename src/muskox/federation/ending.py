@@ -10,7 +10,7 @@ from muskox.errors import some
 from muskox.events import note
 from muskox.federation import documents, protocol, replies
 from muskox.federation.agreement import majority
-from muskox.federation.gathering import Poll, Question, Sites
+from muskox.federation.gathering import GRACE_SECONDS, Poll, Question, Sites
 from muskox.federation.packets import Packet
 from muskox.federation.protocol import Finished
 
@@ -84,9 +84,11 @@ def deliver(
         # A suite can take hours, so a site that is at work has no deadline.
         if poll.working or (lacking() and not is_late):
             return False
-        # Sites take a moment to leave, and to find a coordinator that has restarted.
-        everyone_left = deliveries.is_news and not online()
-        return everyone_left or time.monotonic() - last_news >= _MOMENT_SECONDS
+        quiet_for = time.monotonic() - last_news
+        if online():  # a site that never hears that it may leave waits for ever
+            return quiet_for >= GRACE_SECONDS
+        # Sites take a moment to find a coordinator that has restarted.
+        return deliveries.is_news or quiet_for >= _MOMENT_SECONDS
 
     question = Question(
         label="The final model",

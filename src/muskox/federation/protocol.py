@@ -12,6 +12,7 @@ from muskox.core import Task, Tensors
 from muskox.data.walking import MAX_FILES
 
 MOST_CLASSES = 10_000
+LONGEST_CLASS = 255
 SMALL_REPLY = 2**22  # bytes, for any reply that holds no weights
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -19,7 +20,8 @@ Count = Annotated[int, Field(ge=0, le=MAX_FILES)]
 Positive = Annotated[int, Field(ge=1, le=MAX_FILES)]
 Label = Annotated[str, Field(pattern=r"^[\w ,.+()-]{1,48}$")]
 Classes = Annotated[
-    list[Annotated[str, Field(max_length=255)]], Field(min_length=1, max_length=MOST_CLASSES)
+    list[Annotated[str, Field(max_length=LONGEST_CLASS)]],
+    Field(min_length=1, max_length=MOST_CLASSES),
 ]
 
 

@@ -72,7 +72,7 @@ def update(packet: Packet, task: Task, declared: int, like: Update, sent: State)
         )
     try:
         groups = protocol.unpack(packet.tensors)
-    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError):
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
         raise BadReplyError("its tensors cannot be read") from None
     if groups.keys() != {"weights", "stats"}:
         raise BadReplyError("it holds other tensors than the model's")

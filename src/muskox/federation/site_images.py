@@ -11,9 +11,7 @@ from muskox.data.sources import open_source
 from muskox.data.splits import Division
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.events import warn
-from muskox.federation.protocol import MOST_CLASSES, Holdings, Surveyed
-
-_LONGEST_CLASS = 255
+from muskox.federation.protocol import LONGEST_CLASS, MOST_CLASSES, Holdings, Surveyed
 
 
 class SiteImages:
@@ -61,10 +59,10 @@ class SiteImages:
     def _check(self, pool: Pool) -> None:
         if not (pool.parts == Part.TRAIN).any():
             raise MuskoxError(f"{self.name} has no training part. Add a train folder.")
-        if len(pool.classes) > MOST_CLASSES or max(map(len, pool.classes)) > _LONGEST_CLASS:
+        if len(pool.classes) > MOST_CLASSES or max(map(len, pool.classes)) > LONGEST_CLASS:
             raise MuskoxError(
                 f"{self.name} is past the limit of {MOST_CLASSES:,} classes, with names of at most "
-                f"{_LONGEST_CLASS} characters."
+                f"{LONGEST_CLASS} characters."
             )
 
 
