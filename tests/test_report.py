@@ -185,6 +185,7 @@ def test_names_stay_text(tmp_path):
 
 def test_no_folder_of_the_machine_is_named(tmp_path):
     paths = {"data.source": "/home/ada/scans", "evaluation.surrogate": r"C:\Users\ada\other"}
+    paths["model.start"] = "/home/ada/first"
     own = evaluation(surrogate="/home/ada/other")
     page = page_of(*(write_run(tmp_path / name, own, settings=paths) for name in "ab"))
     assert "data.source scans" in text_of(page)

@@ -151,6 +151,17 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
     assert train(out=tmp_path / "run").summary["rounds"] == 2
 
 
+def test_a_freshly_mounted_volume_counts_as_empty(train, tmp_path):
+    (tmp_path / "volume" / "lost+found").mkdir(parents=True)
+    assert train(out=tmp_path / "volume").summary["rounds"] == 2
+
+
+def test_a_listed_name_starts_no_line_of_its_own(train, tmp_path):
+    (tmp_path / "a\nError: b").touch()
+    with pytest.raises(MuskoxError, match=r"\(a\\nError: b\)"):
+        train(out=tmp_path)
+
+
 def test_a_folder_of_other_files_is_refused(train, tmp_path):
     (tmp_path / "config.toml").write_text("mine")
     with pytest.raises(MuskoxError, match="holds other files"):

@@ -23,7 +23,7 @@ def suggestion(typed: str, choices: Iterable[str]) -> str:
 
 def some(names: list[str], most: int = 5) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return ", ".join(names[:most]).replace("\n", "\\n") + rest  # a name starts no line of its own
 
 
 def first_line(error: BaseException) -> str:

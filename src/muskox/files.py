@@ -43,6 +43,16 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+def sync_folder(folder: Path) -> None:
+    """Puts the renames in a folder on the disk. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def write(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
         # A file name that is not UTF-8 reaches us with lone surrogates in it.
@@ -52,6 +62,18 @@ def write(path: Path, content: bytes | str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def occupants(folder: Path) -> list[str]:
+    """What keeps a folder from counting as empty. A freshly mounted volume does count."""
+    return sorted({path.name for path in folder.glob("[!.]*")} - {"lost+found"})
+
+
+def refuse_newer(path: Path, version: int, supported: int) -> None:
+    if version > supported:
+        raise MuskoxError(
+            f"{path} has format {version}, and this muskox reads up to {supported}. Upgrade muskox."
+        )
 
 
 def read_json(path: Path) -> Any:

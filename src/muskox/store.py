@@ -47,7 +47,7 @@ class RunFolder:
         if self.path.exists() and not (self.path / _RECORD).exists():
             if not self.path.is_dir():
                 raise MuskoxError(f"{self.path} is a file. Give --out a new or empty folder.")
-            if found := sorted(p.name for p in self.path.iterdir() if not p.name.startswith(".")):
+            if found := files.occupants(self.path):
                 raise MuskoxError(
                     f"{self.path} is not a run folder, and holds other files ({some(found, 3)}). "
                     "Give --out a new or empty folder."
@@ -196,9 +196,5 @@ def read_tensors(path: Path) -> tuple[Tensors, Json]:
 def _supported(content: object, path: Path) -> Json:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise MuskoxError(f"{path} was not written by muskox. Choose another folder.")
-    if content["format"] > FORMAT:
-        raise MuskoxError(
-            f"{path} has format {content['format']}, and this muskox reads up to {FORMAT}. "
-            "Upgrade muskox."
-        )
+    files.refuse_newer(path, content["format"], FORMAT)
     return content

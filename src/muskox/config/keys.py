@@ -11,6 +11,7 @@ from muskox.config.settings import Section, Settings
 from muskox.errors import MuskoxError, some, suggestion
 
 Flat = dict[str, Any]
+PATHS = ("data.source", "model.start", "evaluation.surrogate")  # those that may hold one
 
 
 @cache

@@ -94,7 +94,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
     """Makes paths absolute, so that the run folder means the same from anywhere."""
-    for key in ("data.source", "evaluation.surrogate", "model.start"):
+    for key in keys.PATHS:
         if "\0" in str(flat.get(key)):
             raise MuskoxError(f"{key} is {flat[key]!r}. A path cannot hold a null character.")
     source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from muskox import extras
+from muskox import extras, files
 from muskox.errors import MuskoxError, first_line
 
 FORMAT = 1
@@ -79,11 +79,9 @@ def from_onnx(content: bytes, path: Path, threads: int = 0) -> Model:
     except ValueError:
         description = None
     match description:
-        case {"format": int(version)} if version > FORMAT:
-            raise MuskoxError(
-                f"{path} has format {version}, and this muskox reads up to {FORMAT}. "
-                "Upgrade muskox."
-            )
+        case {"format": int(version)}:
+            files.refuse_newer(path, version, FORMAT)
+    match description:
         case {
             "format": int(),
             "classes": list(classes),

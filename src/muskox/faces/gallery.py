@@ -190,6 +190,7 @@ class GalleryFolder:
             with files.replacing(self.path / _FILE) as scratch:
                 scratch.touch(0o600)
                 scratch.write_bytes(_serialised(gallery))
+            files.sync_folder(self.path)  # or a power cut could bring back someone who was removed
         return gallery
 
     @contextmanager
@@ -212,11 +213,7 @@ class GalleryFolder:
         try:
             with safetensors.safe_open(path, "np") as file:
                 header = json.loads((file.metadata() or {})["muskox"])
-                if header["format"] > FORMAT:
-                    raise MuskoxError(
-                        f"{path} has format {header['format']}, and this muskox reads up to "
-                        f"{FORMAT}. Upgrade muskox."
-                    )
+                files.refuse_newer(path, header["format"], FORMAT)
                 yield file, header
         except MuskoxError:
             raise
@@ -230,7 +227,7 @@ class GalleryFolder:
         if self.path.is_file():
             raise MuskoxError(f"{self.path} is a file. Give --gallery a folder.")
         # Another writer may have made the gallery since we looked.
-        if found := sorted({path.name for path in self.path.glob("[!.]*")} - {_FILE, "lost+found"}):
+        if found := [name for name in files.occupants(self.path) if name != _FILE]:
             raise MuskoxError(
                 f"{self.path} is not a gallery, and holds other files ({some(found, 3)}). Give "
                 "--gallery a new or empty folder."

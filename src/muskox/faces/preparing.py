@@ -67,7 +67,7 @@ def _claim(out: Path) -> None:
             )
         return
     with files.writing(out):
-        if out.exists() and (out.is_file() or any(out.glob("[!.]*"))):
+        if out.is_file() or files.occupants(out):
             raise MuskoxError(f"{out} holds other files. Give --out a new or empty folder.")
     files.write_json(marker, {"format": FORMAT})
 

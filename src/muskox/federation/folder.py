@@ -139,7 +139,7 @@ def _refuse_used(path: Path) -> None:
         )
     if path.is_file():
         raise MuskoxError(f"{path} is a file. Give --dir a new or empty folder.")
-    if found := sorted(each.name for each in path.glob("[!.]*")):
+    if found := files.occupants(path):
         raise MuskoxError(
             f"{path} holds other files ({some(found, 3)}). Give --dir a new or empty folder."
         )

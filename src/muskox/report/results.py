@@ -8,11 +8,11 @@ from pathlib import PureWindowsPath
 import numpy as np
 from numpy.typing import NDArray
 
+from muskox.config import keys
 from muskox.config.values import show_radius
 from muskox.report import headline
 from muskox.report.wording import Json
 
-_PATHS = {"data.source", "evaluation.surrogate"}
 _RADII = {"attack.eps", "attack.step", "evaluation.eps"}
 
 
@@ -96,7 +96,7 @@ class Results:
         """As the page shows them. It gets passed around, so it names no folder of the machine."""
         shown = dict(self.record["settings"])
         for key, value in shown.items():
-            if key in _PATHS:
+            if key in keys.PATHS:
                 shown[key] = last_part(value)
             elif key in _RADII and isinstance(value, float):
                 shown[key] = show_radius(value)

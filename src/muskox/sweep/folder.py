@@ -81,7 +81,7 @@ class SweepFolder:
             _read(self.path / _MARK)
         elif self.path.is_file():
             raise MuskoxError(f"{self.path} is a file. Give --out a new or empty folder.")
-        elif found := sorted(each.name for each in self.path.glob("[!.]*")):
+        elif found := files.occupants(self.path):
             raise MuskoxError(
                 f"{self.path} is not a sweep's folder, and holds other files ({some(found, 3)}). "
                 "Give --out a new or empty folder."
@@ -129,9 +129,5 @@ def _read(path: Path) -> Json:
     content = files.read_json(path)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise MuskoxError(f"{path} was not written by muskox. Choose another --out.")
-    if content["format"] > FORMAT:
-        raise MuskoxError(
-            f"{path} has format {content['format']}, and this muskox reads up to {FORMAT}. "
-            "Upgrade muskox."
-        )
+    files.refuse_newer(path, content["format"], FORMAT)
     return content

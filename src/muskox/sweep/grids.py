@@ -12,7 +12,7 @@ from muskox.report.results import last_part
 from muskox.sweep.study import MAX_RUNS, PRESET, Axis, Choice, joined
 
 Named = dict[str, dict[str, keys.Flat]]  # an axis, a label, and the settings that it stands for
-PATHS = (PRESET, "data.source", "model.start", "evaluation.surrogate")
+PATHS = (PRESET, *keys.PATHS)
 _MAX_LABEL = 100
 
 

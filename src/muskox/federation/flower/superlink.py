@@ -154,7 +154,7 @@ def _process(folder: CoordinatorFolder, port: int) -> Iterator[subprocess.Popen[
     # -P keeps the working folder off the child's import path.
     command = [sys.executable, "-P", "-m", f"{__package__}.flower_superlink"]
     command += ["--enable-supernode-auth", *(f"--{k}={v}" for k, v in options.items())]
-    with files.writing(folder.log), folder.log.open("wb") as log:
+    with files.writing(folder.log), folder.log.open("ab") as log:
         # In a session of its own, Ctrl-C does not reach it before we are done with it.
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
