@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 # As the command does, and before PyTorch loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -64,7 +64,6 @@ def test_kill_and_ctrl_c_resume_to_the_same_weights(train, tmp_path):
             command,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
             while len(RunFolder(out).metrics()) < rounds and process.poll() is None:
                 time.sleep(0.005)

@@ -1,5 +1,6 @@
 """Reading sweep files, and which runs they ask for. Nothing is trained."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -248,7 +249,8 @@ def test_any_file_gives_a_plan_or_a_message(values):
     try:
         assert any(plan(tomli_w.dumps(values)).wanted())
     except MuskoxError as error:
-        assert str(error).endswith((".", "?"))  # noqa: PT017
+        # A whole sentence, which a command to type may follow.
+        assert re.search(r"[.?](\s|$)", str(error))  # noqa: PT017
 
 
 @given(st.none() | st.integers(1, 40), st.integers(1, 40), st.integers(1, 64), st.integers(0, 8))
