@@ -17,7 +17,7 @@ GIT = {"url": "file:///src/muskox", "vcs_info": {"vcs": "git", "commit_id": "abc
             {"url": "file:///src/muskox", "dir_info": {"editable": True}},
             "pip install --editable 'file:///src/muskox[slurm]'",
         ),
-        (GIT, "pip install 'muskox[slurm] @ git+file:///src/muskox@abc'"),
+        (GIT, "pip install 'muskox[slurm] @ git+file://localhost/src/muskox@abc'"),
     ],
 )
 def test_a_missing_extra_names_the_line_that_installs_it(monkeypatch, origin, line):

@@ -31,5 +31,7 @@ def install_line(extra: str) -> str:
     if origin.get("dir_info", {}).get("editable"):
         return f"pip install --editable '{origin['url']}[{extra}]'"
     if vcs := origin.get("vcs_info"):
-        return f"pip install 'muskox[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}'"
+        # The pip that comes with Python 3.11 refuses a repository's URL that has no host.
+        url = origin["url"].replace("file:///", "file://localhost/", 1)
+        return f"pip install 'muskox[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}'"
     return f"pip install 'muskox[{extra}] @ {origin['url']}'"
