@@ -128,7 +128,8 @@ class Target:
         with watching.LastSoftmax() as last:
             outputs = self._output(x)
         if outputs is last.output:
-            return last.input
+            logits: Tensor = last.input
+            return logits
         return outputs.float().clamp(min=1e-38).log() if self._gives_probabilities else outputs
 
     def _inspect_outputs(self, x: Tensor) -> None:

@@ -89,5 +89,5 @@ def networks() -> list[torch.nn.Module]:
             network = stage(pretrained=False)
         network.load_state_dict(torch.load(io.BytesIO(content), "cpu", weights_only=True))
         # Pooling is several times faster in this layout.
-        loaded.append(network.eval().to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        loaded.append(network.eval().to(memory_format=torch.channels_last))
     return loaded
