@@ -263,7 +263,9 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(how, sweep):
         assert process.returncode == 130
         assert (OUT / "results/mine/index.html").exists()
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    first = metrics(checkpoint.parent)[0]
+    # A process shows as a zombie before its last thread has let go of its files.
+    with filelock.FileLock(checkpoint.parent / ".lock", timeout=120):
+        first = metrics(checkpoint.parent)[0]
     assert next(running.listing(plan(values), OUT)).startswith("begun")
     assert not sweep(values).failed
     assert metrics(checkpoint.parent)[0] == first
