@@ -17,7 +17,7 @@ setup(
         Extension(
             f"muskox.models._kernels_{name}",
             ["src/muskox/models/kernels.c", "src/muskox/models/winograd.c"],
-            depends=["src/muskox/models/vectors.h"],
+            depends=["src/muskox/models/points.h", "src/muskox/models/vectors.h"],
             extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", *flags, *openmp],
             extra_link_args=openmp,
             optional=True,

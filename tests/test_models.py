@@ -81,6 +81,18 @@ def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, width
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-7
 
 
+@pytest.mark.parametrize("library", BUILDS)
+def test_pixels_that_no_gradient_reaches_get_exactly_zero(monkeypatch, library):
+    """An attack takes the gradient's sign, so a rounding error there would be a whole step."""
+    monkeypatch.setattr(compiled, "libraries", lambda: (library,))
+    with rng.borrowed(0):
+        model, x = CNN((1, 28, 30), [2, 2, 8, 8], 3), torch.rand(9, 1, 28, 30, requires_grad=True)
+    unreached = torch.autograd.grad(model(x).sum(), x)[0] == 0
+    model.tuned = True
+    assert 0.01 < unreached.float().mean() < 0.9
+    assert torch.equal(torch.autograd.grad(model(x).sum(), x)[0] == 0, unreached)
+
+
 def test_the_kernels_spread_nan_and_refuse_other_shapes():
     model = CNN((1, 16, 16), [4, 4, 8, 8], 3)
     model.tuned = True

@@ -59,9 +59,9 @@ class _ConvPoolRelu(torch.autograd.Function):
         blocks, _, height, width, lanes = x.shape
         out = x.new_empty(blocks, len(weight), (height - 4) // 2, (width - 4) // 2, lanes)
         winner = torch.empty_like(out, dtype=torch.int32)
-        compiled.libraries()[0].forward(
-            _shape(x, weight), *compiled.addresses(x, weight, bias, out, winner)
-        )
+        library, shape = compiled.libraries()[0], _shape(x, weight)
+        scratch = x.new_empty(library.scratch_size(shape))
+        library.forward(shape, *compiled.addresses(x, weight, bias, scratch, out, winner))
         ctx.save_for_backward(x, weight, bias, out, winner)
         return out
 
@@ -73,7 +73,7 @@ class _ConvPoolRelu(torch.autograd.Function):
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
         library, shape = compiled.libraries()[0], _shape(x, weight)
         gradient = gradient.contiguous()
-        scratch = x.new_empty(shape[-1], library.scratch_size(shape))
+        scratch = x.new_empty(library.scratch_size(shape))
         dx = torch.empty_like(x) if wants_x else None
         dw = x.new_empty(len(x), *weight.shape) if wants_weight else None
         library.backward(shape, *compiled.addresses(x, weight, gradient, winner, scratch, dx, dw))

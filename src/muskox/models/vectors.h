@@ -1,4 +1,6 @@
 /* The widest vectors of the CPU that this build is for. */
+#pragma once
+
 #include <stddef.h>
 
 #if defined(__AVX512F__)
@@ -12,9 +14,10 @@ enum { LANES = 4, REGISTERS = 16 };
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int ints __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #define EACH_BLOCK _Pragma("omp parallel for num_threads(s.threads) schedule(static)")
 #define FOR(i, n) for (ptrdiff_t i = 0; i < (n); i++)
