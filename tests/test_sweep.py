@@ -249,7 +249,7 @@ def wait_for(condition):
     return found
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_sweep_leaves_no_process_and_resumes(how, sweep):
     values = {"rounds": 40, "clients": 1}
     with subprocess.Popen([*MUSKOX, "sweep", write(values), "--out", "out"]) as process:

@@ -1,5 +1,6 @@
 """The `muskox sweep` command."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -94,6 +95,8 @@ def sweep(
         raise MuskoxError("Give the sweep a folder with --out DIR, or see its runs with --list.")
     if cluster:
         slurm.check()
+    else:  # so that `timeout` or a scheduler leaves the results so far, as Ctrl-C does
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     with events.shown(True):
         ending = running.run(plan, out, jobs, cluster)
     print(printable(f"{ending.tables}\nResults: {ending.page}"))
