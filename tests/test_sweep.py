@@ -257,6 +257,9 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(how, sweep):
         (worker,) = psutil.Process(process.pid).children()
         worker.suspend()  # or it might finish first
         process.send_signal(how)
+        while how == signal.SIGTERM and process.poll() is None:  # `timeout` sends it twice
+            time.sleep(0.02)
+            process.send_signal(how)
     if how == signal.SIGKILL:
         worker.resume()
     else:

@@ -96,7 +96,7 @@ def sweep(
     if cluster:
         slurm.check()
     else:  # so that `timeout` or a scheduler leaves the results so far, as Ctrl-C does
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, _interrupt_once)
     with events.shown(True):
         ending = running.run(plan, out, jobs, cluster)
     print(printable(f"{ending.tables}\nResults: {ending.page}"))
@@ -107,3 +107,9 @@ def sweep(
     if ending.failed:
         print("The same command again tries the failed runs once more.", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _interrupt_once(number: int, _frame: object) -> None:
+    """`timeout` signals the process and then its group, which would cut the writing short."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
