@@ -82,6 +82,26 @@ def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, width
 
 
 @pytest.mark.parametrize("library", BUILDS)
+@pytest.mark.parametrize("flat", [10, 13, 15])
+def test_ties_beside_an_edge_only_move_gradient_within_the_flat_part(monkeypatch, library, flat):
+    monkeypatch.setattr(compiled, "libraries", lambda: (library,))
+    with rng.borrowed(flat):
+        model, x = CNN((1, 28, 28), [6, 8, 12, 8], 5), torch.rand(9, 1, 28, 28)
+    x[..., :flat] = 0.25
+    x.requires_grad_()
+
+    def results():
+        logits = model(x)
+        pixels, *others = torch.autograd.grad(logits.sin().sum(), [x, *model.parameters()])
+        return logits, pixels[..., flat:], pixels[..., :flat].sum((1, 2, 3)), *others
+
+    plain = results()
+    model.tuned = True
+    for ours, theirs in zip(results(), plain, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-7
+
+
+@pytest.mark.parametrize("library", BUILDS)
 def test_pixels_that_no_gradient_reaches_get_exactly_zero(monkeypatch, library):
     """An attack takes the gradient's sign, so a rounding error there would be a whole step."""
     monkeypatch.setattr(compiled, "libraries", lambda: (library,))

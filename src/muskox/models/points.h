@@ -2,7 +2,8 @@
  *
  * The points are 0, 1, -1, 2, -2, 1/2, -1/2 and infinity. Values at the points lie `step` apart.
  * Pixels enter as differences, so a flat tile gives four outputs that are exactly equal, and
- * pooling picks among them as PyTorch does.
+ * pooling picks among them as PyTorch does. In a tile that is only partly flat, rounding picks
+ * among the equal outputs. Any pick gives a valid subgradient.
  */
 #pragma once
 
