@@ -31,6 +31,8 @@ def build(name, shape, classes=10, **options):
     ("name", "shape", "options", "features", "parameters"),
     [
         ("cnn", (1, 28, 28), {}, 80, 260 + 5020 + 38520 + 9680 + 810),
+        ("resnet9", (3, 48, 48), {}, 256, 1_351_882),
+        ("resnet9", (1, 17, 40), {"head": "cosine"}, 256, None),
         ("resnet18", (3, 32, 32), {"small_stem": True}, 512, 11_173_962),
         ("resnet34", (3, 32, 32), {}, 512, 21_289_802),
         ("alexnet", (1, 28, 28), {}, 4096, 20_329_162),
@@ -42,6 +44,11 @@ def test_models_expose_features_and_a_head(name, shape, options, features, param
     assert model.features(x).shape == (3, features)
     torch.testing.assert_close(model.head(model.features(x)), model(x))
     assert parameters in (None, sum(p.numel() for p in model.parameters()))
+
+
+def test_resnet9_refuses_images_that_it_would_pool_away():
+    with pytest.raises(MuskoxError, match="image_size of at least 16"):
+        build("resnet9", (3, 15, 48))
 
 
 def test_normalising_happens_inside():

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from muskox import machine, rng
-from muskox.models import compiled, resnet, winograd
+from muskox.models import compiled, resnet, resnet9, winograd
+from muskox.models.classifier import Classifier
 
 BUILDS = [(each,) for each in compiled.libraries()]
 
@@ -121,3 +122,30 @@ def test_blocks_that_differ_from_the_plain_one_are_left_alone():
     others = [{"act_layer": nn.SiLU}, {"attn_layer": "se"}, {"dilation": 2}]
     for plain in (hooked, *(block(**options).eval() for options in others)):
         torch.testing.assert_close(tuned(plain)(x), plain(x))
+
+
+@pytest.mark.parametrize("mode", ["training", "attacked"])
+@pytest.mark.parametrize("shape", [(3, 48, 48), (1, 16, 37)])
+def test_a_tuned_resnet9_equals_the_plain_one(monkeypatch, shape, mode):
+    with rng.borrowed(0):
+        plain = Classifier(resnet9.build(shape, 5), shape, list("abcde"))
+        x = torch.rand(8, *shape)
+    fast = copy.deepcopy(plain)
+    fast.tune()
+    calls, run = [], winograd._run
+    monkeypatch.setattr(winograd, "_run", lambda *a, **k: calls.append(1) or run(*a, **k))
+
+    def results(model):
+        model.train(mode == "training").requires_grad_(mode == "training")
+        point = x.clone().requires_grad_()
+        logits = model(point)
+        wanted = [point, *(p for p in model.parameters() if p.requires_grad)]
+        return logits, *torch.autograd.grad(logits.sin().sum(), wanted)
+
+    logits, *gradients = results(plain)
+    assert not calls
+    fast_logits, *fast_gradients = results(fast)
+    assert calls
+    assert close(fast_logits, logits, 1e-4)
+    for ours, theirs in zip(fast_gradients, gradients, strict=True):
+        assert close(ours, theirs, 2e-2)  # rounding can flip a ReLU, or a pooling's choice

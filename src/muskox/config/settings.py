@@ -93,7 +93,7 @@ class Data(Section):
 
 class Model(Section):
     name: Text = AUTO
-    """cnn, resnet18, resnet34, alexnet, or the name of any timm model."""
+    """cnn, resnet9, resnet18, resnet34, alexnet, or the name of any timm model."""
     pretrained: Annotated[bool | Auto, or_word(flag)] = AUTO
     """Start from timm's pretrained weights."""
     start: Text = "none"

@@ -11,12 +11,12 @@ from muskox.config import settings
 from muskox.config.settings import chosen
 from muskox.config.values import letters
 from muskox.errors import MuskoxError, first_line, suggestion
-from muskox.models import cnn, heads
+from muskox.models import cnn, heads, resnet9
 from muskox.models.classifier import Classifier
 
 OWN = "custom"  # the name under which a user's module is recorded
-WITHOUT_WEIGHTS = ("cnn", "alexnet", OWN)
-_BUILT_IN = ("cnn", "alexnet", "resnet18", "resnet34", OWN)
+WITHOUT_WEIGHTS = ("cnn", "alexnet", "resnet9", OWN)
+_BUILT_IN = ("cnn", "alexnet", "resnet9", "resnet18", "resnet34", OWN)
 _ALEXNET_MIN_SIDE = 63
 
 
@@ -70,6 +70,10 @@ def build(
         if min(shape[1:]) < cnn.MIN_SIDE:
             raise MuskoxError(f"The CNN needs an image_size of at least {cnn.MIN_SIDE}.")
         network = cnn.CNN(shape, chosen(model.widths), len(classes))
+    elif model.name == "resnet9":
+        if min(shape[1:]) < resnet9.MIN_SIDE:
+            raise MuskoxError(f"resnet9 needs an image_size of at least {resnet9.MIN_SIDE}.")
+        network = resnet9.build(shape, len(classes))
     elif model.name == "alexnet":
         network = _alexnet(shape, len(classes))
     else:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from muskox import rng
 from muskox.errors import MuskoxError, first_line
-from muskox.models import resnet
+from muskox.models import resnet, resnet9
 from muskox.models.cnn import CNN
 
 
@@ -114,6 +114,9 @@ def tune(model: nn.Module, x: Tensor) -> None:
         cnn.tuned = True
     if x.is_cpu:
         resnet.tune(model)
+        for layer in model.modules():
+            if isinstance(layer, resnet9.Layer):
+                layer.tuned = True
         if cnns:
             return
     try:

@@ -1,4 +1,4 @@
-"""A faster pass through the blocks of timm's ResNet-18 and -34, on a CPU."""
+"""A faster pass through the layers of a ResNet, on a CPU."""
 
 from types import MethodType
 from typing import Any
@@ -20,6 +20,7 @@ _PLAIN_BLOCK = {
 
 
 def tune(model: nn.Module) -> None:
+    """Gives it to the blocks of timm's ResNet-18 and -34."""
     for layer in model.modules():
         if _is_plain_block(layer):
             layer.forward = MethodType(_forward, layer)
@@ -39,14 +40,15 @@ def _is_plain_block(layer: nn.Module) -> bool:
 
 
 def _forward(block: Any, x: Tensor) -> Tensor:
-    hidden = _layer(block.conv1, block.bn1, x)
+    hidden = fast_layer(block.conv1, block.bn1, x)
     shortcut = x if block.downsample is None else block.downsample(x)
-    return _layer(block.conv2, block.bn2, hidden, shortcut)
+    return fast_layer(block.conv2, block.bn2, hidden, shortcut)
 
 
-def _layer(
+def fast_layer(
     conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor, shortcut: Tensor | None = None
 ) -> Tensor:
+    """`relu(norm(conv(x)) + shortcut)`."""
     if patches.suits(conv, x):
         out: Tensor = norm(patches.convolve(conv, x))
     elif not winograd.suits(conv, x):
