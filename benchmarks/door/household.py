@@ -13,6 +13,7 @@ _SHORT = {
     "clients": 1,
     "data.validation": 0,
     "objective.name": "fst",
+    "training.epochs": "auto",
     "server.average": 0,
     "evaluation.suite": "none",
     "evaluation.every": 0,
