@@ -92,6 +92,7 @@ def test_mistakes_get_a_plain_message_and_change_nothing(call, run, tmp_path_fac
         (["enroll", run, "wall.png", "--name", "Cy"], "No photo shows exactly one face"),
         (["enroll", run, "stranger.png", "--name", "unknown"], "what a stranger is called"),
         (["enroll", run, "home", "--false-accepts", "1"], "such as 1%"),
+        (["enroll", run, "home", "--false-accepts", "0.1"], "with its % sign"),
         (["enroll", run, "home", "--false-accepts", "0.001%"], "from 0.01% to 10%"),
         (["enroll", run, "home", "--strangers", "known"], "trained on every one"),
         (["enroll", run, "home", "--gallery", "home"], "is not a gallery"),

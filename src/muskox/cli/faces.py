@@ -67,7 +67,7 @@ def enroll(
     false_accepts: Annotated[
         str | None,
         typer.Option(
-            metavar="RATE", help="The share of strangers' faces let in. A new gallery has 1%."
+            metavar="N%", help="The share of strangers' faces let in. A new gallery has 1%."
         ),
     ] = None,
     gallery: GalleryPath = _GALLERY,
@@ -217,15 +217,16 @@ def _folder(path: Path) -> "GalleryFolder":
 
 
 def _rate(typed: str) -> float:
+    """The % is required: a bare 0.1, read as a share, would let in 100 times what 0.1% does."""
     number = typed.strip().removesuffix("%")
     try:
-        rate = float(number.replace(",", ".")) / (100 if "%" in typed else 1)
+        rate = float(number.replace(",", ".")) / 100
     except ValueError:
         rate = math.nan
-    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+    if "%" not in typed or not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         raise MuskoxError(
-            f"--false-accepts is '{typed}'. Give a share from {_LOWEST_RATE:.2%} to "
-            f"{_HIGHEST_RATE:.0%}, such as 1% or 0.01."
+            f"--false-accepts is '{typed}'. Give a percentage from {_LOWEST_RATE:.2%} to "
+            f"{_HIGHEST_RATE:.0%}, with its % sign, such as 1%."
         )
     return rate
 
