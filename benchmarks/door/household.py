@@ -9,11 +9,11 @@ from benchmarks.door import accuracy
 from benchmarks.door.people import Sightings
 from muskox.export.model import open_model
 
+_RECIPE = Path(__file__).with_name("resnet18.toml")
 _SHORT = {
     "clients": 1,
     "data.validation": 0,
     "objective.name": "fst",
-    "training.epochs": "auto",
     "server.average": 0,
     "evaluation.suite": "none",
     "evaluation.every": 0,
@@ -40,7 +40,7 @@ def measure(
         for route, changes in routes.items():
             # Every photo is trained on. The run's own score, on those same photos, is not used.
             trained = muskox.train(
-                "robust-faces",
+                _RECIPE,
                 data=(x, y, x[:, :, ::-1], y),
                 out=scratch / f"{route} {number}",
                 settings=_SHORT | {"rounds": rounds} | changes,
