@@ -106,8 +106,8 @@ class ModelSettings(Section):
     """How many of its four stages a timm ResNet keeps."""
     freeze: Annotated[list[str], read(list_of(lambda name: str(name).strip()))] = Field(default=[])
     """The parts that do not train: names such as layer1, patterns such as blocks.[0-5], or body."""
-    head: Annotated[str, read(one_of(AUTO, "linear", "cosine", "flat"))] = AUTO
-    """linear; cosine, for features that serve as an embedding; or flat, for aligned images."""
+    head: Annotated[str, read(one_of(AUTO, "linear", "cosine", "flat", "unit"))] = AUTO
+    """linear; cosine, for an embedding; flat, for aligned images; or unit, for small logits."""
     widths: Annotated[list[int] | Auto, or_word(list_of(whole(1, 4096), 4))] = AUTO
     """The CNN's two convolutions and two hidden layers."""
     small_stem: Annotated[bool | Auto, or_word(flag)] = AUTO
@@ -262,6 +262,8 @@ class EvaluationSettings(Section):
     """linf, l2, patch (eps is its share of each side) or l0 (eps is a number of pixels)."""
     attacks: Annotated[list[str], read(list_of(names.spelling(names.SCORING)))] = Field(default=[])
     """Attacks to run, each alone, in place of the suite's."""
+    step: Annotated[float | Auto, or_word(between(1e-6, 1))] = AUTO
+    """The step of BIM and PGD-40, as a share of eps. auto is the training attack's, up to 0.25."""
     queries: Annotated[int | Auto, or_word(whole(1, 1_000_000))] = AUTO
     """The query budget of Square, where it runs alone."""
     surrogate: str = AUTO
@@ -278,7 +280,7 @@ class EvaluationSettings(Section):
 
     def asked(self) -> dict[str, Any]:
         """What decides an evaluation. Files are named by it, so it leaves out unused additions."""
-        unused = () if self.options else ["options"]
+        unused = ["options"] * (not self.options) + ["step"] * (self.step == AUTO)
         return self.model_dump(exclude={"every", "last", "alone", *unused})
 
 

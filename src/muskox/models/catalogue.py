@@ -81,6 +81,8 @@ def build(
     network = _network(model, inner, len(classes), weights) if own is None else own
     if model.head == "cosine":
         heads.make_cosine(network, len(classes))
+    elif model.head == "unit":
+        heads.make_unit(network, len(classes))
     elif model.head == "flat":
         heads.make_flat(network, inner, len(classes))
     classifier = Classifier(network, shape, classes, model.mean, model.std, inner[1:])

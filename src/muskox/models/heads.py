@@ -21,6 +21,13 @@ class Cosine(nn.Linear):
         return SCALE * functional.linear(*directions)
 
 
+class OnUnitFeatures(nn.Linear):
+    """Its logits start small, so an objective may multiply them and still take stable steps."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(functional.normalize(input))
+
+
 def make_flat(network: Any, shape: Sequence[int], classes: int) -> None:
     """In an aligned face, place matters, and an average over the last map would lose it."""
     if type(network).__module__ != "timm.models.resnet":
@@ -37,9 +44,19 @@ def make_flat(network: Any, shape: Sequence[int], classes: int) -> None:
 
 def make_cosine(network: nn.Module, classes: int) -> None:
     """Replaces the last linear layer. BatchNorm centres the features, which ReLU left positive."""
-    layers = [(n, layer) for n, layer in network.named_modules() if isinstance(layer, nn.Linear)]
-    if not layers or layers[-1][1].out_features != classes:
-        raise MuskoxError("model.head is 'cosine', but this model does not end in a linear layer.")
-    name, width = layers[-1][0], layers[-1][1].in_features
+    name, width = _last_layer(network, classes, "cosine")
     head = nn.Sequential(nn.BatchNorm1d(width), Cosine(width, classes, bias=False))
     network.set_submodule(name, head)
+
+
+def make_unit(network: nn.Module, classes: int) -> None:
+    name, width = _last_layer(network, classes, "unit")
+    network.set_submodule(name, OnUnitFeatures(width, classes))
+
+
+def _last_layer(network: nn.Module, classes: int, head: str) -> tuple[str, int]:
+    """Its name, and the number of its features."""
+    layers = [(n, layer) for n, layer in network.named_modules() if isinstance(layer, nn.Linear)]
+    if not layers or layers[-1][1].out_features != classes:
+        raise MuskoxError(f"model.head is '{head}', but this model does not end in a linear layer.")
+    return layers[-1][0], layers[-1][1].in_features
