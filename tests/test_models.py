@@ -48,6 +48,20 @@ def test_models_expose_features_and_a_head(name, shape, options, features, param
     assert parameters in (None, sum(p.numel() for p in model.parameters()))
 
 
+@pytest.mark.parametrize(("head", "is_stable"), [("linear", False), ("unit", True)])
+def test_a_resnet_survives_fatccs_logit_weight_only_on_unit_features(head, is_stable):
+    torch.manual_seed(0)
+    model, losses = build("resnet18", (3, 32, 32), head=head, small_stem=False).train(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(5):
+        x, y = torch.rand(16, 3, 32, 32), torch.randint(model.classes, (16,))
+        losses.append(loss := torch.nn.functional.cross_entropy(5.9 * model(x), y))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert (max(losses) < 1.5 * losses[0]) == is_stable
+
+
 def test_resnet9_refuses_images_that_it_would_pool_away():
     with pytest.raises(MuskoxError, match="image_size of at least 16"):
         build("resnet9", (3, 15, 48))

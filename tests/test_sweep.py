@@ -18,6 +18,7 @@ from support import MUSKOX, TINY, blobs, metrics, snapshot
 
 import muskox
 from muskox.errors import MuskoxError
+from muskox.run.reports import find_runs, write_report
 from muskox.sweep import driver
 from muskox.sweep.execute import jobs, local, slurm, work
 from muskox.sweep.folder import SweepFolder
@@ -342,3 +343,20 @@ def test_slurm_without_a_cluster(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(MuskoxError, match="login node"):
         slurm.check()
+
+
+def test_a_comparison_calls_runs_by_their_rows(sweep):
+    grid = {"Rate": {"Slow <b>": {"training.lr": 0.01}, "Fast": {"training.lr": 0.1}}}
+    sweep({"grid": grid} | ATTACKED)
+    write_report(find_runs([OUT]), Path("both.html"))
+    page = Path("both.html").read_text("utf-8")
+    assert "Slow &lt;b&gt;, seed 0" in page
+    assert "Fast, seed 0" in page
+
+
+def test_the_scoring_step_can_differ_from_the_training_step(sweep):
+    grid = {"evaluation.step": [1e-6, 0.25]}
+    scored = {"evaluation.attacks": ["bim"], "evaluation.eps": 1, "rounds": 6}
+    timid, bold = sweep({"grid": grid} | scored).rows
+    assert timid.done[0].run == bold.done[0].run
+    assert timid.figure("BIM").mean == timid.figure("Clean").mean > bold.figure("BIM").mean

@@ -19,7 +19,12 @@ _DEPTH = 3
 
 def write_report(folders: Sequence[RunFolder], path: Path, *, images: bool = True) -> None:
     """One folder gives that run's report, and several give a comparison."""
-    shown = _names([folder.path.resolve() for folder in folders])
+    rows = [folder.row_name() if folders[1:] else None for folder in folders]
+    places = _names([folder.path.resolve() for folder in folders])
+    shown = [
+        place if row is None else row if rows.count(row) == 1 else f"{row} ({place})"
+        for row, place in zip(rows, places, strict=True)
+    ]
     runs = [_read(folder, name, images) for folder, name in zip(folders, shown, strict=True)]
     files.write(path, page.render(runs), private=any(run.examples for run in runs))
 

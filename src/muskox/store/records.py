@@ -194,6 +194,12 @@ class Split(Document):
     test: list[Item]
 
 
+class RowMark(Document):
+    """What the last sweep that asked for this run calls it."""
+
+    name: str
+
+
 class RoundMark(Document):
     round: int = 0
 

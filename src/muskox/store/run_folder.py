@@ -25,6 +25,7 @@ from muskox.store.records import (
     ModelCard,
     RoundMark,
     RoundRecord,
+    RowMark,
     RunRecord,
     Split,
     Summary,
@@ -34,7 +35,7 @@ _RECORD, _METRICS, _SUMMARY, _LOCK = "run.json", "metrics.jsonl", "summary.json"
 _CHECKPOINT, _PREVIOUS = "checkpoint.safetensors", "checkpoint-before.safetensors"
 _MODEL, _FIRST, _KEPT = "model.safetensors", "first.safetensors", "kept.safetensors"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
-_FROZEN, _SPLIT = "frozen.safetensors", "split.json"
+_FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ class RunFolder:
             )
             raise MuskoxError(f"{path} is not a run folder: it has no {_RECORD}. {hint}")
         return folder
+
+    def row_name(self) -> str | None:
+        mark = RowMark.read_if_there(self.path / _ROW)
+        return mark.name if mark else None
+
+    def save_row_name(self, name: str) -> None:
+        RowMark(name=name).write(self.path / _ROW)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

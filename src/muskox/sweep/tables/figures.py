@@ -58,6 +58,7 @@ def _lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
         x, y = [x for x, _ in series.points], [figure.mean for _, figure in series.points]
         spread = [figure.deviation or 0.0 for _, figure in series.points]
         line = axes.plot(x, y, marker="o", ms=3, **style.line(number))[0]
+        line.set_in_layout(False)  # an empty line would stretch the layout to the page's corner
         axes.errorbar(x, y, spread, fmt="none", color=style.colour(number), lw=1)
         _published(axes, series.published, style.colour(number))
         legend[series.label + " (not run)" * (not x)] = line
