@@ -27,7 +27,7 @@ _THREE = "method=FedPGD,FedALC,FatCC"
 _QUARTER = {"training.batch_size": 32, "evaluation.samples": 200, "evaluation.queries": 1000}
 _GREY = _QUARTER | {"data.share": 0.025, "attack.steps": 2}
 _FATCC = {
-    "mnist": _GREY | {"attack.step": 0.075, "evaluation.step": "1/30"},
+    "mnist": _GREY | {"attack.step": 0.075, "evaluation.step": 0.01},
     "fashion-mnist": _GREY | {"attack.step": "24/255"},
     "cifar-10": _QUARTER
     | {"data.share": 0.05, "rounds": 50, "attack.steps": 1, "attack.step": "10/255"}
@@ -94,7 +94,9 @@ def _fatcc(data: str, scale: dict[str, Any]) -> Iterator[Part]:
         yield part("figure4", _SHORT_ATTACKS | _MANY_CLIENTS, "clients=10,40", _THREE)
         yield part("figure5" if data == "mnist" else "figure6", _MANY_CLIENTS, _THREE)
     if data != "cifar-10":
-        yield part("figure3", _SHORT_ATTACKS, "dirichlet=0.1,0.5,1", _THREE)
+        yield part(
+            "figure3", _SHORT_ATTACKS, "dirichlet=0.1,0.5" + ",1" * (data != "mnist"), _THREE
+        )
 
 
 def _packed(faces: Path) -> str:

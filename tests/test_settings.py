@@ -105,3 +105,17 @@ def test_any_value_is_taken_or_refused_plainly(key):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) >= set(keys.fields())
+
+
+@pytest.mark.parametrize(
+    ("changes", "head"),
+    [
+        ({"rounds": 2}, "unit"),
+        ({"model.name": "resnet18"}, "unit"),
+        ({"model.name": "cnn"}, "auto"),
+        ({"model.start": "earlier"}, "auto"),
+        ({"model.name": "cnn", "model.head": "unit"}, "unit"),
+    ],
+)
+def test_a_presets_unit_head_replaces_no_other_networks_layer(changes, head):
+    assert recipes.load("fatcc-cifar10", changes).model.head == head

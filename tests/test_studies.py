@@ -143,7 +143,11 @@ def test_tables_share_runs(study, other, shared):
             {"objective.alpha": 8.1, "objective.beta": 0, "objective.contrast": False},
         ),
         ("robust-skew", ("MNIST", "Central"), {"clients": 1}),
-        ("robust-skew", ("Fashion-MNIST", "central"), {"clients": 1, "training.batch_size": 160}),
+        (
+            "robust-central",
+            ("Fashion-MNIST", "Central"),
+            {"clients": 1, "training.batch_size": 160},
+        ),
     ],
 )
 def test_rows_have_the_settings_of_their_labels(study, row, settings):

@@ -44,7 +44,7 @@ def test_a_grid_is_every_combination_over_the_preset():
     found = needs(plan(GRID))
     assert len(found) == 8
     settings = found["fatcc", "5", 1].training
-    assert (settings["objective.alpha"], settings["rounds"], settings["attack.steps"]) == (5, 7, 40)
+    assert (settings["objective.alpha"], settings["rounds"], settings["attack.steps"]) == (5, 7, 15)
 
 
 def test_a_setting_without_effect_makes_no_second_run():

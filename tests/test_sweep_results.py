@@ -19,8 +19,8 @@ from muskox.evaluation import suites
 from muskox.store.evaluations import Evaluation
 from muskox.sweep.folder import SweepFolder
 from muskox.sweep.spec import measures, plans, study_file
-from muskox.sweep.tables import formats, plots, publication, results, sheets
-from muskox.sweep.tables.sheets import Cell, Sheet
+from muskox.sweep.tables import markup, plots, publication, results, sheets
+from muskox.sweep.tables.markup import Cell, Sheet
 
 TWO = """
 seeds = 3
@@ -260,7 +260,7 @@ def test_latex_compiles():
 def test_markdown_shows_any_label_as_it_is(label):
     from markdown_it import MarkdownIt
 
-    text = formats.markdown(Sheet("Title", ["Name", "Clean"], 1, [[Cell(label), Cell("1")]], []))
+    text = markup.markdown(Sheet("Title", ["Name", "Clean"], 1, [[Cell(label), Cell("1")]], []))
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
     *_, name, figure = (token.children for token in tokens if token.type == "inline")
     assert {child.type for child in name} <= {"text"}

@@ -21,6 +21,7 @@ MEDMNIST = tuple(
 )
 DATA_SETS = (*_FIRST_SETS, "cifar100", "svhn", "emnist", *MEDMNIST)
 NO_DATA = "none"  # a preset that leaves the data to the user, or arrays passed from Python
+_OF_THE_NETWORK = {"model.name", "model.start"}
 _PRESETS = Path(__file__).parent / "presets"
 
 
@@ -51,12 +52,19 @@ def load(
     """The settings that a person gave. Their plug-ins count as named by that person."""
     given = anchored(keys.flatten(overrides or {}), Path())
     flat = {} if recipe is None else _read_recipe(recipe, given.get("edition"))
-    settings = keys.build(flat | given)
+    settings = keys.build(overlaid(flat, given))
     names.refuse_unknown(table := keys.table(settings))
     if recipe is not None:
         unnamed = {key: value for key, value in table.items() if key not in given}
         refuse_code_of_a_run(Path(recipe).expanduser(), unnamed)
     return settings
+
+
+def overlaid(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
+    """A head on unit features goes with its recipe's network, and replaces no other's layer."""
+    is_other = any(recipe.get(k) != changes[k] for k in changes.keys() & _OF_THE_NETWORK)
+    plain = {"model.head": AUTO} if is_other and recipe.get("model.head") == "unit" else {}
+    return recipe | plain | changes
 
 
 def refuse_code_of_a_run(recipe: Path, flat: keys.Flat) -> None:
@@ -99,7 +107,7 @@ def _read_recipe(recipe: str | PathLike[str], edition: object) -> keys.Flat:
         names.refuse_unknown(keys.table(keys.build(flat)))
     except MuskoxError as error:
         raise MuskoxError(f"In {path}: {error}") from None
-    return base | flat
+    return overlaid(base, flat)
 
 
 def anchored(flat: keys.Flat, folder: Path) -> keys.Flat:

@@ -262,8 +262,8 @@ class EvaluationSettings(Section):
     """linf, l2, patch (eps is its share of each side) or l0 (eps is a number of pixels)."""
     attacks: Annotated[list[str], read(list_of(names.spelling(names.SCORING)))] = Field(default=[])
     """Attacks to run, each alone, in place of the suite's."""
-    step: Annotated[float | Auto, or_word(between(1e-6, 1))] = AUTO
-    """The step of BIM and PGD-40, as a share of eps. auto is the training attack's, up to 0.25."""
+    step: Annotated[float | Auto, or_word(lambda value: radius(value, "l2"))] = AUTO
+    """The step of BIM, PGD-40, Jitter and plug-ins. auto is training's, up to a quarter of eps."""
     queries: Annotated[int | Auto, or_word(whole(1, 1_000_000))] = AUTO
     """The query budget of Square, where it runs alone."""
     surrogate: str = AUTO

@@ -17,6 +17,7 @@ from muskox.round.client_step import EXAMPLES, LOCAL
 from muskox.round.job import Job
 
 _RULE, _VELOCITY, _AVERAGE = "rule", "velocity", "average"  # among the server's tensors
+DIVERGED = "Training diverged"
 SPENT = "\0epsilon"  # among a client's statistics, whose own names are printable
 
 
@@ -193,6 +194,6 @@ def _refuse_unless_finite(job: Job, weights: Tensors, state: State) -> None:
 def diverged(state: State, how: str) -> MuskoxError:
     kept = f" The checkpoint of round {state.round} is kept." if state.round else ""
     return MuskoxError(
-        f"Training diverged in round {state.round + 1}{how}.{kept} Lower training.lr or set "
+        f"{DIVERGED} in round {state.round + 1}{how}.{kept} Lower training.lr or set "
         "training.clip, in a new run."
     )

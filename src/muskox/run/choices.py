@@ -150,6 +150,8 @@ class Choices:
     def _require(self, methods: Methods) -> None:
         for typed, (value, method) in methods.requires.items():
             ((key, wanted),) = keys.normalised({typed: value}).items()
+            if (key, self._values[key]) == ("model.head", "unit"):  # a preset's, which gives way
+                self._values[key] = AUTO
             self._fill(key, wanted)
             if self._values[key] != wanted:
                 raise MuskoxError(

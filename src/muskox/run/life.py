@@ -7,31 +7,27 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from rich.filesize import decimal
 from torch import nn
 
-from muskox import events, extras, machine, rng
+from muskox import extras, machine
 from muskox.config import keys
-from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings
-from muskox.config.values import UNLABELLED
-from muskox.core import State, Tensors, size
+from muskox.core import State, Tensors
 from muskox.data import depth
-from muskox.errors import MuskoxError, counted, some
-from muskox.events import bar, note, warn
+from muskox.errors import MuskoxError
+from muskox.events import bar, warn
 from muskox.methods import registry
 from muskox.methods.functions import Loss
-from muskox.models import catalogue, timm_models
-from muskox.models.classifier import Classifier
 from muskox.report import phrases
 from muskox.round import server_step, trainers
 from muskox.round.job import Job
 from muskox.run import (
     board,
     calibrator,
-    forecast,
+    first_model,
     identity,
     loop,
+    notices,
     progress,
     replay,
     reports,
@@ -119,7 +115,7 @@ class Life:
         # A replay begins at the first weights, which format 1 did not keep.
         replays = bool(own.names) and not own.same_code and settings.model.start == "none"
         is_new = not follows and (not saved or (replays and not folder.first_weights()))
-        model = _model(settings, supply.classes, own.model, start, is_new=is_new)
+        model = first_model.build(settings, supply.classes, own.model, start, is_new=is_new)
         self.job = Job(settings, model, methods, supply.on(device), device)
         trainers.check_gradients(self.job)
         self.state = self.job.placed(
@@ -165,21 +161,11 @@ class Life:
 
     def begin(self) -> None:
         folder, done, rounds = self.folder, self.state.round, self.settings.rounds
-        note(_data_line(self.record, self.settings.clients))
-        if self._picked:
-            note(f"Picked: {self._picked}. Change any with --set.")
-        if self.settings.privacy.adds_noise:
-            self._mention_privacy()
-        if not done:
-            self._mention_untrained_classes()
-            where = f" on {self.job.device}" * bool(self.supply.shards)
-            note(f"Training {self.record.method}{where} into {folder.path}.")
-        elif done < rounds:
-            note(f"Resuming {folder.path} after round {done} of {rounds}.")
-        else:
-            note(f"{folder.path} has finished its {done} rounds.")
+        notices.of_the_start(
+            self.job, self.record, self.supply, picked=self._picked, done=done, out=folder.path
+        )
         if done < rounds and not self._follows:
-            self._forecast()
+            notices.of_the_cost(self.job, self.state, self.supply)
         folder.save_record(self.record)
         if self.supply.split:
             folder.save_split(self.supply.split)
@@ -196,44 +182,6 @@ class Life:
         if not self._follows:
             folder.rewind(done)
             folder.drop_damaged_checkpoint()
-
-    def _mention_privacy(self) -> None:
-        privacy, most = self.settings.privacy, max(map(len, self.supply.shards), default=0)
-        note(
-            f"Differential privacy: up to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}. "
-            "The class prior and BatchNorm's updates are off, and no loss is reported."
-        )
-        if privacy.delta * most > 1:
-            warn(
-                f"privacy.delta is over 1 in {most:,}, a client's images, which is weak. Lower it."
-            )
-        if self.settings.training.batch_size < min(128, most // 8):
-            note("Noise swamps small batches. `muskox presets private-fashion` shows what works.")
-
-    def _mention_untrained_classes(self) -> None:
-        counts = [*map(sum, zip(*self.record.data.class_counts, strict=True))]
-        lacking = [
-            name for name, count in zip(self.record.classes, counts, strict=False) if not count
-        ]
-        if lacking and self.settings.model.start != "none":
-            note(
-                f"Keeping the classes {some(lacking)} of model.start, which this data lacks. The "
-                "model forgets them as it trains, so train briefly, or add some of their images."
-            )
-
-    def _forecast(self) -> None:
-        if not catalogue.is_published(self.settings.model.name):
-            return
-        sent = decimal(size(self.job.sent(self.state.weights), self.state.shared))
-        note(f"Each round sends {sent} to each client that trains, and as much back.")
-        if (
-            events.are_shown()
-            and self.supply.shards
-            and self.job.capturable
-            and not self.settings.privacy.adds_noise
-            and self.job.device.type == "cpu"
-        ):
-            note(forecast.line(self.job, self.state, self.supply))
 
     def board(self) -> AbstractContextManager[Callable[[RoundRecord], None]]:
         return board.opened(self.folder, is_on=self.settings.report.tensorboard)
@@ -315,7 +263,7 @@ class Life:
         by_site: Sequence[SiteRow] = (),
     ) -> Summary:
         lines = self.folder.metrics()
-        sent = [line.bytes_down + (line.bytes_up or 0) for line in lines if line.bytes_down]
+        sent = [line.bytes_sent for line in lines if line.bytes_down]
         summary = Summary(
             classes=self.record.classes,
             clean=evaluation.clean if evaluation else None,
@@ -361,41 +309,6 @@ def within_memory() -> Iterator[None]:
         ) from error
 
 
-def _model(
-    settings: Resolved,
-    classes: list[str],
-    own: nn.Module | None,
-    start: warm_start.Start | None,
-    *,
-    is_new: bool,
-) -> Classifier:
-    """Unless it `is_new`, its weights are about to be replaced, so none are fetched."""
-    options, start = settings.model, start if is_new else None
-    file = start.file if start and catalogue.is_published(options.name) else None
-    if is_new and options.pretrained:
-        file = catalogue.pretrained_weights(options.name)
-    with rng.borrowed(rng.derive(settings.seed, "weights")):
-        model = catalogue.build(options, settings.input_shape, classes, own=own, weights=file)
-    if start and not file:
-        warm_start.load_into(model, start)
-    if is_new and catalogue.is_own(options.name):
-        _warn_of_lost_pixels(model)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise MuskoxError(
-            "The model has no parameter to train. Freeze less, or call model.requires_grad_(True)."
-        )
-    return model
-
-
-def _warn_of_lost_pixels(model: Classifier) -> None:
-    side, (height, width) = timm_models.patch_of(model.network), model.inner_size
-    if height % side or width % side:
-        warn(
-            f"The model cuts images of {height}x{width} into patches of {side} px, and never sees "
-            f"the pixels past the last whole one. Set model.patch={side}, or another image_size."
-        )
-
-
 def _refuse_other_shapes(folder: RunFolder, job: Job, saved: Tensors) -> None:
     now, then = ({k: v.shape for k, v in w.items()} for w in (job.model.state_dict(), saved))
     if now != then:
@@ -403,22 +316,3 @@ def _refuse_other_shapes(folder: RunFolder, job: Job, saved: Tensors) -> None:
             f"{folder.path} holds a different run: its model has other layers, or a file of its "
             "weights is gone. Nothing was changed. Give another out."
         )
-
-
-def _data_line(record: RunRecord, clients: int) -> str:
-    data, classes = record.data, counted(len(record.classes), "class", "classes")
-    if record.classes == [UNLABELLED]:
-        return f"Data: {data.train:,} images, without labels."
-    if record.site:
-        held = sum(count > 0 for count in data.class_counts[0])
-        where = f"of {held:,} of the federation's {classes}"
-    elif record.holdings:
-        where = (
-            f"at {counted(len(record.holdings), 'site')}, of {classes}: {some(record.classes, 12)}"
-        )
-    else:
-        where = f"of {classes}, across {counted(clients, 'site' if data.sites else 'client')}"
-    return (
-        f"Data: {data.train:,} training images {where}; {data.validation:,} for validation, "
-        f"{data.test:,} for testing."
-    )

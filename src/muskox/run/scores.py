@@ -73,8 +73,8 @@ def threat_of(settings: Resolved) -> Threat:
 def stride_of(settings: Resolved) -> float:
     """FatCC scores with its training step. A few-step recipe's step is too coarse for that."""
     attack, asked = settings.attack, settings.evaluation.step
-    if asked != AUTO:
-        return asked
+    if asked != AUTO and (eps := threat_of(settings).eps):
+        return asked / eps
     return min(0.25, attack.step / attack.eps) if attack.eps and attack.step else 0.25
 
 

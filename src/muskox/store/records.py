@@ -139,6 +139,10 @@ class RoundRecord(Point):
     bytes_up: int | None = None
     left_out: dict[str, str] | None = None
 
+    @property
+    def bytes_sent(self) -> int:
+        return (self.bytes_down or 0) + (self.bytes_up or 0)
+
 
 class PrivacyRecord(Record):
     epsilon: float | None  # as spent, by the client that spent most

@@ -12,7 +12,7 @@ from muskox.sweep.execute import jobs, local, slurm
 from muskox.sweep.execute.jobs import SweepJob
 from muskox.sweep.folder import SweepFolder
 from muskox.sweep.spec.plans import Plan
-from muskox.sweep.tables import formats, publication, results, sheets
+from muskox.sweep.tables import markup, publication, results, sheets
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def run(plan: Plan, out: Path, at_once: int | None, sbatch: dict[str, str] | Non
         gathered = results.gather(plan, folder)
         publication.write(plan, gathered, folder.results(plan.name))
     asked = list(_asked_for(gathered, plan))
-    shown = [formats.markdown(sheet) for result in asked for sheet in sheets.of(result, plan)]
+    shown = [markup.markdown(sheet) for result in asked for sheet in sheets.of(result, plan)]
     rows = [line for result in asked for line in result.lines]
     page = folder.results(plan.name) / publication.PAGE
     return Ending("\n".join(shown), page, [job for job in every if job.failure()], rows)

@@ -159,7 +159,7 @@ class _Resolver:
         flat = full | data
         if self._small:
             flat = small.settings(flat) | {"data.source": data.get("data.source", "sample")}
-        settings = keys.table(recipes.load(None, flat | self._changes))
+        settings = keys.table(recipes.load(None, recipes.overlaid(flat, self._changes)))
         names.refuse_own(settings, "a sweep")
         with importer.permitting(importer.named_in(settings)):
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
@@ -176,4 +176,5 @@ class _Resolver:
     def _full(self, own: Flat) -> Flat:
         settings = {key: value for key, value in own.items() if key != PRESET}
         edition = (own | self._changes).get("edition", self._edition)
-        return keys.table(recipes.load(None, self._preset(own.get(PRESET), edition) | settings))
+        preset = self._preset(own.get(PRESET), edition)
+        return keys.table(recipes.load(None, recipes.overlaid(preset, settings)))

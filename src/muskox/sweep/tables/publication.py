@@ -10,9 +10,9 @@ import jinja2
 from muskox import files
 from muskox.errors import printable
 from muskox.sweep.spec.plans import Plan
-from muskox.sweep.tables import formats, plots, sheets
+from muskox.sweep.tables import formats, markup, plots, sheets
+from muskox.sweep.tables.markup import Sheet
 from muskox.sweep.tables.results import TableResult
-from muskox.sweep.tables.sheets import Sheet
 
 PAGE = "index.html"
 
@@ -34,8 +34,8 @@ def write(plan: Plan, results: Sequence[TableResult], folder: Path) -> None:
     sections, drawn = [], set()
     for result in results:
         name, parts, pictures = result.table.name, sheets.of(result, plan), []
-        files.write(folder / f"{name}.md", "\n".join(map(formats.markdown, parts)))
-        labelled = map(formats.latex, parts, (name, f"{name}:gaps"))
+        files.write(folder / f"{name}.md", "\n".join(map(markup.markdown, parts)))
+        labelled = map(markup.latex, parts, (name, f"{name}:gaps"))
         files.write(folder / f"{name}.tex", "\n".join(labelled))
         _write_wide(sheets.wide(result, plan), folder / "wide", name)
         files.write(folder / f"{name}.csv", formats.table_csv(result))
@@ -56,8 +56,8 @@ def write(plan: Plan, results: Sequence[TableResult], folder: Path) -> None:
 def _write_wide(sheet: Sheet | None, folder: Path, name: str) -> None:
     markdown, latex = folder / f"{name}.md", folder / f"{name}.tex"
     if sheet:
-        files.write(markdown, formats.markdown(sheet))
-        files.write(latex, formats.latex(sheet, f"{name}:wide"))
+        files.write(markdown, markup.markdown(sheet))
+        files.write(latex, markup.latex(sheet, f"{name}:wide"))
         return
     with files.writing(folder):
         markdown.unlink(missing_ok=True)

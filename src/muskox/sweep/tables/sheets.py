@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from muskox.errors import some
 from muskox.files import last_part
@@ -12,31 +12,12 @@ from muskox.sweep.spec import measures, small
 from muskox.sweep.spec.plans import Plan
 from muskox.sweep.spec.study import Labels
 from muskox.sweep.tables import results, words
+from muskox.sweep.tables.markup import Cell, Sheet
 from muskox.sweep.tables.results import Estimate, RowResult, TableResult
 
 NOT_RUN, FAILED, NOT_MEASURED = "not run", "failed", "not measured"
 _WEAK = "weak-suite"
 _MOST_COLUMNS = 48
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    published: str = ""
-    is_best: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.text} ({self.published})" if self.published else self.text
-
-
-@dataclass(frozen=True)
-class Sheet:
-    title: str
-    heads: list[str]
-    labels: int  # how many of the columns name the row
-    rows: list[list[Cell]]
-    notes: list[str]
-    groups: tuple[str, ...] = ()  # headings that share out the columns of figures equally
 
 
 def of(result: TableResult, plan: Plan) -> list[Sheet]:
