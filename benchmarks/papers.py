@@ -30,12 +30,13 @@ _FATCC = {
     "mnist": _GREY | {"attack.step": 0.075, "evaluation.step": 0.01},
     "fashion-mnist": _GREY | {"attack.step": "24/255"},
     "cifar-10": _QUARTER
-    | {"data.share": 0.05, "rounds": 50, "attack.steps": 1, "attack.step": "10/255"}
+    | {"data.share": 0.05, "rounds": 50, "attack.steps": 3, "attack.step": "4/255"}
     | {"model.name": "cnn", "model.widths": [10, 20, 120, 80], "model.head": "linear"}
     | {"model.small_stem": False, "model.mean": "auto", "model.std": "auto"},
 }
 _SHORT_ATTACKS = {"evaluation.attacks": ["fgsm", "bim", "pgd", "square", "apgd-ce"]}
 _MANY_CLIENTS = {"data.share": 0.1, "rounds": 30, "training.batch_size": 16}
+_CURVES = {"evaluation.samples": 100}
 
 _FACE_SIDE = 32
 _FLATS = {
@@ -84,19 +85,22 @@ def _fatcc(data: str, scale: dict[str, Any]) -> Iterator[Part]:
         study = "fatcc-" + name.partition("-")[0]
         return Part(f"fatcc-{name}-{data}", study, scale | changes, [f"data={data}", *only], seeds)
 
+    if data == "cifar-10":
+        yield part("table4", {}, "method=FST,FedPGD,FedALC,FatCC")
+        yield part("table5", {})
+        yield part("figure6", _MANY_CLIENTS | _CURVES, _THREE)
+        return
     yield part("table4", {})
     yield part("table4-seeds", {}, "split=non-iid", "method=FedPGD,FatCC", seeds=3)
     yield part("table3", _SHORT_ATTACKS, "alpha=1,10", "beta=1,5")
-    if data == "fashion-mnist":
-        yield part("figure2", {})
-    else:
+    skews = "dirichlet=0.1,0.5" + ",1" * (data != "mnist")
+    yield part("figure3", _SHORT_ATTACKS, skews, _THREE)
+    if data == "mnist":
         yield part("table5", {})
         yield part("figure4", _SHORT_ATTACKS | _MANY_CLIENTS, "clients=10,40", _THREE)
-        yield part("figure5" if data == "mnist" else "figure6", _MANY_CLIENTS, _THREE)
-    if data != "cifar-10":
-        yield part(
-            "figure3", _SHORT_ATTACKS, "dirichlet=0.1,0.5" + ",1" * (data != "mnist"), _THREE
-        )
+        yield part("figure5", _MANY_CLIENTS | _CURVES, _THREE)
+    else:
+        yield part("figure2", {})
 
 
 def _packed(faces: Path) -> str:
