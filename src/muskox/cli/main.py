@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from muskox.cli import data as data_command
-from muskox.cli import evaluate, export, faces, federation, sweep
+from muskox.cli import evaluate, export, faces, federation, leaderboard, sweep
 from muskox.cli.flags import Changes, Plugins
 from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, MuskoxWarning, printable
@@ -110,7 +110,7 @@ def presets(
         print(recipes.to_toml(recipes.load(preset), recipes.presets()[preset]), end="")
 
 
-for command in (sweep.sweep, export.export, export.predict):
+for command in (sweep.sweep, leaderboard.leaderboard, export.export, export.predict):
     app.command()(command)
 app.add_typer(federation.app, name="federation")
 app.add_typer(faces.app, name="faces")

@@ -9,7 +9,7 @@ import typer
 
 from muskox.errors import MuskoxError, printable
 
-_MOST_JOBS = 1000
+MOST_JOBS = 1000
 
 
 def sweep(
@@ -48,7 +48,7 @@ def sweep(
         typer.Option(
             metavar="N",
             min=0,
-            max=_MOST_JOBS,
+            max=MOST_JOBS,
             help="Runs at once. The default is one for each GPU, or else each core. 0 only "
             "writes the results so far.",
         ),

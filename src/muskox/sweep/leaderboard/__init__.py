@@ -1,0 +1,1 @@
+"""Every method on equal terms, and a user's own beside them."""

@@ -1,0 +1,196 @@
+"""Measuring methods: equal tries on validation images, then each one's best on the test set."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from muskox import importer
+from muskox.config.keys import Flat
+from muskox.config.values import AUTO
+from muskox.documents import digest
+from muskox.errors import MuskoxError
+from muskox.methods import registry
+from muskox.round.server_step import DIVERGED
+from muskox.store.evaluations import ClassRow
+from muskox.store.run_folder import RunFolder
+from muskox.sweep import driver
+from muskox.sweep.leaderboard.entries import Entry, Trial
+from muskox.sweep.spec import grids, plans, study_file
+from muskox.sweep.spec.study import Axis, Choice, Study, Table, joined
+from muskox.sweep.tables.results import RowResult
+
+_TERMS = Path(__file__).parent / "terms.toml"
+_OPEN = (
+    *("objective.", "server.", "schedule.", "attack.name", "attack.options.", "attack.step"),
+    *("attack.ramp", "model.head", "rounds", "training.epochs", "training.steps"),
+    *("training.momentum", "training.clip"),
+)
+_TRAINING_IMAGES, _PASSES = 3000, 40
+_SKEW, _RATE = "data.dirichlet", "training.lr"
+
+
+@cache
+def _study() -> Study:
+    return study_file.load(str(_TERMS))
+
+
+def built_in() -> tuple[Choice, ...]:
+    return _study().tables[0].axes[1].choices
+
+
+def own(name: str, changes: Flat) -> Choice:
+    if not (name := grids.label(" ".join(name.split()))):
+        raise MuskoxError("--add needs a name for the row, such as --add Mine.")
+    if name.casefold() in {method.labels[0].casefold() for method in built_in()}:
+        raise MuskoxError(f"The leaderboard has a row '{name}'. Give yours another name.")
+    if not changes:
+        raise MuskoxError("Say what your method is, as in --set objective.name=mine:blend.")
+    if fixed := [key for key in changes if not _is_open(key)]:
+        allowed = ", ".join(key + "*" * key.endswith(".") for key in _OPEN)
+        raise MuskoxError(f"{fixed[0]} is the same for every row. A method may set {allowed}.")
+    method = Choice((name,), grids.normalised(changes))
+    for *_, need in _plan(_with_methods(_study().tables[0], [method])).wanted():
+        with importer.permitting(need.code):
+            _refuse_an_advantage(need.settings)
+    return method
+
+
+def _is_open(key: str) -> bool:
+    return key in _OPEN or key.startswith(tuple(each for each in _OPEN if each.endswith(".")))
+
+
+def _refuse_an_advantage(flat: Flat) -> None:
+    methods = registry.of(flat)
+    if methods.attack and methods.attack.threat:
+        raise MuskoxError(
+            f"{flat['attack.name']} is scored under a threat of its own, and every row is scored "
+            "under the same one. Compare it in a sweep."
+        )
+    if flat["training.epochs"] == AUTO:
+        raise MuskoxError("Give training.epochs as a number, so that the passes can be counted.")
+    clients, rounds = flat["clients"], range(1, flat["rounds"] + 1)
+    if steps := flat["training.steps"]:
+        passes = len(rounds) * steps * flat["training.batch_size"] * clients / _TRAINING_IMAGES
+    else:
+        passes = sum(methods.objective.local_epochs(flat["training.epochs"], r) for r in rounds)
+    if flat["schedule.sampled"] != "all":
+        passes = passes * flat["schedule.sampled"] / clients
+    if passes > _PASSES:
+        raise MuskoxError(
+            f"These settings make {passes:,.4g} passes over the images, and a row may have "
+            f"{_PASSES}. Lower rounds, training.epochs or training.steps."
+        )
+
+
+@cache
+def terms() -> str:
+    """It changes with anything that would change the plain method's runs or their scores."""
+    tuning, final = _study().tables
+    plain = _with_methods(tuning, [Choice(("",), {})])
+    needs = [need for table in (plain, final) for *_, need in _plan(table).wanted()]
+    scored = ("evaluation.on", "evaluation.suite", "evaluation.samples")
+    return digest([[need.run_key, *map(need.scoring.get, scored)] for need in needs])[:16]
+
+
+def measure(
+    methods: Sequence[Choice], out: Path, at_once: int | None
+) -> tuple[list[Entry], list[str]]:
+    """The entries of the methods that finished, and why each of the others did not."""
+    tuning, final = _study().tables
+    tuning = _with_methods(tuning, methods)
+    name = "-".join(re.findall(r"[a-z0-9]+", methods[0].labels[0].lower()))[:40]
+    name = "all" if methods[1:] else f"of-{name}"
+    tries = driver.run(_plan(tuning, name), out, at_once, None).rows
+    failures = _failures(tries, is_tuning=True)
+    data, _, rates = (axis.choices for axis in tuning.axes)
+    best = tuple(
+        joined([each, method, _best(tries, (*each.labels, *method.labels), rates)])
+        for method in methods
+        if method.labels[0] not in failures
+        for each in data
+    )
+    final = replace(final, axes=(Axis(tuning.columns, best), final.axes[-1]))
+    rows = driver.run(_plan(final, name), out, at_once, None).rows if best else []
+    failures |= _failures(rows, is_tuning=False)
+    entries = [
+        Entry(
+            name=method.labels[0],
+            settings=method.settings,
+            terms=terms(),
+            trials=[_trial(row) for row in rows if row.labels[1] == method.labels[0]],
+        )
+        for method in methods
+        if method.labels[0] not in failures
+    ]
+    return entries, [*failures.values()]
+
+
+def _failures(rows: list[RowResult], *, is_tuning: bool) -> dict[str, str]:
+    """By method. A rate at which it diverges has merely lost, as long as another works."""
+    working = {row.labels[:2] for row in rows if row.done and is_tuning}
+    return {
+        row.labels[1]: f"{row.labels[1]} failed on {row.labels[0]}. {failed.failure} "
+        f"Log: {failed.run.log}"
+        for row in rows
+        for failed in row.failed
+        if not (row.labels[:2] in working and str(failed.failure).startswith(DIVERGED))
+    }
+
+
+def _with_methods(tuning: Table, methods: Sequence[Choice]) -> Table:
+    data, usual, rates = tuning.axes
+    return replace(tuning, axes=(data, replace(usual, choices=tuple(methods)), rates))
+
+
+def _plan(table: Table, name: str = "") -> plans.Plan:
+    study = replace(_study(), name=f"leaderboard-{table.name}-{name}", tables=(table,))
+    return plans.plan(study, plans.SweepRequest())
+
+
+def _best(tries: list[RowResult], labels: tuple[str, ...], rates: Sequence[Choice]) -> Choice:
+    """By clean plus robust accuracy."""
+    rows = [row for row in tries if row.labels[:-1] == labels]
+    scores = {
+        position: row.done[0].final.clean + (row.done[0].final.robust or 0)
+        for position, row in enumerate(rows)
+        if row.done
+    }
+    return rates[max(scores, key=scores.__getitem__)]
+
+
+def _trial(row: RowResult) -> Trial:
+    outcome = row.done[0]
+    score, folder = outcome.final, RunFolder(outcome.run.path)
+    record = folder.existing_record()
+    assert score.robust is not None
+    assert score.interval is not None
+    assert score.samples is not None
+    return Trial(
+        data=row.labels[0],
+        dirichlet=outcome.need.training[_SKEW],
+        lr=outcome.need.training[_RATE],
+        clean=score.clean,
+        robust=score.robust,
+        interval=(round(score.interval[0], 4), round(score.interval[1], 4)),
+        samples=score.samples,
+        worst_client=worst_client(record.classes, record.data.class_counts, score.by_class),
+        megabytes=sum(each.bytes_sent for each in folder.metrics()) / 1e6,
+        seconds=outcome.stored.seconds,
+        warnings=score.codes,
+    )
+
+
+def worst_client(classes: list[str], counts: list[list[int]], by_class: list[ClassRow]) -> float:
+    """Robust accuracy on test images that are mixed as a client's own are, at the worst client."""
+    robust = {row.name: row.robust for row in by_class if row.robust is not None}
+    mixes = [
+        [(count, robust[name]) for name, count in zip(classes, own, strict=True) if name in robust]
+        for own in counts
+    ]
+    return min(
+        sum(count * share for count, share in mix) / images
+        for mix in mixes
+        if (images := sum(count for count, _ in mix))
+    )

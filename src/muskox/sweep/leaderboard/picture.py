@@ -1,0 +1,66 @@
+"""The leaderboard as one picture."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from muskox.errors import printable
+from muskox.report import style
+from muskox.sweep.leaderboard.entries import Entry, Trial
+
+_WIDTH, _ROW, _MARGINS = 10.5, 0.24, 1.25  # inches
+_LONGEST = 32
+_ROBUST, _CLEAN, _WORST = style.colour(0), style.colour(2), style.colour(4)
+_COLUMNS = {"Mean\nclean": ("clean", 100), "Mean\nrobust": ("robust", 100)}
+_COLUMNS |= {"MB\nsent": ("megabytes", 1), "Time\n(s)": ("seconds", 1)}
+
+
+def drawn(entries: Sequence[Entry]) -> tuple[bytes, bytes]:
+    """As SVG and as PDF."""
+    tasks = entries[0].trials
+    with style.new_figure(font_size=9, any_script=True) as figure:
+        figure.set_layout_engine("constrained")
+        figure.set_size_inches(_WIDTH, _MARGINS + _ROW * len(entries))
+        panels = figure.subplots(
+            1, len(tasks) + 1, sharey=True, width_ratios=[*[1] * len(tasks), 1.25]
+        )
+        for position, axes in enumerate(panels[:-1]):
+            _task(axes, [each.trials[position] for each in entries])
+        _means(panels[-1], entries)
+        panels[0].set_yticks(range(len(entries)), [*map(_label, entries)])
+        panels[0].set_ylim(len(entries) - 0.4, -0.6)
+        legend = {
+            "Under AutoAttack, with its 95% interval": Patch(color=_ROBUST),
+            "The same, at the worst client": Line2D([], [], ls="", marker="D", ms=4, c=_WORST),
+            "Clean": Line2D([], [], ls="", marker="o", ms=5, c=_CLEAN),
+        }
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+        return style.as_svg(figure), style.as_pdf(figure)
+
+
+def _label(entry: Entry) -> str:
+    name = printable(entry.name)
+    return name[:_LONGEST] + "..." * bool(name[_LONGEST:]) + " (collapsed)" * entry.is_collapsed
+
+
+def _task(axes: Axes, trials: list[Trial]) -> None:
+    rows = range(len(trials))
+    axes.barh(rows, [100 * each.robust for each in trials], 0.62, color=_ROBUST)
+    low, high = ([100 * each.interval[end] for each in trials] for end in (0, 1))
+    axes.hlines(rows, low, high, color="black", lw=0.8)
+    axes.scatter([100 * t.worst_client for t in trials], rows, s=14, c=_WORST, marker="D", zorder=3)
+    axes.scatter([100 * t.clean for t in trials], rows, s=20, c=_CLEAN, zorder=3)
+    axes.set_title(trials[0].task.replace(", ", "\n"), size=9, weight="bold")
+    axes.set(xlim=(-3, 103), xticks=[0, 25, 50, 75, 100], xlabel="Accuracy (%)")
+    axes.grid(axis="x")
+
+
+def _means(axes: Axes, entries: Sequence[Entry]) -> None:
+    for column, (head, (name, factor)) in enumerate(_COLUMNS.items(), 1):
+        axes.text(column, -0.85, head, ha="right", va="bottom", weight="bold")
+        for row, each in enumerate(entries):
+            text = f"{factor * each.mean(name):,.{int(factor > 1)}f}"
+            axes.text(column, row, text, ha="right", va="center")
+    axes.set(xlim=(0, len(_COLUMNS)), xticks=[])
