@@ -76,8 +76,8 @@ def parts() -> Iterator[Part]:
     second = _FLATS | {"schedule.method": "II"}
     yield Part("flats-method2", "flats-table2", second, ["n_a=1,3", "abr=50%"])
     for figure in ("figure2", "figure6", "figure9", "figure10", "figure11", "figure12"):
-        quick = {"evaluation.samples": 50}
-        yield Part(f"flats-{figure}", f"flats-{figure}", _FLATS | quick)
+        clean = {"evaluation.suite": "none", "evaluation.attacks": []}
+        yield Part(f"flats-{figure}", f"flats-{figure}", _FLATS | clean)
 
 
 def _fatcc(data: str, scale: dict[str, Any]) -> Iterator[Part]:
@@ -86,7 +86,7 @@ def _fatcc(data: str, scale: dict[str, Any]) -> Iterator[Part]:
         return Part(f"fatcc-{name}-{data}", study, scale | changes, [f"data={data}", *only], seeds)
 
     if data == "cifar-10":
-        yield part("table4", {}, "method=FST,FedPGD,FedALC,FatCC")
+        yield part("table4", {}, "split=non-iid", "method=FST,FedPGD,FedALC,FatCC")
         yield part("table5", {})
         yield part("figure6", _MANY_CLIENTS | _CURVES, _THREE)
         return

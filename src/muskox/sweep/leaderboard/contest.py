@@ -68,11 +68,11 @@ def _refuse_an_advantage(flat: Flat) -> None:
             f"{flat['attack.name']} is scored under a threat of its own, and every row is scored "
             "under the same one. Compare it in a sweep."
         )
-    if flat["training.epochs"] == AUTO:
-        raise MuskoxError("Give training.epochs as a number, so that the passes can be counted.")
     clients, rounds = flat["clients"], range(1, flat["rounds"] + 1)
     if steps := flat["training.steps"]:
         passes = len(rounds) * steps * flat["training.batch_size"] * clients / _TRAINING_IMAGES
+    elif flat["training.epochs"] == AUTO:
+        raise MuskoxError("Give training.epochs as a number, so that the passes can be counted.")
     else:
         passes = sum(methods.objective.local_epochs(flat["training.epochs"], r) for r in rounds)
     if flat["schedule.sampled"] != "all":

@@ -24,7 +24,7 @@ def drawn(entries: Sequence[Entry]) -> tuple[bytes, bytes]:
         figure.set_layout_engine("constrained")
         figure.set_size_inches(_WIDTH, _MARGINS + _ROW * len(entries))
         panels = figure.subplots(
-            1, len(tasks) + 1, sharey=True, width_ratios=[*[1] * len(tasks), 1.25]
+            1, len(tasks) + 1, sharey=True, width_ratios=[*[1] * len(tasks), 1.5]
         )
         for position, axes in enumerate(panels[:-1]):
             _task(axes, [each.trials[position] for each in entries])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from muskox import files
 from muskox.sweep.leaderboard.entries import Entry, Trial
@@ -17,13 +18,14 @@ def ranked(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def markdown(entries: Sequence[Entry]) -> str:
-    return "\n".join(map(markup.markdown, _sheets(entries)))
+    """The means alone, since the other table is too wide for a terminal."""
+    return markup.markdown(_sheets(entries)[0])
 
 
 def write(entries: Sequence[Entry], folder: Path) -> None:
     from muskox.sweep.leaderboard import picture
 
-    files.write(folder / "leaderboard.md", markdown(entries))
+    files.write(folder / "leaderboard.md", "\n".join(map(markup.markdown, _sheets(entries))))
     labelled = map(markup.latex, _sheets(entries), ("leaderboard", "leaderboard:tasks"))
     files.write(folder / "leaderboard.tex", "\n".join(labelled))
     for suffix, content in zip(("svg", "pdf"), picture.drawn(entries), strict=True):
@@ -73,7 +75,7 @@ def _sheets(entries: Sequence[Entry]) -> list[Sheet]:
 
 
 def _column(rows: list[list[Trial]], figure: str) -> list[Cell]:
-    means = [round(100 * sum(getattr(t, figure) for t in row) / len(row), 1) for row in rows]
+    means = [round(100 * fmean(getattr(t, figure) for t in row), 1) for row in rows]
     marks = [any(trial.is_collapsed for trial in row) for row in rows]
     is_ranked = figure != "worst_client"
     best = max((mean for mean, mark in zip(means, marks, strict=True) if not mark), default=None)
