@@ -69,6 +69,8 @@ class Part:
 def parts() -> Iterator[Part]:
     full = ["data=mnist", "split=non-iid", "method=FST,FedPGD,FedALC,FatCC"]
     yield Part("fatcc-full-mnist", "fatcc-table4", {"evaluation.samples": 500}, full)
+    full = ["data=fashion-mnist", "split=non-iid"]
+    yield Part("fatcc-full-fashion-mnist", "fatcc-table4", {"evaluation.samples": 500}, full)
     for data, scale in _FATCC.items():
         yield from _fatcc(data, scale)
     for table in ("table2", "table1", "table3", "table4", "table5", "table6", "table7"):

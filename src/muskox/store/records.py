@@ -199,7 +199,7 @@ class Split(Document):
 
 
 class RowMark(Document):
-    """What the last sweep that asked for this run calls it."""
+    """What the first sweep that asked for this run calls it."""
 
     name: str
 

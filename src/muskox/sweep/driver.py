@@ -58,8 +58,8 @@ def run(plan: Plan, out: Path, at_once: int | None, sbatch: dict[str, str] | Non
             _carry_out(pending, at_once, sbatch, folder)
     finally:  # an interrupted sweep leaves its results so far
         for job in every:
-            if job.run.path.exists():
-                RunFolder(job.run.path).save_row_name(job.label)
+            if (own := RunFolder(job.run.path)).path.exists() and own.row_name() is None:
+                own.save_row_name(job.label)
         gathered = results.gather(plan, folder)
         publication.write(plan, gathered, folder.results(plan.name))
     asked = list(_asked_for(gathered, plan))
