@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help="the starts of their names; by default, all")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--faces", type=Path, help="the Pins people, after muskox faces prepare")
-    parser.add_argument("--cifar", help="an .npz with 5% of CIFAR-10, in place of the download")
+    parser.add_argument("--cifar", help="an .npz with a twentieth of CIFAR-10")
     options = parser.parse_args()
     _RESULTS.mkdir(exist_ok=True)
     for part in parts():
