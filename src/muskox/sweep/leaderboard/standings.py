@@ -25,8 +25,9 @@ def markdown(entries: Sequence[Entry]) -> str:
 def write(entries: Sequence[Entry], folder: Path) -> None:
     from muskox.sweep.leaderboard import picture
 
-    files.write(folder / "leaderboard.md", "\n".join(map(markup.markdown, _sheets(entries))))
-    labelled = map(markup.latex, _sheets(entries), ("leaderboard", "leaderboard:tasks"))
+    sheets = _sheets(entries)
+    files.write(folder / "leaderboard.md", "\n".join(map(markup.markdown, sheets)))
+    labelled = map(markup.latex, sheets, ("leaderboard", "leaderboard:tasks"))
     files.write(folder / "leaderboard.tex", "\n".join(labelled))
     for suffix, content in zip(("svg", "pdf"), picture.drawn(entries), strict=True):
         files.write(folder / f"leaderboard.{suffix}", content)
