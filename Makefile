@@ -22,7 +22,7 @@ bench: .venv/.installed-bench
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-BUILT_FROM := pyproject.toml setup.py $(wildcard src/muskox/models/*.[ch])
+BUILT_FROM := pyproject.toml setup.py $(wildcard src/muskox/models/kernels/*.[ch])
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

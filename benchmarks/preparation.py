@@ -18,9 +18,9 @@ from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
 from muskox.data.splits import divide
 from muskox.models import catalogue
-from muskox.run.life import Life
-from muskox.run.supply import Simulated
 from muskox.store.run_folder import RunFolder
+from muskox.training.run import TrainingRun
+from muskox.training.setup.run_data import SimulatedData
 
 _TEST_IMAGES = 20  # muskox needs some, and none is scored while the clock runs
 _TRAINING_ALONE = {
@@ -65,9 +65,9 @@ def prepare(recipe: str, data: str, changes: dict[str, Any], scratch: Path) -> W
         step=attack.step,
         steps=attack.steps,
         random_start=attack.name == "pgd",
-        alpha=settings.objective.alpha,
-        beta=settings.objective.beta,
-        temperature=settings.objective.temperature,
+        alpha=settings.objective.short_options["alpha"],
+        beta=settings.objective.short_options["beta"],
+        temperature=settings.objective.short_options["temperature"],
         weights_file=str(weights_file),
         images_file=str(images_file),
     )
@@ -75,8 +75,8 @@ def prepare(recipe: str, data: str, changes: dict[str, Any], scratch: Path) -> W
 
 def resolve(recipe: str, data: str, changes: dict[str, Any]) -> tuple[Resolved, Pool]:
     source = open_source(data, PLAIN)
-    given = recipes.load(recipe, changes | {"data.source": data})
-    settings = Life(RunFolder(Path(os.devnull)), given, Simulated(source)).settings
+    given = recipes.read(recipe, changes | {"data.source": data})
+    settings = TrainingRun(RunFolder(Path(os.devnull)), given, SimulatedData(source)).settings
     channels, height, width = settings.input_shape
     return settings, source.load(channels, (height, width))
 

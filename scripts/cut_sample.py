@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from muskox.data import named
+from muskox.data.readers import builtin_datasets
 
-whole = {name: np.asarray(values) for name, values in named.read("fashion-mnist").items()}
+whole = {
+    name: np.asarray(values) for name, values in builtin_datasets.read("fashion-mnist").items()
+}
 train = np.sort(np.concatenate([np.flatnonzero(whole["y_train"] == k)[:600] for k in range(10)]))
 np.savez_compressed(
     Path(__file__).parents[1] / "src/muskox/data/sample/fashion-mnist.npz",

@@ -2,19 +2,20 @@ import itertools
 import os
 import shutil
 import signal
+import sys
 from contextlib import ExitStack
 
 # As the command does, and before PyTorch loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import pytest
-from federation_sites import write_sites
 from hypothesis import HealthCheck, settings
-from memory_transport import Network
-from support import TINY, blobs
 
 import muskox
 from muskox import machine
+from tests.support.common import TINY, blobs
+from tests.support.federation_sites import write_sites
+from tests.support.memory_transport import Network
 
 settings.register_profile(
     "seeded",
@@ -34,12 +35,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "data-home"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    before = set(sys.modules)
+    yield
+    # The next test may write another plug-in of the same name.
+    for name in sys.modules.keys() - before:
+        if str(tmp_path) in str(getattr(sys.modules[name], "__spec__", None)):
+            del sys.modules[name]
 
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     """Trains a tiny run. The report is left out, since it takes longer than the training."""
-    monkeypatch.setattr("muskox.run.reports.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
     numbers = itertools.count()
 
     def run(changes=None, recipe=None, **arguments):
@@ -54,7 +62,7 @@ def train(tmp_path, monkeypatch):
 @pytest.fixture
 def network(monkeypatch):
     """A federation in this process, with its sites' images in sites/."""
-    monkeypatch.setattr("muskox.run.reports.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
     write_sites("sites")
     with machine.threads(1), ExitStack() as stack:
         yield Network(stack)

@@ -9,11 +9,11 @@ import numpy as np
 from benchmarks.door import attacking
 from benchmarks.door.people import Album, Sightings
 from muskox import MuskoxError, cpu
-from muskox.export.predictor import Predictor
 from muskox.faces import embeddings, stranger_scores
 from muskox.faces.gallery import UNKNOWN, Faces, Gallery
 from muskox.faces.matches import Matcher, Templates
 from muskox.faces.models.face_model import open_face_model
+from muskox.serving.predictor import Predictor
 
 RATES = (0.01, 0.001)
 HOUSEHOLD = 4

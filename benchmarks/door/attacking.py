@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from muskox import load_model, rng
 from muskox.attacks.occlusion import Occlusion
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.faces import embeddings, start_weights
 from muskox.faces.matches import Templates
 from muskox.faces.models import model_files
@@ -76,7 +76,7 @@ class Attacker:
         channels, *size = self._model.input_shape
         generator = np.random.default_rng(0)
         rows = generator.permutation(np.flatnonzero([crop is not None for crop in crops]))[:faces]
-        pixels = np.stack([pictures.fit(crops[row], channels, tuple(size)) for row in rows])
+        pixels = np.stack([image_files.fit(crops[row], channels, tuple(size)) for row in rows])
         for role, dodges in (("dodging", True), ("impersonating", False)):
             fitting = ([h for h in homes if (owner in h) == dodges] for owner in owners[rows])
             home = np.stack([choices[generator.integers(len(choices))] for choices in fitting])

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.door import accuracy
 from benchmarks.door.people import Album
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.faces import photos
 from muskox.faces.networks import dlib_resnet
 
@@ -49,7 +49,7 @@ def _embedded(folder: Path, paths: list[Path]) -> np.ndarray:
     network = dlib.face_recognition_model_v1(str(folder / dlib_resnet.FILE))
     vectors = np.full((len(paths), 128), np.nan)
     for row, path in enumerate(paths):
-        pixels = np.asarray(pictures.upright(path, photos.LONGEST_SIDE)[0])
+        pixels = np.asarray(image_files.upright(path, photos.LONGEST_SIDE)[0])
         if boxes := list(detect(pixels, 1)):
             largest = max(boxes, key=lambda box: box.area())
             vectors[row] = network.compute_face_descriptor(pixels, mark(pixels, largest))

@@ -10,7 +10,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from muskox import MuskoxError, rng
-from muskox.data import duplicates, pictures
+from muskox.data import duplicates
+from muskox.data.decoders import image_files
 from muskox.data.images import Images
 from muskox.faces import alignment, detection, household, photos
 from muskox.faces.detection import Face
@@ -108,7 +109,7 @@ def sight(folder: Path, most: int, conditions: list[str]) -> Album:
 
 
 def _views(path: Path, conditions: list[str]) -> Iterator[tuple[Image.Image, np.ndarray] | None]:
-    photo, _ = pictures.upright(path, photos.LONGEST_SIDE)
+    photo, _ = image_files.upright(path, photos.LONGEST_SIDE)
     faces = detection.find(photo)
     yield (photo, faces[0].landmarks) if faces else None
     for name in conditions:

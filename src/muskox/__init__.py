@@ -11,10 +11,10 @@ from muskox.errors import MuskoxError, MuskoxWarning
 if TYPE_CHECKING:
     from muskox.evaluation.api import evaluate
     from muskox.evaluation.score import Score
-    from muskox.run.result import Run, open_run
-    from muskox.run.saved_model import load_model
-    from muskox.run.simulation import train
+    from muskox.store.saved_model import load_model
     from muskox.sweep.calls import run_sweep
+    from muskox.training.result import Run, open_run
+    from muskox.training.simulation import train
 
 __all__ = [
     "MuskoxError",
@@ -30,13 +30,13 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without PyTorch.
 _MODULES = {
-    "Run": "run.result",
+    "Run": "training.result",
     "Score": "evaluation.score",
     "evaluate": "evaluation.api",
-    "load_model": "run.saved_model",
-    "open_run": "run.result",
+    "load_model": "store.saved_model",
+    "open_run": "training.result",
     "run_sweep": "sweep.calls",
-    "train": "run.simulation",
+    "train": "training.simulation",
 }
 
 

@@ -29,8 +29,9 @@ class Document(Record):
     FORMAT: ClassVar[int] = 1
     FAULT: ClassVar[str] = "is not as muskox wrote it. Restore it from a copy."
 
-    @classmethod
-    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+    @staticmethod
+    def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
+        """A format that has changed names its function in `muskox.migrations` here."""
         return content
 
     @classmethod

@@ -204,6 +204,10 @@ class Attack(_Method):
         """What `attack.step = "auto"` becomes."""
         return eps * max(0.25, 1.5 / steps)
 
+    def usual_eps(self, scored: float) -> float:
+        """What `attack.eps = "auto"` becomes, for a model that is to be scored at this eps."""
+        return scored
+
     @cached_property
     def threat(self) -> tuple[str, float] | None:
         """The norm and eps that a model trained on it is scored under, if not `attack.eps`."""

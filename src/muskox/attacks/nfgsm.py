@@ -20,3 +20,7 @@ class NoiseFGSM(Attack):
 
     def usual_step(self, eps: float, steps: int) -> float:
         return eps
+
+    def usual_eps(self, scored: float) -> float:
+        """An eighth more, to the nearest half level, which makes up for its single step."""
+        return round(scored * 9 / 8 * 510) / 510

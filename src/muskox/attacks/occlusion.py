@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +19,7 @@ _GREY = 0.5
 class Occlusion(Attack):
     """The paper tries several places. This takes the one with the largest gradient."""
 
-    patch: float
+    patch: Annotated[float, Field(gt=0, le=1)] = 0.3
 
     capturable = True
     per_example = True

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 
 from muskox.attacks._steps import Network, gradient
@@ -13,7 +15,7 @@ _TRAVEL = 2.5  # radii, over all the steps: enough to cross the ball
 
 @dataclass(frozen=True)
 class EuclideanPGD(Attack):
-    radius: float
+    radius: Annotated[float, Field(gt=0, le=1e3)] = 0.5
 
     label = "PGD in L2"
     ignores = ("attack.eps", "attack.step")

@@ -20,23 +20,23 @@ def data(
     as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.")] = False,
 ) -> None:
     """Show how data will be read: classes, sites, groups and pixels. It trains nothing."""
-    from muskox.config import keys, recipes
+    from muskox.config import recipes
 
     given = recipes.load(None, recipes.assignments(changes or []) | {"data.source": source})
 
-    from muskox import events, files, importer
+    from muskox import events, files, plugin_loader
     from muskox.cli import terminal
-    from muskox.report import page
-    from muskox.run import overview, reports
+    from muskox.report import page, writer
+    from muskox.training import data_preview
 
-    target = reports.checked_target(out)
+    target = writer.checked_target(out)
     try:
         with (
             events.shown(True),
-            importer.permitting(importer.named_in(keys.table(given))),
+            plugin_loader.permitting(plugin_loader.named_in(given)),
             warnings.catch_warnings(record=True, action="always", category=MuskoxWarning) as caught,
         ):
-            sheet = overview.of(given)
+            sheet = data_preview.of(given)
     finally:
         texts = list(dict.fromkeys(str(w.message) for w in caught if w.category is MuskoxWarning))
         for text in texts:

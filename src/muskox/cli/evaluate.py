@@ -76,15 +76,16 @@ def evaluate(
 
     with events.shown(True):
         if _is_run(run, weights):
-            from muskox.run.assessment import evaluate_run
+            from muskox.evaluation.runs.stored_run import evaluate_run
+            from muskox.training.simulation import train_other
 
             if out or weights:
                 raise MuskoxError(
                     "A run has its own weights and folder. Leave out --weights and --out."
                 )
-            folder, found = Path(run), evaluate_run(run, data, settings, sizes)
+            folder, found = Path(run), evaluate_run(run, data, settings, train_other, sizes)
         else:
-            folder, found = _of_outsider(run, weights, data, settings, sizes, out)
+            folder, found = _evaluate_external(run, weights, data, settings, sizes, out)
     for message in dict.fromkeys(warning.message for each in found for warning in each.warnings):
         events.warn(message)
     plain = [each.plain() for each in found]
@@ -134,7 +135,7 @@ def _is_run(typed: str, weights: Path | None) -> bool:
     return not timm.is_model(typed)
 
 
-def _of_outsider(
+def _evaluate_external(
     name: str,
     weights: Path | None,
     data: str | None,
@@ -142,32 +143,30 @@ def _of_outsider(
     sizes: list[float],
     out: Path | None,
 ) -> tuple[Path, list["Evaluation"]]:
-    from muskox import importer
-    from muskox.config import keys, recipes
-    from muskox.run import outside_models, outside_scores
+    from muskox import plugin_loader
+    from muskox.config import recipes
+    from muskox.evaluation.external import loaders, scoring
 
     if data is None:
         raise MuskoxError(f"{name} is not a run, so give the images to score with --data.")
     for key in asked:
-        if not key.startswith(outside_scores.SETTINGS) or key == "evaluation.alone":
+        if not key.startswith(scoring.SETTINGS) or key == "evaluation.alone":
             raise MuskoxError(f"{key} belongs to training, and {name} is only scored.")
     given, weights = (
         recipes.load(None, asked | {"data.source": data}),
         weights and weights.expanduser(),
     )
-    with importer.permitting(
-        [*importer.named_in(keys.table(given)), *filter(None, [_plugin(name)])]
-    ):
+    with plugin_loader.permitting([*plugin_loader.named_in(given), *filter(None, [_plugin(name)])]):
         if name.lower().endswith(".onnx"):
             if weights:
                 raise MuskoxError("An ONNX file holds its own weights. Leave out --weights.")
             extras.require("onnx")
-            from muskox.export import foreign_onnx
+            from muskox.evaluation.external import onnx_classifier
 
-            model = foreign_onnx.read(Path(name).expanduser())
+            model = onnx_classifier.read(Path(name).expanduser())
         elif spelt := _plugin(name):
-            model = outside_models.plugged_in(spelt, weights, given.model.options)
+            model = loaders.plugged_in(spelt, weights, given.model.options)
         else:
-            model = outside_models.of_timm(name, weights)
-        folder, found = outside_scores.evaluate(model, given, sizes, out)
+            model = loaders.of_timm(name, weights)
+        folder, found = scoring.evaluate(model, given, sizes, out)
     return folder.path, found

@@ -33,9 +33,9 @@ def export(
         raise MuskoxError(f"--out is {out}. Give a file whose name ends in .onnx.")
     extras.require("export")
 
-    from muskox.export import onnx_file
+    from muskox.serving import onnx_export
 
-    difference = onnx_file.export(run, out)
+    difference = onnx_export.export(run, out)
     print(
         printable(
             f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB). Its outputs match PyTorch's to "
@@ -63,8 +63,8 @@ def predict(
     _plugins: Plugins = None,
 ) -> None:
     """Classify pictures with a run or its ONNX file."""
-    from muskox.export import predictions
-    from muskox.export.loader import open_model
+    from muskox.serving import predictions
+    from muskox.serving.loader import open_model
 
     paths, opened = predictions.gather(images, scans=True), open_model(model)
     results = predictions.predict(opened, paths, predictions.caution(opened, prevalence, abstain))

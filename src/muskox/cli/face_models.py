@@ -46,7 +46,7 @@ def harden(
     from muskox import events
     from muskox.cli import federation as across_homes
     from muskox.faces import crop_folder, start_weights
-    from muskox.run import simulation
+    from muskox.training import simulation
 
     with events.shown(True):
         if data is not None:

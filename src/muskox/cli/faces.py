@@ -83,11 +83,11 @@ def enroll(
     extras.require("faces")
 
     from muskox import events
-    from muskox.export.predictions import gather
     from muskox.faces import household
     from muskox.faces.door import Door
     from muskox.faces.gallery import checked_name, key
     from muskox.faces.matches import Matcher
+    from muskox.serving.predictions import gather
 
     with events.shown(True):
         if name is None:
@@ -164,7 +164,7 @@ def recognize(
     """Name each face in photos. A stranger is 'unknown'."""
     extras.require("faces")
 
-    from muskox.export.predictions import gather
+    from muskox.serving.predictions import gather
 
     paths, folder = gather(images), _folder(gallery)
     folder.read()  # a mistyped --gallery must not turn everyone into a stranger

@@ -123,30 +123,23 @@ def serve(
     _plugins: Plugins = None,
 ) -> None:
     """Run the training with the invited sites. The same command again resumes it."""
-    from muskox.config import keys, recipes
+    from muskox.config import recipes
 
     asked = recipes.assignments(changes or [])
-    given = recipes.load(recipe, asked)
+    given = recipes.read(recipe, asked)
     if quorum is not None and quorum < 1:
         raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
     if not 0 < deadline < math.inf:
         raise MuskoxError(f"--deadline is {deadline:g}. Give a number of seconds above 0.")
     folder = _existing(home)
 
-    from muskox import events, importer
+    from muskox import events, plugin_loader
     from muskox.federation.coordinator import hub
-    from muskox.run import identity
 
-    rules = hub.Rules(quorum=quorum, deadline=deadline, data=data)
-    with events.shown(True), importer.permitting(importer.named_in(keys.table(given))):
-        given, out = identity.located(
-            lambda more: recipes.load(recipe, asked | more),
-            lambda settings: (
-                out.expanduser()
-                if out
-                else hub.default_out(folder, Path(recipe or "run").stem, settings)
-            ),
-        )
+    rules = hub.Rules(quorum=quorum, deadline=deadline, data=data, is_default_out=out is None)
+    with events.shown(True), plugin_loader.permitting(plugin_loader.named_in(given.settings)):
+        label = Path(recipe or "run").stem
+        out = out.expanduser() if out else hub.default_out(folder, label, given)
         summary = hub.serve(folder, given, out, rules)
     federation_site.show(out, summary)
 

@@ -66,7 +66,7 @@ def join(
         own = recipes.assignments(changes or [])
         events.note(f"Starting as {invited.site}. Loading PyTorch.")
 
-        from muskox import importer
+        from muskox import plugin_loader
         from muskox.federation.site import orders, preview
         from muskox.federation.site.policy import Policy, of_file
         from muskox.federation.site.site_folder import SiteFolder
@@ -76,7 +76,7 @@ def join(
             orders.Stance(own=own, policy=terms, is_new=new_run),
             SiteFolder.of(invited, state),
         )
-        with importer.permitting(terms.plugins or []):
+        with plugin_loader.permitting(terms.plugins or []):
             place = None if dry_run else out and out.expanduser()
             site = orders.Site(invited.site, source, place, home, stance)
             if dry_run:
@@ -94,18 +94,18 @@ def join(
 def fingerprint(invitation: InvitationFile, state: State = None) -> None:
     """Print this site's fingerprint, for the other sites to pin in their policies."""
     home = _home(invitation, state)
-    from muskox.federation.secure import primitives
+    from muskox.privacy.secure_aggregation import primitives
 
     print(primitives.fingerprint(home.identity))
 
 
 def status(invitation: Path, state: Path | None) -> tuple[dict[str, Any], list[str]]:
     home = _home(invitation, state)
-    from muskox.run import accounts
+    from muskox.privacy import accountant
 
     consent = home.consent()
     delta = consent.settings.get("privacy.delta", 1e-5) if consent else 1e-5
-    books = accounts.Accounts(home.ledger, consent.run if consent else "")
+    books = accountant.Accountant(home.ledger, consent.run if consent else "")
     found = {
         "run": consent and consent.folder,
         "round": consent.round if consent else 0,
@@ -124,7 +124,7 @@ def status(invitation: Path, state: Path | None) -> tuple[dict[str, Any], list[s
         )
         lines = [f"{consent.folder}: {stage}."]
         lines += [f"Spent in this run: epsilon {found['epsilon']:.3g}."] * bool(found["epsilon"])
-    lines.append(f"Spent in all: {accounts.summary(home.ledger, delta)}.")
+    lines.append(f"Spent in all: {accountant.summary(home.ledger, delta)}.")
     return found, [*lines, f"Audit log: {home.path / 'audit.jsonl'}"]
 
 

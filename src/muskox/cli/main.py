@@ -67,8 +67,8 @@ def train(
     recipes.load(recipe, settings)  # refuses a mistake before PyTorch takes its seconds to load
 
     from muskox.cli import terminal
-    from muskox.run import simulation
     from muskox.store.records import Summary
+    from muskox.training import simulation
 
     run = simulation.train(recipe, data=data, out=out, settings=settings)
     print(terminal.of_run(run.path, Summary.model_validate(run.summary)))
@@ -89,9 +89,9 @@ def report(
     images: Annotated[bool, typer.Option(help="Include the runs' example test images.")] = True,
 ) -> None:
     """Write one self-contained HTML page that compares runs."""
-    from muskox.run import reports
+    from muskox.report import writer
 
-    reports.write_report(reports.find_runs(runs), reports.checked_target(out), images=images)
+    writer.write_report(writer.find_runs(runs), writer.checked_target(out), images=images)
     print(out)
 
 

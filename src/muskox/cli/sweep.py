@@ -81,7 +81,7 @@ def sweep(
     loaded = study_file.load(study)  # and this one before PyTorch is
 
     from muskox import events
-    from muskox.sweep import driver, folder
+    from muskox.sweep import driver
     from muskox.sweep.execute import slurm
     from muskox.sweep.spec import plans
 
@@ -91,7 +91,6 @@ def sweep(
         only=only or [],
         seeds=seeds,
         small=small,
-        edition=folder.edition_of(out),
     )
     cluster = slurm.options(sbatch) if sbatch else None
     plan = plans.plan(loaded, options)

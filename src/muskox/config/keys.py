@@ -1,6 +1,9 @@
-"""Settings as a flat table of dotted keys, which is how they are merged and compared."""
+"""Settings as a flat table of dotted keys, which is how people type them and files store them.
 
-from collections.abc import Mapping
+The rest of the code reads typed attributes.
+"""
+
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache, reduce
 from typing import Any, TypeVar
@@ -9,15 +12,16 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from muskox.config.resolved import Resolved
-from muskox.config.settings import Section, Settings, Short
-from muskox.config.values import AUTO
+from muskox.config.settings import Section, Settings
+from muskox.config.values import reason
 from muskox.errors import MuskoxError, some, suggestion
 
 Flat = dict[str, Any]
 PATHS = ("data.source", "data.labels", "model.start", "evaluation.surrogate")  # they may hold one
 _WITH_OPTIONS = ("model", "objective", "attack", "server", "evaluation")
+_WITH_METHODS = ("objective", "attack", "server")
 # These change no weight beyond its last bits. The data is known by its content, not by its path.
-_FREE = ("edition", "device", "backend", "workers", *PATHS[:2], "evaluation.", "report.")
+_FREE = ("device", "backend", "workers", *PATHS[:2], "evaluation.", "report.")
 S = TypeVar("S", bound=Settings)
 
 
@@ -39,29 +43,21 @@ def defaults() -> Flat:
     return {key: field.default for key, field in fields().items()}
 
 
-def unusual(flat: Mapping[str, Any]) -> Flat:
-    """What differs from the defaults. A hash of it stays the same when a setting is added."""
-    return {k: v for k, v in flat.items() if k not in fields() or v != defaults()[k]}
-
-
 def binding(flat: Mapping[str, Any]) -> Flat:
     """Less the settings that say how a run is carried out, scored and reported."""
     return {key: value for key, value in flat.items() if not key.startswith(_FREE)}
 
 
-@cache
-def short_options() -> list[str]:
-    return [key for key, field in fields().items() if Short in field.metadata]
+def is_short_option(key: str) -> bool:
+    """By its form. Only `methods.registry` knows whether a built-in method has it."""
+    section, _, name = key.partition(".")
+    is_free = key not in fields() and name != "options"
+    return section in _WITH_METHODS and name.isidentifier() and is_free
 
 
 def is_option(key: str) -> bool:
     section, _, name = key.partition(".options.")
     return section in _WITH_OPTIONS and name.isidentifier()
-
-
-def options_of(section: str, flat: Mapping[str, Any]) -> Flat:
-    start = f"{section}.options."
-    return {k.removeprefix(start): v for k, v in flat.items() if k.startswith(start)}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Flat:
@@ -71,10 +67,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Flat:
         is_section = (not prefix and key not in fields()) or key.endswith(".options")
         if isinstance(value, Mapping) and is_section:
             entries = {key: value} if is_option(key) else flatten(value, f"{key}.")
-        elif key in fields() or is_option(key):
+        elif key in fields() or is_option(key) or is_short_option(key):
             entries = {key: value}
         else:
-            raise MuskoxError(_unknown(key))
+            raise MuskoxError(unknown(key))
         if twice := entries.keys() & flat.keys():
             raise MuskoxError(f"The setting '{min(twice)}' is given twice. Keep one.")
         flat |= entries
@@ -87,21 +83,22 @@ def _spelt(typed: str) -> str:
     return ".".join([*map(str.lower, parts[:2]), *parts[2:]])
 
 
-def _unknown(key: str) -> str:
+def unknown(key: str, short_options: Iterable[str] = ()) -> str:
+    choices = [*fields(), *short_options]
     section, _, rest = key.partition(".")
     if section in _WITH_OPTIONS and rest.partition(".")[0] == "options":
         return f"'{key}' names no option. Write it as {section}.options.NAME."
-    if inside := [known for known in fields() if known.startswith(f"{key}.")]:
+    if inside := [known for known in choices if known.startswith(f"{key}.")]:
         return f"'{key}' is a section. Set one of its keys: {some(inside, 12)}."
     # A key in the wrong section is commoner than a wrong spelling.
     last = key.rpartition(".")[2]
-    if elsewhere := [known for known in fields() if known.rpartition(".")[2] == last]:
+    if elsewhere := [known for known in choices if known.rpartition(".")[2] == last]:
         elsewhere = get_close_matches(key, elsewhere, n=1, cutoff=0.9) or elsewhere
         if last in _USUAL_NAMES:
             elsewhere.insert(0, _USUAL_NAMES[last])
         hint = "Did you mean " + " or ".join(f"'{known}'" for known in elsewhere) + "?"
     else:
-        hint = suggestion(_USUAL_NAMES.get(last, key), fields())
+        hint = suggestion(_USUAL_NAMES.get(last, key), choices)
     if section in _WITH_OPTIONS:
         hint += f" A plug-in's option is set as {section}.options.{last}."
     return f"There is no setting '{key}'. {hint}"
@@ -118,10 +115,9 @@ def build(flat: Mapping[str, Any]) -> Settings:
     return _built(Settings, flat)
 
 
-def resolved(flat: Mapping[str, Any]) -> Resolved:
+def resolved(settings: Settings) -> Resolved:
     """From settings that have no `auto` left."""
-    full = table(build(flat))
-    return _built(Resolved, {k: v for k, v in full.items() if k in flat or v != AUTO})
+    return _built(Resolved, table(settings))
 
 
 def _built(kind: type[S], flat: Mapping[str, Any]) -> S:
@@ -132,10 +128,9 @@ def _built(kind: type[S], flat: Mapping[str, Any]) -> S:
     try:
         return kind.model_validate(nested)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        key = ".".join(map(str, error["loc"][:2]))
-        reason = error.get("ctx", {}).get("error") or f"{error['msg']}, not {error['input']!r}."
-        raise MuskoxError(f"{key}: {reason}") from None
+        first, *rest = map(str, invalid.errors()[0]["loc"])
+        key = first if first in fields() else ".".join([first, *rest[:1]])
+        raise MuskoxError(f"{key}: {reason(invalid)}") from None
 
 
 def table(settings: Settings) -> Flat:
@@ -143,6 +138,7 @@ def table(settings: Settings) -> Flat:
 
 
 def changed(settings: S, changes: Mapping[str, Any]) -> S:
+    """With changes as a person types them. Code that knows its keys uses `settings.replace`."""
     return _built(type(settings), table(build(table(settings) | flatten(changes))))
 
 
@@ -153,6 +149,6 @@ def normalised(values: Mapping[str, Any]) -> Flat:
     return {key: full[key] for key in flat}
 
 
-def typed(settings: Settings) -> set[str]:
-    """The keys that were given. Settings that went through a `table` have them all."""
-    return set(flatten(settings.model_dump(exclude_unset=True)))
+def given(settings: Settings) -> Flat:
+    """What was set, and not left to its default."""
+    return flatten(settings.model_dump(exclude_unset=True))

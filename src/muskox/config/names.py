@@ -2,14 +2,17 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from muskox.config.values import AUTO, letters
 from muskox.errors import MuskoxError, suggestion
+
+if TYPE_CHECKING:
+    from muskox.config.settings import Settings
 
 GROUP = "muskox.plugins"
 OWN = "custom"  # how a run records a module or a loss that was passed as an object
@@ -20,7 +23,7 @@ permitted: ContextVar[frozenset[str]] = ContextVar("permitted", default=frozense
 # Each file in these packages is a method, under the file's name.
 PACKAGES = {
     "objective.name": "methods.objectives",
-    "server.aggregator": "methods.rules",
+    "server.aggregator": "methods.aggregators",
     "attack.name": "attacks",
 }
 _ROOT = Path(__file__).parent.parent
@@ -83,23 +86,30 @@ def is_plugin(key: str, name: str) -> bool:
     return key != "model.name" or is_path(name) or installed(name) is not None
 
 
-def plugins_in(flat: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each setting that names a plug-in, with that name."""
-    for key in [key for key in BUILT_IN if key in flat]:
-        for name in flat[key] if key == SCORING else [flat[key]]:
-            if is_plugin(key, name):
-                yield key, name
+def chosen(settings: "Settings") -> list[tuple[str, str]]:
+    """Each setting that names a method or a model, with that name."""
+    return [
+        ("objective.name", settings.objective.name),
+        ("server.aggregator", settings.server.aggregator),
+        ("attack.name", settings.attack.name),
+        ("model.name", settings.model.name),
+        *((SCORING, name) for name in settings.evaluation.attacks),
+    ]
 
 
-def refuse_unknown(flat: Mapping[str, Any]) -> None:
-    for key, name in plugins_in(flat):
+def plugins_in(settings: "Settings") -> list[tuple[str, str]]:
+    return [(key, name) for key, name in chosen(settings) if is_plugin(key, name)]
+
+
+def refuse_unknown(settings: "Settings") -> None:
+    for key, name in plugins_in(settings):
         if not is_path(name) and installed(name) is None:
             raise MuskoxError(f"{key}: {name!r} is not known. {_hint(key, name)}")
 
 
-def refuse_own(flat: Mapping[str, Any], where: str) -> None:
-    for key in ("model.name", "objective.name"):
-        if flat.get(key) == OWN:
+def refuse_own(settings: "Settings", where: str) -> None:
+    for key, name in chosen(settings):
+        if name == OWN:
             raise MuskoxError(
                 f"{key} is '{OWN}', which stands for an object passed in Python, and {where} "
                 "cannot take one. Put it in a file, and name it as module:attribute."

@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_args, get_origin
 import tomli_w
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from muskox.config.values import flag, number
+from muskox.config.values import Flag, number, reason, validated
 from muskox.errors import MuskoxError, suggestion
 
 MOST_OPTIONS, LONGEST_OPTION = 64, 10_000
@@ -48,6 +48,15 @@ def typed(text: str) -> Any:
     return text.strip()
 
 
+def short_value(value: Any) -> Any:
+    """A number or a flag in one spelling, so that settings compare. Its method checks it later."""
+    with suppress(MuskoxError):
+        return number(value)
+    with suppress(MuskoxError):
+        return validated(Flag, value)
+    return str(value)[:LONGEST_OPTION]
+
+
 def _is_flag(text: str) -> bool:
     return text.strip().lower() in {"true", "false"}
 
@@ -80,16 +89,19 @@ class Signature:
         for option, parameter in self.named.items():
             if parameter.default is parameter.empty and option not in options:
                 raise MuskoxError(f"{name} needs a value for {section}.options.{option}.")
-        found = dict(options)
-        for option in options.keys() & self.named.keys():
-            try:
-                found[option] = _converted(options[option], self.named[option])
-            except ValidationError as invalid:
-                reason = f"{invalid.errors()[0]['msg']}, not {options[option]!r}."
-                raise MuskoxError(f"{section}.options.{option}: {reason}") from None
-            except MuskoxError as error:
-                raise MuskoxError(f"{section}.options.{option}: {error}") from None
-        return found
+        return {
+            option: self.converted(option, value, f"{section}.options.{option}")
+            for option, value in options.items()
+        }
+
+    def converted(self, option: str, value: Any, key: str) -> Any:
+        """`key` is how the user spelt it."""
+        try:
+            return _converted(value, self.named[option]) if option in self.named else value
+        except ValidationError as invalid:
+            raise MuskoxError(f"{key}: {reason(invalid)}") from None
+        except MuskoxError as error:
+            raise MuskoxError(f"{key}: {error}") from None
 
 
 def _accepts(signature: inspect.Signature, positional: int) -> bool:
@@ -105,7 +117,7 @@ def _converted(value: Any, parameter: inspect.Parameter) -> Any:
     wanted = parameter.annotation
     if wanted is parameter.empty or isinstance(wanted, str):
         if isinstance(parameter.default, bool):
-            return flag(value)
+            return validated(Flag, value)
         is_fraction = parameter.default is None and re.fullmatch(r"[\d. ]+/[\d. ]+", str(value))
         is_number = is_fraction or isinstance(parameter.default, int | float)
         return number(value) if is_number and isinstance(value, str) else value

@@ -1,15 +1,18 @@
 """Reading settings from presets, TOML files and `--set`, and writing them back as TOML."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from muskox import migrations
 from muskox.config import keys, names, options
-from muskox.config.settings import Settings
+from muskox.config.settings import Section, Settings
 from muskox.config.toml_file import read_toml
 from muskox.config.values import AUTO, letters, number, one_of, show_radius
 from muskox.errors import MuskoxError
@@ -21,8 +24,22 @@ MEDMNIST = tuple(
 )
 DATA_SETS = (*_FIRST_SETS, "cifar100", "svhn", "emnist", *MEDMNIST)
 NO_DATA = "none"  # a preset that leaves the data to the user, or arrays passed from Python
+PHOTOS = "colour-photos"  # the preset that colour images get unasked
 _OF_THE_NETWORK = {"model.name", "model.start"}
 _PRESETS = Path(__file__).parent / "presets"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a command asks for. A resume checks the `typed` settings alone."""
+
+    settings: Settings
+    typed: keys.Flat  # as flags, in a settings file or in Python, and not by a preset
+    preset: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Recipe":
+        return cls(settings, keys.given(settings))
 
 
 def presets() -> dict[str, str]:
@@ -41,23 +58,37 @@ def preset_name(typed: object) -> str:
 
 
 def data_set_name(source: str, folder: Path = Path()) -> str | None:
-    """A path in `folder` goes before the later names, as it did before they were names."""
+    """A path in `folder` goes before a name, other than the four commonest."""
     name = {letters(name): name for name in DATA_SETS}.get(letters(source))
     return name if name in (None, *_FIRST_SETS) or not (folder / source).exists() else None
+
+
+def read(
+    recipe: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Recipe:
+    """A preset or a settings file, with changes. Its plug-ins count as named by the user."""
+    given = anchored(keys.flatten(overrides or {}), Path())
+    preset, in_file = (None, {}) if recipe is None else _preset_and_file(recipe)
+    base = _read_file(_PRESETS / f"{preset}.toml")[1] if preset else {}
+    names.refuse_unknown(settings := keys.build(overlaid(overlaid(base, in_file), given)))
+    if recipe is not None:
+        from_file = keys.build({key: value for key, value in in_file.items() if key not in given})
+        refuse_code_of_a_run(Path(recipe).expanduser(), from_file)
+    flat = keys.table(settings)
+    return Recipe(settings, {key: flat[key] for key in in_file | given}, preset)
 
 
 def load(
     recipe: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Settings:
-    """The settings that a person gave. Their plug-ins count as named by that person."""
-    given = anchored(keys.flatten(overrides or {}), Path())
-    flat = {} if recipe is None else _read_recipe(recipe, given.get("edition"))
-    settings = keys.build(overlaid(flat, given))
-    names.refuse_unknown(table := keys.table(settings))
-    if recipe is not None:
-        unnamed = {key: value for key, value in table.items() if key not in given}
-        refuse_code_of_a_run(Path(recipe).expanduser(), unnamed)
-    return settings
+    return read(recipe, overrides).settings
+
+
+def filled_from(preset: str, settings: Settings) -> Settings:
+    """The preset's values, for the settings that were left out or left on `auto`."""
+    base, given = keys.given(load(preset)), keys.given(settings)
+    del base["data.source"]
+    return keys.build(given | {k: v for k, v in base.items() if given.get(k, AUTO) == AUTO})
 
 
 def overlaid(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
@@ -67,9 +98,9 @@ def overlaid(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
     return recipe | plain | changes
 
 
-def refuse_code_of_a_run(recipe: Path, flat: keys.Flat) -> None:
+def refuse_code_of_a_run(recipe: Path, settings: Settings) -> None:
     if recipe.name == "config.toml" and recipe.with_name("run.json").exists():
-        for key, name in names.plugins_in(flat):
+        for key, name in names.plugins_in(settings):
             if names.is_path(name) and name not in names.permitted.get():
                 raise MuskoxError(
                     f"{recipe} names the plug-in {name}, and muskox runs no code because a run "
@@ -90,31 +121,34 @@ def assignments(texts: Iterable[str]) -> keys.Flat:
     return flat
 
 
-def _read_recipe(recipe: str | PathLike[str], edition: object) -> keys.Flat:
+def _preset_and_file(recipe: str | PathLike[str]) -> tuple[str | None, keys.Flat]:
     path = Path(recipe).expanduser()
-    if path.suffix.lower() != ".toml" and not path.is_file():
-        if path.is_dir() and letters(str(recipe)) not in map(letters, presets()):
-            raise MuskoxError(f"'{recipe}' is a folder. To train on it, use --data {recipe}.")
-        path = _PRESETS / f"{preset_name(recipe)}.toml"
-        asked = keys.build({"edition": edition or AUTO}).edition
-        if (older := _PRESETS / f"edition-{asked}" / path.name).exists():
-            path = older
-    values = read_toml(path)
-    edition = edition or values.get("edition")
-    base = _read_recipe(preset_name(values.pop("preset")), edition) if "preset" in values else {}
+    if path.suffix.lower() == ".toml" or path.is_file():
+        return _read_file(path)
+    if path.is_dir() and letters(str(recipe)) not in map(letters, presets()):
+        raise MuskoxError(f"'{recipe}' is a folder. To train on it, use --data {recipe}.")
+    return preset_name(recipe), {}
+
+
+def _read_file(path: Path) -> tuple[str | None, keys.Flat]:
+    values = migrations.settings(read_toml(path))
+    preset = preset_name(values.pop("preset")) if "preset" in values else None
     try:
         flat = anchored(keys.flatten(values), path.parent)
-        names.refuse_unknown(keys.table(keys.build(flat)))
+        names.refuse_unknown(keys.build(flat))
     except MuskoxError as error:
         raise MuskoxError(f"In {path}: {error}") from None
-    return overlaid(base, flat)
+    return preset, flat
 
 
 def anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
     """Makes paths absolute, so that the run folder means the same from anywhere."""
     for key in keys.PATHS:
-        if "\0" in str(flat.get(key)):
-            raise MuskoxError(f"{key} is {flat[key]!r}. A path cannot hold a null character.")
+        if re.search(r"[\0\b\t\n\f\r]", str(flat.get(key))):
+            raise MuskoxError(
+                f"{key} is {flat[key]!r}, which holds a control character. In TOML, a backslash in "
+                "double quotes starts an escape, so put a Windows path in single quotes."
+            )
     source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")
     if isinstance(source, str | PathLike) and source != NO_DATA:
         if source == "":
@@ -140,18 +174,19 @@ def anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
 
 
 def to_toml(settings: Settings, title: str = "The settings of this run") -> str:
-    lines, current = [f"# {title}"], ""
-    for key, value in keys.table(settings).items():
-        section, _, name = key.rpartition(".")
-        if keys.is_option(key):  # each section's come last in it, and TOML writes their heading
-            if section != current:
-                current, owner = section, section.partition(".")[0]
-                own = {owner: {"options": getattr(settings, owner).options}}
-                lines += ["", tomli_w.dumps(own).strip()]
+    lines = [f"# {title}", *_entries(settings)]
+    for name, section in settings:
+        if isinstance(section, Section):
+            lines += ["", f"[{name}]", *_entries(section)]
+            if own := getattr(section, "options", None):
+                lines += ["", tomli_w.dumps({name: {"options": own}}).strip()]
+    return "\n".join(lines) + "\n"
+
+
+def _entries(section: Section) -> Iterator[str]:
+    for name, value in section:
+        if name == "options" or isinstance(value, Section):
             continue
-        if section != current:
-            current = section
-            lines += ["", f"[{section}]"]
         if isinstance(value, list):
             entry = f"{name} = {json.dumps(value, ensure_ascii=False)}"
         else:
@@ -159,5 +194,13 @@ def to_toml(settings: Settings, title: str = "The settings of this run") -> str:
                 fraction = show_radius(value)
                 value = fraction if "/" in fraction and number(fraction) == value else value
             entry = tomli_w.dumps({name: value}).strip()
-        lines.append(f"{entry:<27} # {keys.fields()[key].description}")
-    return "\n".join(lines) + "\n"
+        field = _descriptions(type(section)).get(name, "An option of a built-in method.")
+        yield f"{entry:<27} # {field}"
+
+
+def _descriptions(kind: type[Section]) -> dict[str, str | None]:
+    """A resolved section narrows the types of its base, where the descriptions are."""
+    bases = (base for base in kind.__mro__ if issubclass(base, Section))
+    return {
+        k: v.description for base in bases for k, v in base.model_fields.items() if v.description
+    }

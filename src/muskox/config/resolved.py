@@ -7,7 +7,7 @@ from muskox.config import settings
 
 class ResolvedData(settings.DataSettings):
     channels: int
-    window: list[float] | Literal["none"] = "none"
+    window: list[float] | Literal["none"]
 
 
 class ResolvedModel(settings.ModelSettings):
@@ -16,15 +16,15 @@ class ResolvedModel(settings.ModelSettings):
     small_stem: bool
     mean: list[float]
     std: list[float]
-    # A run that was stored without these had these values.
-    enlarge: float = 1.0
-    patch: int = 1
-    stages: int = 4
-    config: str = "none"
+    enlarge: float
+    patch: int
+    stages: int
+    config: str
 
 
 class ResolvedTraining(settings.TrainingSettings):
     lr: float
+    weight_decay: float
     epochs: int
     shift: int
 
@@ -33,6 +33,10 @@ class ResolvedAttack(settings.AttackSettings):
     eps: float
     steps: int
     step: float
+
+
+class ResolvedSchedule(settings.ScheduleSettings):
+    sampled: int | Literal["all"]
 
 
 class ResolvedCorruption(settings.CorruptionSettings):
@@ -44,12 +48,12 @@ class Resolved(settings.Settings):
     image_size: list[int]
     workers: int
     threads: int
-    edition: int = 1
 
     data: ResolvedData
     model: ResolvedModel
     training: ResolvedTraining
     attack: ResolvedAttack
+    schedule: ResolvedSchedule
     corruption: ResolvedCorruption
 
     @property

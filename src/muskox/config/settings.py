@@ -1,51 +1,50 @@
 """Every setting, with its default and the line that documents it.
 
-The defaults are the tuned recipe. `auto` is replaced once the data is known (`run/choices.py`).
-A key that is marked `Short` is the short spelling of a built-in method's option.
+`auto` is replaced once the data is known, in `training/setup/auto.py`.
 """
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from muskox.config import names
-from muskox.config.options import plain
+from muskox.config.options import plain, short_value
 from muskox.config.values import (
     AUTO,
+    All,
+    AnySpelling,
+    Auto,
     Flag,
+    Listed,
+    Number,
+    Off,
     Positive,
     Share,
+    SomeShare,
     Text,
     Weight,
-    between,
+    Whole,
     class_list,
     column_roles,
     device_name,
-    flag,
     height_and_width,
-    list_of,
     one_of,
-    or_word,
     pixel_window,
     radius,
     read,
     training_radius,
-    whole,
 )
 
-CORRUPTIONS = ("resolution", "eyes", "dark", "bright")
 SUITES = ("quick", "standard", "fatcc", "flats")
-SPLITS = ("iid", "dirichlet", "shards", "quantity", "folders")
 NORMS = ("linf", "l2", "patch", "l0")
 MAX_CLIENTS = 100_000
 MOST_MASKED = 64  # each site's work, and the time to unmask, grow with the square of the sites
 MOST_CONFIG = 100_000
-EDITION = 2
 
-Auto = Literal["auto"]
 Options = Annotated[dict[str, Any], read(plain)]
 """Keyword arguments for the section's plug-in."""
-Short = object()
+_TrainingRadius = Annotated[float, read(training_radius)]
+_Radius = Annotated[float, read(lambda value: radius(value, "l2"))]
 
 
 def _method(key: str) -> BeforeValidator:
@@ -56,6 +55,28 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )
+
+
+class MethodSection(Section):
+    """`objective.alpha` is short for `objective.options.alpha` of a built-in method that has it."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, read(short_value)]] = Field(init=False)
+
+    @property
+    def short_options(self) -> dict[str, Any]:
+        return self.__pydantic_extra__
+
+
+if TYPE_CHECKING:
+    # mypy knows this one, and checks each change against the section's fields.
+    from dataclasses import replace as replace
+else:
+
+    def replace(section, /, **changes):
+        """A checked copy with these changes."""
+        given = {name: getattr(section, name) for name in section.model_fields_set}
+        return type(section).model_validate(given | changes)
 
 
 class DataSettings(Section):
@@ -71,21 +92,23 @@ class DataSettings(Section):
     """The classes, in the order of the model's outputs. NAME|ALIAS gives other spellings."""
     window: Annotated[list[float] | Literal["auto", "none"], read(pixel_window)] = AUTO
     """The values of a deep picture that become black and white, such as [0, 4095]."""
-    share: Annotated[float, read(between(0, 1, open_low=True))] = 1.0
+    share: SomeShare = 1.0
     """The share of the training set to use."""
-    validation: Annotated[float, read(between(0, 0.9))] = 0.1
+    validation: Annotated[Number, Field(ge=0, le=0.9)] = 0.1
     """Validation images, as a share of those used. Taken from unused images first."""
-    test: Annotated[float, read(between(0, 0.9, open_low=True))] = 0.2
+    test: Annotated[Number, Field(gt=0, le=0.9)] = 0.2
     """The share held out for testing, where the data has no test part."""
     group_duplicates: Flag = True
     """Keep near duplicates in a folder on one side of these splits."""
-    split: Annotated[str, read(one_of(AUTO, *SPLITS))] = AUTO
+    split: Annotated[
+        Literal["auto", "iid", "dirichlet", "shards", "quantity", "folders"], AnySpelling
+    ] = AUTO
     """How clients get their images: iid, dirichlet, shards, quantity, or folders (by site)."""
-    dirichlet: Annotated[float, read(between(1e-4, 1e6))] = 0.5
+    dirichlet: Annotated[Number, Field(ge=1e-4, le=1e6)] = 0.5
     """The Dirichlet concentration. Lower is more skewed."""
-    shards: Annotated[int, read(whole(1, 10_000))] = 2
+    shards: Annotated[Whole, Field(ge=1, le=10_000)] = 2
     """shards: how many runs of images, sorted by label, each client gets."""
-    channels: Annotated[int | Auto, or_word(lambda value: int(one_of("1", "3")(value)))] = AUTO
+    channels: Annotated[int, read(one_of("1", "3"))] | Auto = AUTO
     """1 for grey, 3 for colour."""
     labelled: Flag = True
     """false reads no classes from a folder, and holds nothing out. It is for an embedder."""
@@ -94,27 +117,32 @@ class DataSettings(Section):
 class ModelSettings(Section):
     name: Annotated[str, _method("model.name")] = AUTO
     """cnn, resnet18, wrn-28-10, any timm model, OWNER/NAME on the hub, or a plug-in."""
-    pretrained: Annotated[bool | Auto, or_word(flag)] = AUTO
+    pretrained: Flag | Auto = AUTO
     """Start from the weights that timm or the hub has for it."""
     start: Text = "none"
     """A run folder or a safetensors file to start from. A run's classes are matched by name."""
-    enlarge: Annotated[float | Auto, or_word(between(1 / 16, 32))] = AUTO
+    enlarge: Annotated[Number, Field(ge=1 / 16, le=32)] | Auto = AUTO
     """Resize the images by this factor inside the model, so that eps stays on your pixels."""
-    patch: Annotated[int | Auto, or_word(whole(1, 256))] = AUTO
+    patch: Annotated[Whole, Field(ge=1, le=256)] | Auto = AUTO
     """The size inside the model is rounded up to a multiple of this. auto is a ViT's patch."""
-    stages: Annotated[int | Auto, or_word(whole(1, 4))] = AUTO
+    stages: Annotated[Whole, Field(ge=1, le=4)] | Auto = AUTO
     """How many of its four stages a timm ResNet keeps."""
-    freeze: Annotated[list[str], read(list_of(lambda name: str(name).strip()))] = Field(default=[])
+    freeze: Annotated[list[Text], Listed] = Field(default=[])
     """The parts that do not train: names such as layer1, patterns such as blocks.[0-5], or body."""
-    head: Annotated[str, read(one_of(AUTO, "linear", "cosine", "flat", "unit"))] = AUTO
+    head: Annotated[Literal["auto", "linear", "cosine", "flat", "unit"], AnySpelling] = AUTO
     """linear; cosine, for an embedding; flat, for aligned images; or unit, for small logits."""
-    widths: Annotated[list[int] | Auto, or_word(list_of(whole(1, 4096), 4))] = AUTO
+    widths: (
+        Annotated[
+            list[Annotated[Whole, Field(ge=1, le=4096)]], Field(min_length=4, max_length=4), Listed
+        ]
+        | Auto
+    ) = AUTO
     """The CNN's two convolutions and two hidden layers."""
-    small_stem: Annotated[bool | Auto, or_word(flag)] = AUTO
+    small_stem: Flag | Auto = AUTO
     """Start a ResNet with a 3x3 convolution and no pooling, for small images."""
-    mean: Annotated[list[float] | Auto, or_word(list_of(between(0, 1)))] = AUTO
+    mean: Annotated[list[Share], Listed] | Auto = AUTO
     """Subtracted from the pixels inside the model: one value, or one for each channel."""
-    std: Annotated[list[float] | Auto, or_word(list_of(between(0, 1e3, open_low=True)))] = AUTO
+    std: Annotated[list[Annotated[Number, Field(gt=0, le=1e3)]], Listed] | Auto = AUTO
     """Divides the pixels inside the model."""
     config: Annotated[str, Field(max_length=MOST_CONFIG)] = AUTO
     """The architecture of an embedder or a model from the hub, as JSON. Others have none."""
@@ -122,29 +150,29 @@ class ModelSettings(Section):
 
 
 class TrainingSettings(Section):
-    optimizer: Annotated[str, read(one_of(AUTO, "sgd", "adamw"))] = AUTO
+    optimizer: Annotated[Literal["auto", "sgd", "adamw"], AnySpelling] = AUTO
     """sgd or adamw. It starts afresh each round."""
-    lr: Annotated[float | Auto, or_word(between(0, 1e30, open_low=True))] = AUTO
+    lr: Annotated[Number, Field(gt=0, le=1e30)] | Auto = AUTO
     """The learning rate."""
-    lr_schedule: Annotated[str, read(one_of("constant", "cosine", "step"))] = "cosine"
+    lr_schedule: Annotated[Literal["constant", "cosine", "step"], AnySpelling] = "cosine"
     """constant, cosine decay over the rounds, or step."""
-    milestones: Annotated[list[float], read(list_of(between(0, 1)))] = Field(default=[0.5, 0.75])
+    milestones: Annotated[list[Share], Listed] = Field(default=[0.5, 0.75])
     """step: the shares of the rounds after which the rate falls to a tenth."""
-    momentum: Annotated[float, read(between(0, 0.999))] = 0.9
+    momentum: Annotated[Number, Field(ge=0, le=0.999)] = 0.9
     """SGD's momentum, or AdamW's first beta."""
-    weight_decay: Weight = 0.0
-    """Weight decay."""
+    weight_decay: Weight | Auto = 0.0
+    """Weight decay. auto is 0.1 under AdamW, and none under SGD."""
     clip: Weight = 2.0
     """The largest gradient norm. 0 switches clipping off."""
-    batch_size: Annotated[int, read(whole(1, 65_536))] = 32
+    batch_size: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Images in a batch."""
-    epochs: Annotated[int | Auto, or_word(whole(1, 10_000))] = AUTO
+    epochs: Annotated[Whole, Field(ge=1, le=10_000)] | Auto = AUTO
     """Passes over a client's images in one round."""
-    steps: Annotated[int, read(whole(0, 1_000_000))] = 0
+    steps: Annotated[Whole, Field(ge=0, le=1_000_000)] = 0
     """Batches that every client trains on in one round, in place of epochs. 0 goes by epochs."""
-    shift: Annotated[int | Auto, or_word(whole(0, 256))] = AUTO
+    shift: Annotated[Whole, Field(ge=0, le=256)] | Auto = AUTO
     """Move each image by up to this many pixels, at random."""
-    warp: Annotated[float, read(between(0, 256))] = 0.0
+    warp: Annotated[Number, Field(ge=0, le=256)] = 0.0
     """Bend each image smoothly, by up to this many pixels, at random."""
     flip: Flag = False
     """Mirror half of the images, at random."""
@@ -152,70 +180,44 @@ class TrainingSettings(Section):
     """Vary each image's light, colour, zoom and tilt at random, this strongly."""
 
 
-class ObjectiveSettings(Section):
+class ObjectiveSettings(MethodSection):
     name: Annotated[str, _method("objective.name")] = "fedpgd"
     """What a client minimises: a built-in objective, such as fatcc, or a plug-in."""
     prior: Flag = True
     """Add the log of the client's class prior to the logits in training, the attack included."""
-    calibration: Annotated[Flag, Short] = True
-    """fatcc: weight the logits by alpha * (1 - the class's share of the batch) ** beta."""
-    alpha: Annotated[Positive, Short] = 10.0
-    """fatcc: the scale of that weight."""
-    beta: Annotated[Weight, Short] = 2.0
-    """fatcc: its exponent. 0 makes the weight a constant."""
-    contrast: Annotated[Flag, Short] = True
-    """fatcc: contrast features with the global prototypes."""
-    temperature: Annotated[Positive, Short] = 0.07
-    """fatcc: the temperature of that contrast."""
-    alp_weight: Annotated[Weight, Short] = 0.5
-    """fedalp: the weight of the squared distance between clean and adversarial logits."""
-    trades_weight: Annotated[Weight, Short] = 6.0
-    """fedtrades: the weight of the KL divergence."""
-    mart_weight: Annotated[Weight, Short] = 6.0
-    """mart: the weight of the KL divergence."""
-    margin: Annotated[float, read(between(0, 1.5)), Short] = 0.3
-    """arcface: the angular margin, in radians."""
     proximal: Weight = 0.0
     """FedProx's mu: the pull towards the global weights, under any objective."""
     options: Options = Field(default={})
 
 
-class AttackSettings(Section):
+class AttackSettings(MethodSection):
     name: Annotated[str, _method("attack.name")] = AUTO
     """The training attack: a built-in one, such as pgd or nfgsm, or a plug-in."""
-    eps: Annotated[float | Auto, or_word(training_radius)] = AUTO
+    eps: _TrainingRadius | Auto = AUTO
     """How far each pixel may move, on a scale of 0 to 1."""
-    steps: Annotated[int | Auto, or_word(whole(1, 1000))] = AUTO
+    steps: Annotated[Whole, Field(ge=1, le=1000)] | Auto = AUTO
     """Steps of an attack that takes several."""
-    step: Annotated[float | Auto, or_word(training_radius)] = AUTO
+    step: _TrainingRadius | Auto = AUTO
     """The size of a step. fgsm always takes eps."""
-    ramp: Annotated[int, read(whole(0, 1_000_000))] = 10
+    ramp: Annotated[Whole, Field(ge=0, le=1_000_000)] = 10
     """Rounds over which eps and the step grow to their full size."""
-    patch: Annotated[float, read(between(0, 1, open_low=True)), Short] = 0.3
-    """occlusion: the rectangle's sides, as a share of the image's."""
-    radius: Annotated[float, read(between(0, 1e3, open_low=True)), Short] = 0.5
-    """pgd-l2: how far an image may move in L2."""
     options: Options = Field(default={})
 
 
-class ServerSettings(Section):
+class ServerSettings(MethodSection):
     aggregator: Annotated[str, _method("server.aggregator")] = "fedavg"
     """How updates are combined: a built-in rule, such as sfat, or a plug-in."""
-    emphasis: Annotated[float, read(between(1, 1e3)), Short] = 1.2
-    """sfat: the factor on the weight of the client with the lowest loss."""
-    trim: Annotated[float, read(between(0, 0.5, open_low=True)), Short] = 0.2
-    """trimmed-mean: the share of clients dropped from each end, and at least one."""
-    momentum: Annotated[float, read(between(0, 0.999))] = 0.0
+    momentum: Annotated[Number, Field(ge=0, le=0.999)] = 0.0
     """The share of the last round's move that is added to this one's."""
-    average: Annotated[float, read(between(0, 0.9999))] = 0.0
+    average: Annotated[Number, Field(ge=0, le=0.9999)] = 0.0
     """Make the model an average of the global weights, which decays by this each round."""
     options: Options = Field(default={})
 
 
 class ScheduleSettings(Section):
-    sampled: Annotated[int | Literal["all"], or_word(whole(1, MAX_CLIENTS), "all")] = "all"
-    """Clients that train in each round (FLATS's n)."""
-    n_a: Annotated[int | Literal["all"], or_word(whole(0, MAX_CLIENTS), "all")] = "all"
+    sampled: Annotated[Whole, Field(ge=1, le=MAX_CLIENTS)] | All | Auto = "all"
+    """Clients that train in each round (FLATS's n). auto lets up to 10 take turns, one a round."""
+    n_a: Annotated[Whole, Field(ge=0, le=MAX_CLIENTS)] | All = "all"
     """Clients that train adversarially."""
     method: Annotated[
         str, read(lambda value: one_of("I", "II")({"1": "I", "2": "II"}.get(str(value), value)))
@@ -223,56 +225,60 @@ class ScheduleSettings(Section):
     """I draws them from each round's clients. II draws them once, from all clients."""
     abr: Share = 1.0
     """The share of an adversarial client's images that is attacked."""
-    abr_mode: Annotated[str, read(one_of("batches", "images"))] = "batches"
+    abr_mode: Annotated[Literal["batches", "images"], AnySpelling] = "batches"
     """batches attacks the last batches of each epoch. images attacks a part of each batch."""
 
 
 class CorruptionSettings(Section):
-    kind: Annotated[str, read(one_of("none", *CORRUPTIONS))] = "none"
+    kind: Annotated[Literal["none", "resolution", "eyes", "dark", "bright"], AnySpelling] = "none"
     """What is wrong with some clients' images: none, resolution, eyes, dark or bright."""
-    clients: Annotated[int, read(whole(1, MAX_CLIENTS))] = 2
+    clients: Annotated[Whole, Field(ge=1, le=MAX_CLIENTS)] = 2
     """How many clients it hits."""
-    strength: Annotated[float | Auto, or_word(between(0, 255, open_low=True))] = AUTO
+    strength: Annotated[Number, Field(gt=0, le=255)] | Auto = AUTO
     """The share of the side that is kept, the share of rows blanked, or the brightness factor."""
     redraw: Flag = False
     """Choose those clients anew in each round."""
 
 
 class HostileSettings(Section):
-    kind: Annotated[str, read(one_of("none", "labels", "scaled", "flipped", "backdoor"))] = "none"
+    kind: Annotated[Literal["none", "labels", "scaled", "flipped", "backdoor"], AnySpelling] = (
+        "none"
+    )
     """What some simulated clients do to the others: none, labels, scaled, flipped or backdoor."""
-    clients: Annotated[int, read(whole(1, MAX_CLIENTS))] = 1
+    clients: Annotated[Whole, Field(ge=1, le=MAX_CLIENTS)] = 1
     """How many they are."""
-    scale: Annotated[float, read(between(0, 1e6, open_low=True))] = 5.0
+    scale: Annotated[Number, Field(gt=0, le=1e6)] = 5.0
     """scaled, flipped and backdoor: the factor on such a client's change to the weights."""
-    target: Annotated[int, read(whole(0, 1_000_000))] = 0
+    target: Annotated[Whole, Field(ge=0, le=1_000_000)] = 0
     """backdoor: the class that the trigger asks for, counted from 0."""
 
 
 class EvaluationSettings(Section):
     suite: Annotated[str, read(one_of(*SUITES, "none"))] = "quick"
     """The attacks that score the final model: quick, standard, fatcc, flats or none."""
-    on: Annotated[str, read(one_of("test", "validation"))] = "test"
+    on: Annotated[Literal["test", "validation"], AnySpelling] = "test"
     """The images that score it. Use validation while you tune."""
-    samples: Annotated[int | Auto, or_word(whole(1, 100_000_000))] = AUTO
+    samples: Annotated[Whole, Field(ge=1, le=100_000_000)] | Auto = AUTO
     """Images to attack. All of them are scored clean."""
-    eps: Annotated[float | Auto, or_word(lambda value: radius(value, "l2"))] = AUTO
+    eps: _Radius | Auto = AUTO
     """The eps of the suite. auto is the training attack's."""
     norm: Annotated[str, read(one_of(*NORMS))] = "linf"
     """linf, l2, patch (eps is its share of each side) or l0 (eps is a number of pixels)."""
-    attacks: Annotated[list[str], read(list_of(names.spelling(names.SCORING)))] = Field(default=[])
+    attacks: Annotated[list[Annotated[str, _method(names.SCORING)]], Listed] = Field(default=[])
     """Attacks to run, each alone, in place of the suite's."""
-    step: Annotated[float | Auto, or_word(lambda value: radius(value, "l2"))] = AUTO
+    step: _Radius | Auto = AUTO
     """The step of BIM, PGD-40, Jitter and plug-ins. auto is training's, up to a quarter of eps."""
-    queries: Annotated[int | Auto, or_word(whole(1, 1_000_000))] = AUTO
+    queries: Annotated[Whole, Field(ge=1, le=1_000_000)] | Auto = AUTO
     """The query budget of Square, where it runs alone."""
     surrogate: str = AUTO
     """Where transfer attacks are made: a run folder, alexnet, a timm model's name, or none."""
-    augment: Annotated[list[str], read(list_of(one_of("bright", "dark")))] = Field(default=[])
+    augment: Annotated[list[Annotated[str, read(one_of("bright", "dark"))]], Listed] = Field(
+        default=[]
+    )
     """Add bright or dark copies of the images (FLATS's augmented test sets)."""
-    every: Annotated[int, read(whole(0, 1_000_000))] = 1
+    every: Annotated[Whole, Field(ge=0, le=1_000_000)] = 1
     """Rounds between the points of the learning curves. 0 switches them off."""
-    last: Annotated[int, read(whole(1, 1_000_000))] = 1
+    last: Annotated[Whole, Field(ge=1, le=1_000_000)] = 1
     """Keep the weights of this many of the last rounds, and run the suite on each."""
     alone: Flag = False
     """Also train each site alone, and compare the two on that site's own test images."""
@@ -287,11 +293,11 @@ class EvaluationSettings(Section):
 class PrivacySettings(Section):
     secure_aggregation: Flag = False
     """Mask each site's update, so that a coordinator learns only their sum."""
-    min_sites: Annotated[int, read(whole(2, MOST_MASKED))] = 3
+    min_sites: Annotated[Whole, Field(ge=2, le=MOST_MASKED)] = 3
     """The fewest sites whose sum may be unmasked. It is never under a majority of them."""
-    epsilon: Annotated[float | Literal["none"], or_word(between(0.1, 1000), "none")] = "none"
+    epsilon: Annotated[Number, Field(ge=0.1, le=1000)] | Off = "none"
     """Differential privacy for each training image: what the run may spend at each client."""
-    delta: Annotated[float, read(between(1e-12, 0.1))] = 1e-5
+    delta: Annotated[Number, Field(ge=1e-12, le=0.1)] = 1e-5
     """The chance that epsilon does not hold. Keep it below one over a client's images."""
     clip: Positive = 1.0
     """The largest norm of one image's gradient."""
@@ -304,32 +310,30 @@ class PrivacySettings(Section):
 class ReportSettings(Section):
     images: Flag = True
     """Put a few test images, clean and attacked, into the run folder and its report."""
-    counts: Annotated[bool | Auto, or_word(flag)] = AUTO
+    counts: Flag | Auto = AUTO
     """A site sends its test results by class, as counts. auto does, unless the run is private."""
     tensorboard: Flag = False
     """Also write each round's metrics to tensorboard/ in the run folder."""
 
 
 class Settings(Section):
-    rounds: Annotated[int, read(whole(1, 1_000_000))] = 30
+    rounds: Annotated[Whole, Field(ge=1, le=1_000_000)] = 30
     """Rounds of training, and the length of the learning-rate schedule."""
-    clients: Annotated[int | Auto, or_word(whole(1, MAX_CLIENTS))] = AUTO
+    clients: Annotated[Whole, Field(ge=1, le=MAX_CLIENTS)] | Auto = AUTO
     """The number of clients. auto is 5, or one for each site."""
-    seed: Annotated[int, read(whole(0, 2**63 - 1))] = 0
+    seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
     """Decides the splits, the first weights and every other random choice."""
-    edition: Annotated[int | Auto, or_word(whole(1, EDITION))] = AUTO
-    """Which presets and automatic choices apply. auto is a stored run's, or else the newest."""
-    image_size: Annotated[list[int] | Auto, or_word(height_and_width)] = AUTO
+    image_size: Annotated[list[int] | Auto, read(height_and_width)] = AUTO
     """Images are resized to this: one side, or [height, width]."""
     device: Annotated[str, read(device_name)] = AUTO
     """cpu, cuda, cuda:N or mps. auto takes a GPU when there is one."""
-    precision: Annotated[str, read(one_of(AUTO, "float32", "bfloat16"))] = AUTO
+    precision: Annotated[Literal["auto", "float32", "bfloat16"], AnySpelling] = AUTO
     """float32, or bfloat16 for mixed precision. Scoring is always in float32."""
-    backend: Annotated[str, read(one_of("tuned", "eager"))] = "tuned"
+    backend: Annotated[Literal["tuned", "eager"], AnySpelling] = "tuned"
     """tuned, or eager: plain PyTorch, one client at a time."""
-    workers: Annotated[int | Auto, or_word(whole(1, 1024))] = AUTO
+    workers: Annotated[Whole, Field(ge=1, le=1024)] | Auto = AUTO
     """Clients that train at the same time. It does not change the result."""
-    threads: Annotated[int | Auto, or_word(whole(1, 1024))] = AUTO
+    threads: Annotated[Whole, Field(ge=1, le=1024)] | Auto = AUTO
     """CPU threads for each of them. It can change the last bits of the result."""
 
     data: DataSettings = Field(default_factory=DataSettings)

@@ -4,15 +4,26 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from muskox.errors import MuskoxError, suggestion
+
+T = TypeVar("T")
 
 UNLABELLED = "(unlabelled)"  # the one class of data that is read without labels
 AUTO: Literal["auto"] = "auto"
 MAX_SIDE = 1024
+SMALL_SIDE = 48  # the longest side of what counts as a small image
 ROLES = ("file", "label", "site", "part", "group")  # what a column of a table can give
 
 
@@ -63,32 +74,6 @@ def show_radius(size: float) -> str:
     return f"{levels:g}/255" if levels / 255 == size and round(size, 3) != size else f"{size:g}"
 
 
-def between(low: float, high: float, *, open_low: bool = False) -> Callable[[Any], float]:
-    def check(value: Any) -> float:
-        size = number(value)
-        if not low <= size <= high or (open_low and size == low):
-            start = f"above {low:g} and at most" if open_low else f"from {low:g} to"
-            percent = f" Did you mean {size:g}%?" if high <= 1 < size <= 100 else ""
-            raise MuskoxError(f"{value} is out of range. It must be {start} {high:g}.{percent}")
-        return size
-
-    return check
-
-
-def whole(low: int, high: int) -> Callable[[Any], int]:
-    def check(value: Any) -> int:
-        try:
-            count = int(value) if isinstance(value, str) else value
-            fits = not isinstance(count, bool) and count == int(count) and low <= count <= high
-        except (TypeError, ValueError, OverflowError):
-            fits = False
-        if not fits:
-            raise MuskoxError(f"{value!r} is not a whole number from {low:,} to {high:,}.")
-        return int(count)
-
-    return check
-
-
 def one_of(*names: str) -> Callable[[Any], str]:
     """Ignores case and punctuation, so that FatCC is fatcc and ResNet-18 is resnet18."""
     by_letters = {letters(name): name for name in names}
@@ -105,23 +90,18 @@ def letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-def list_of(item: Callable[[Any], Any], length: int | None = None) -> Callable[[Any], list[Any]]:
-    def check(value: Any) -> list[Any]:
-        if isinstance(value, str):
-            value = [part.strip(" '\"") for part in re.split("[,+]", _unbracketed(value)) if part]
-        items = list(value) if isinstance(value, list | tuple) else [value]
-        if length is not None and len(items) != length:
-            raise MuskoxError(f"{value!r} is not a list of {length} values.")
-        return [item(each) for each in items]
-
-    return check
+def items(value: Any) -> list[Any]:
+    """A list, from "a,b", "[a, b]", "a+b" or a lone value."""
+    if isinstance(value, str):
+        return [part.strip(" '\"") for part in re.split("[,+]", _unbracketed(value)) if part]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def names_of(value: Any) -> list[str]:
     """Only a comma parts them, since a name may be HER2+."""
     if isinstance(value, str):
         value = [part.strip(" '\"") for part in _unbracketed(value).split(",")]
-    names = [unicodedata.normalize("NFC", str(each).strip()) for each in list_of(str)(value)]
+    names = [unicodedata.normalize("NFC", str(each).strip()) for each in items(value)]
     if len(set(names := [*filter(None, names)])) < len(names):
         raise MuskoxError(f"'{max(names, key=names.count)}' is given twice. Keep one.")
     return names
@@ -154,7 +134,7 @@ def pixel_window(value: Any) -> list[float] | str:
         return str(value).strip().lower()
     if isinstance(value, str):
         value = re.sub(r"(?<=\d)\s*(?:-|:|\.\.|to)\s*", ",", value, count=1)
-    low, high = list_of(between(-1e12, 1e12), 2)(value)
+    low, high = validated(_Bounds, items(value))
     if low >= high:
         raise MuskoxError(
             f"{low:g} is not below {high:g}. Give the values that become black and white, such as "
@@ -168,10 +148,10 @@ def _unbracketed(text: str) -> str:
     return text[1:].removesuffix("]").strip() if text.startswith("[") else text
 
 
-def height_and_width(value: Any) -> list[int]:
-    sides = list_of(whole(1, MAX_SIDE))(
-        value.replace("x", ",") if isinstance(value, str) else value
-    )
+def height_and_width(value: Any) -> list[int] | str:
+    if _lowered(value) == AUTO:
+        return AUTO
+    sides = validated(_Sides, items(value.replace("x", ",") if isinstance(value, str) else value))
     if len(sides) not in (1, 2):
         raise MuskoxError(f"{value!r} is not a size. Give one side, or [height, width].")
     return [sides[0], sides[-1]]
@@ -182,21 +162,62 @@ def device_name(value: Any) -> str:
     return name if re.fullmatch(r"cuda:\d{1,3}", name) else one_of(AUTO, "cpu", "cuda", "mps")(name)
 
 
-def flag(value: Any) -> bool:
-    word = one_of("true", "false", "yes", "no", "on", "off", "1", "0")(value)
-    return word in {"true", "yes", "on", "1"}
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
-def read(check: Callable[[Any], Any]) -> BeforeValidator:
-    return BeforeValidator(check)
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise MuskoxError(f"{str(value).lower()} is not a whole number.")
+    return value
 
 
-def or_word(check: Callable[[Any], Any], word: str = AUTO) -> BeforeValidator:
-    return BeforeValidator(lambda value: word if str(value).lower() == word else check(value))
+def reason(invalid: ValidationError) -> str:
+    """The first fault, as a sentence. In a union, that is the fault of its first member."""
+    error = invalid.errors()[0]
+    context, value = error.get("ctx", {}), error["input"]
+    if "error" in context:
+        return str(context["error"])
+    claim = "Input should be a whole number" if error["type"].startswith("int_") else error["msg"]
+    text = f"{claim}, not {str(value)[:200] if isinstance(value, str) else value!r}."
+    if context.get("le", 2) <= 1 and re.fullmatch(r"\d\d?(\.\d+)?|100(\.0)?", str(value)):
+        text += f" Did you mean {float(value):g}%?" * (float(value) > 1)
+    return text
 
 
-Flag = Annotated[bool, read(flag)]
-Share = Annotated[float, read(between(0, 1))]
-Weight = Annotated[float, read(between(0, 1e6))]
-Positive = Annotated[float, read(between(0, 1e6, open_low=True))]
+def validated(kind: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as invalid:
+        raise MuskoxError(reason(invalid)) from None
+
+
+class AnySpelling:
+    """Marks a `Literal` whose words may be typed as `one_of` takes them."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(one_of(*get_args(kind)), handler(kind))
+
+
+read = BeforeValidator
+Listed = read(items)
+Auto = Annotated[Literal["auto"], read(_lowered)]
+All = Annotated[Literal["all"], read(_lowered)]
+Off = Annotated[Literal["none"], read(_lowered)]
 Text = Annotated[str, AfterValidator(str.strip)]
+Flag = Annotated[bool, read(_lowered)]
+Whole = Annotated[int, read(_not_a_flag)]
+Number = Annotated[float, read(number)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+SomeShare = Annotated[Number, Field(gt=0, le=1)]
+Weight = Annotated[Number, Field(ge=0, le=1e6)]
+Positive = Annotated[Number, Field(gt=0, le=1e6)]
+_End = Annotated[Number, Field(ge=-1e12, le=1e12)]
+_Bounds = tuple[_End, _End]
+_Sides = list[Annotated[Whole, Field(ge=1, le=MAX_SIDE)]]
+
+
+def pick(given: T | Literal["auto"], usual: T) -> T:
+    """What the user gave, or else what `auto` stands for."""
+    return usual if given == AUTO else given

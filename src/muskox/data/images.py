@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from muskox.data import class_names
-from muskox.data.depth import Window
+from muskox.data.decoders.windowing import Window
 
 Indices = NDArray[np.int64]
 _CHUNK_VALUES = 2**24

@@ -19,11 +19,10 @@ class Request:
     group: str = AUTO
     classes: Sequence[str] = ()
     has_window: bool = False
-    is_first_edition: bool = False  # a run that began then must find the same images and classes
 
     @classmethod
-    def of(cls, settings: Settings, stored_edition: int | None = None) -> "Request":
-        data, edition = settings.data, settings.edition
+    def of(cls, settings: Settings) -> "Request":
+        data = settings.data
         return cls(
             data.split,
             data.labelled,
@@ -32,7 +31,6 @@ class Request:
             data.group,
             tuple(data.classes),
             has_window=isinstance(data.window, list),
-            is_first_edition=(stored_edition if edition == AUTO else edition) == 1,
         )
 
     @property

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from muskox.config.recipes import DATA_SETS, NO_DATA, data_set_name
-from muskox.data import array_files, named
-from muskox.data.arrays import Arrays
-from muskox.data.folders import Folder
 from muskox.data.hints import unknown_source
 from muskox.data.images import Source
-from muskox.data.pieces import Piece
+from muskox.data.readers import array_files, builtin_datasets
+from muskox.data.readers.arrays import Arrays
+from muskox.data.readers.folder.reader import Folder
+from muskox.data.readers.pieces import Piece
 from muskox.data.request import Request
 from muskox.errors import MuskoxError
 from muskox.events import warn
@@ -30,11 +30,11 @@ def open_source(source: str | list[Piece], request: Request) -> Source:
         return Arrays(source, request)
     if path is None:
         _mention_namesakes(source)
-        return Arrays(named.read(source), request)
+        return Arrays(builtin_datasets.read(source), request)
     if not path.exists():
         raise unknown_source(source)
     if path.suffix.lower() == ".npz":
-        return Arrays(array_files.read_npz(path, request.is_first_edition), request)
+        return Arrays(array_files.read_npz(path), request)
     if path.suffix.lower() not in {".csv", ".tsv"}:
         raise MuskoxError(
             f"{source} is not a folder, an .npz file or a CSV. If it is an archive, unpack it."

@@ -7,9 +7,9 @@ import numpy as np
 
 from muskox import rng
 from muskox.config.settings import DataSettings
-from muskox.data import duplicates, shares
+from muskox.data import duplicates, partitions
 from muskox.data.images import Indices, Part, Pool
-from muskox.data.shares import by_value
+from muskox.data.partitions import by_value
 from muskox.errors import MuskoxError, counted, some
 from muskox.events import note, warn
 
@@ -42,7 +42,7 @@ def divide(pool: Pool, data: DataSettings, clients: int, seed: int) -> Division:
     if pool.sites is not None:
         return whole
     return replace(
-        whole, shards=shares.dealt(pool, train, data, clients, _generator(seed, "clients"))
+        whole, shards=partitions.dealt(pool, train, data, clients, _generator(seed, "clients"))
     )
 
 

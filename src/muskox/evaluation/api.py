@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from muskox import events, importer, rng
+from muskox import events, plugin_loader, rng
 from muskox.config import recipes
 from muskox.config.settings import SUITES
 from muskox.config.values import AUTO, one_of, radius
-from muskox.data import array_checks, datasets
 from muskox.data.images import Images
+from muskox.data.readers import array_checks, torch_datasets
 from muskox.errors import MuskoxError
 from muskox.evaluation import evaluator, outside_attacks
 from muskox.evaluation.score import Score
@@ -74,7 +74,7 @@ def evaluate(
     )
     asked = settings.evaluation
     threat = Threat(radius(eps, asked.norm), asked.norm)
-    with importer.permitting(asked.attacks):
+    with plugin_loader.permitting(asked.attacks):
         outside = outside_attacks.named(asked.attacks, asked.options)
     with events.shown(progress), torch.inference_mode(False), torch.enable_grad():
         images = _images(x, y, getattr(model, "class_names", ()))
@@ -102,12 +102,12 @@ def evaluate(
 
 
 def _images(x: Any, y: Any, classes: Sequence[str]) -> Images:
-    if datasets.is_one(x) != (y is None):
+    if torch_datasets.is_one(x) != (y is None):
         raise MuskoxError(
             "Give images as x and their labels as y, or a Dataset or DataLoader alone."
         )
     if y is None:
-        x, y = datasets.as_arrays(x, classes)
+        x, y = torch_datasets.as_arrays(x, classes)
     pixels, labels = (
         array_checks.as_array("x", x),
         array_checks.labels("y", array_checks.as_array("y", y)),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muskox import importer, plugins, rng
+from muskox import plugin_loader, plugins, rng
 from muskox.config import names
 from muskox.documents import digest
 from muskox.evaluation.suites import Kind, SuiteAttack
@@ -41,7 +41,7 @@ class OutsideAttack(SuiteAttack):
 
 
 def named(attacks: Sequence[str], options: Mapping[str, Any]) -> dict[str, SuiteAttack]:
-    code = importer.digests({names.SCORING: attacks})
+    code = plugin_loader.digests(n for n in attacks if names.is_plugin(names.SCORING, n))
     found = registry.scoring_attacks(list(attacks), options)
     labels = [plugin.label for plugin in found.values()]
     return {

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from muskox.export.predictor import Floats
+from muskox.serving.predictor import Floats
 
 FEWEST_PEOPLE = 10
 _HALVINGS = 24

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muskox.export.predictor import Floats
 from muskox.faces.networks import mtcnn
 from muskox.faces.networks.onnx_builder import INPUT
+from muskox.serving.predictor import Floats
 
 _THRESHOLDS, _PYRAMID_STEP, _CELL = (0.6, 0.7, 0.7), 0.709, 12
 _BATCH = 64  # boxes at once, which bounds memory in a crowded picture

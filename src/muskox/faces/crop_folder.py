@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muskox import files
-from muskox.data import pictures, tree
+from muskox.data.decoders import image_files
+from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, some
 from muskox.events import warn
 from muskox.faces import alignment, photos
@@ -27,7 +28,7 @@ def prepare(source: Path, out: Path) -> Prepared:
         raise MuskoxError(f"{source} is not a folder. Give one with a subfolder for each person.")
     # The old suffix stays in the name, so that a.jpg and a.png do not collide.
     targets = {
-        path: out / f"{path.relative_to(source)}.png" for _, path in tree.pictures_in(source)
+        path: out / f"{path.relative_to(source)}.png" for _, path in file_tree.pictures_in(source)
     }
     _refuse_overlap(source, out, targets)
     _claim(out)
@@ -41,7 +42,7 @@ def prepare(source: Path, out: Path) -> Prepared:
             f"No photo in {source} shows exactly one face ({path}: {problem}). Use photos of one "
             "person, whose face is at least 1/32 of the longer side."
         )
-    if others := [str(path) for _, path in tree.pictures_in(out) if path not in made]:
+    if others := [str(path) for _, path in file_tree.pictures_in(out) if path not in made]:
         warn(
             f"{out} also holds {len(others):,} crops that are not from today's photos: "
             f"{some(others, 3)}. Delete them if they should not be trained on."
@@ -51,10 +52,10 @@ def prepare(source: Path, out: Path) -> Prepared:
 
 def require_crops(folder: Path) -> None:
     """Whole photos would train without complaint, and harden the model against nothing."""
-    found = tree.pictures_in(folder) if folder.is_dir() else []
+    found = file_tree.pictures_in(folder) if folder.is_dir() else []
     for _, path in found[:: max(1, len(found) // _CHECKED)]:
-        with suppress(pictures.UnreadableError):
-            if pictures.measure(path) != (alignment.SIDE, alignment.SIDE):
+        with suppress(image_files.UnreadableError):
+            if image_files.measure(path) != (alignment.SIDE, alignment.SIDE):
                 raise MuskoxError(
                     f"{path} is not an aligned crop. Make crops with: muskox faces prepare PHOTOS "
                     "--out crops"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
-from muskox.export.predictor import Floats, Predictor
 from muskox.faces.gallery import NOBODY, Faces, key
+from muskox.serving.predictor import Floats, Predictor
 
 _BATCH = 16
 _LEAST_DIFFERENCE = 0.01
@@ -22,7 +22,7 @@ def embed(model: Predictor, crops: Sequence[Image.Image]) -> Floats:
     sums = []
     for start in range(0, len(crops), _BATCH):
         batch = crops[start : start + _BATCH]
-        pixels = np.stack([pictures.fit(crop, channels, (height, width)) for crop in batch])
+        pixels = np.stack([image_files.fit(crop, channels, (height, width)) for crop in batch])
         _, features = model.on_pixels(np.concatenate([pixels, pixels[..., ::-1]]))
         sums.append(features[: len(batch)] + features[len(batch) :])
     vectors = np.concatenate(sums)

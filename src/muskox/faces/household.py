@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from muskox.data import tree
+from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.faces import embeddings, photos
@@ -24,7 +24,7 @@ class Found:
 def by_subfolder(roots: Sequence[Path], remedy: str) -> People:
     people: dict[str, list[Path]] = {}
     for root in map(Path.expanduser, roots):
-        found = tree.pictures_in(root) if root.is_dir() else []
+        found = file_tree.pictures_in(root) if root.is_dir() else []
         if all(len(names) == 1 for names, _ in found):
             raise MuskoxError(f"{root} is not a folder with a subfolder for each person. {remedy}")
         if loose := [names[0] for names, _ in found if len(names) == 1]:

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muskox.errors import counted
-from muskox.export.predictor import Floats
 from muskox.faces import calibration
 from muskox.faces.embeddings import unit
 from muskox.faces.gallery import UNKNOWN, Faces, Gallery
 from muskox.faces.stranger_scores import StrangerScores
+from muskox.serving.predictor import Floats
 
 MATCH = 0.6  # the confidence at the threshold, which is where Double Take starts to believe it
 _NEVER = 1e-5  # a radius just above the rounding between batch sizes, and between runtimes

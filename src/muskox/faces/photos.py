@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from muskox import cpu
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.events import bar
 from muskox.faces import detection
 from muskox.faces.alignment import USUAL, CropLayout
@@ -41,12 +41,12 @@ class Photo:
 def search(
     source: Path | BinaryIO,
     layout: CropLayout = USUAL,
-    limits: pictures.Limits = pictures.ROOMY,
+    limits: image_files.Limits = image_files.ROOMY,
     threads: int = 1,
 ) -> Photo:
     try:
-        image, size = pictures.upright(source, LONGEST_SIDE, limits)
-    except pictures.UnreadableError as error:
+        image, size = image_files.upright(source, LONGEST_SIDE, limits)
+    except image_files.UnreadableError as error:
         return Photo([], error=str(error))
     return Photo(detection.find(image, layout, threads), size)
 
@@ -58,7 +58,7 @@ def search_all(paths: Sequence[Path], layout: CropLayout = USUAL) -> Iterator[Ph
 def in_parallel(work: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
     """A photo to a core, in order. MTCNN's networks are too small to share between cores."""
     with (
-        pictures.own_pixel_limit(),
+        image_files.own_pixel_limit(),
         ThreadPoolExecutor(min(_MOST_WORKERS, cpu.cores())) as pool,
         bar("Finding faces", len(paths)) as advance,
     ):

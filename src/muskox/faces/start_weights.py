@@ -19,9 +19,9 @@ from muskox.faces import alignment
 from muskox.faces.models import face_model, model_files
 from muskox.faces.models.face_model import FaceModel
 from muskox.faces.models.model_files import ModelFile
-from muskox.models import embedder
 from muskox.models.classifier import Classifier
-from muskox.models.graph import Description, Operation, Weight
+from muskox.models.networks import embedder
+from muskox.models.networks.graph import Description, Operation, Weight
 from muskox.store import tensor_files
 from muskox.store.records import ModelCard
 from muskox.store.run_folder import RunFolder
@@ -56,11 +56,10 @@ def start_file(typed: Path) -> Path:
         raise MuskoxError(f"{source.name} cannot be hardened: {first_line(error)}.") from error
     settings = {"name": embedder.NAME, "config": config, "pretrained": False, "head": "linear"}
     plain = {"mean": [0], "std": [1], "small_stem": False, "widths": [16, 32, 120, 80]}
+    plain |= {"enlarge": 1, "patch": 1, "stages": 4}
     built = keys.build(keys.flatten({"model": settings | plain})).model
     card = ModelCard(
-        model=ResolvedModel.model_validate(
-            built.model_dump(exclude={"enlarge", "patch", "stages"})
-        ),
+        model=ResolvedModel.model_validate(built.model_dump()),
         input_shape=_SHAPE,
         classes=[UNLABELLED],
         rounds=0,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, model_validator
 
-from muskox.export.predictor import Floats
+from muskox.serving.predictor import Floats
 
 PHOTOS = (1, 3, 10)  # that a person has enrolled. Their mean lies nearer to everyone
 SHARES = (0.5, 0.1, 0.01, 0.001)  # of strangers' faces

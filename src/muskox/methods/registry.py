@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
-from muskox import importer
+from muskox import plugin_loader
 from muskox.config import keys, names
 from muskox.config.keys import Flat
 from muskox.config.options import Signature
+from muskox.config.settings import MethodSection, Settings, replace
 from muskox.config.values import AUTO
 from muskox.errors import MuskoxError
 from muskox.methods import proximal
@@ -31,8 +32,11 @@ class _Role(Generic[M]):
     def section(self) -> str:
         return self.key.partition(".")[0]
 
+    def is_built_in(self, name: str) -> bool:
+        return self.key in names.PACKAGES and name in names.BUILT_IN[self.key]
+
     def find(self, name: str) -> tuple[Any, Signature]:
-        if self.key in names.PACKAGES and name in names.BUILT_IN[self.key]:
+        if self.is_built_in(name):
             module = import_module(f"muskox.{names.PACKAGES[self.key]}.{name.replace('-', '_')}")
             (target,) = (
                 each
@@ -40,7 +44,7 @@ class _Role(Generic[M]):
                 if self._is_subclass(each) and each.__module__ == module.__name__
             )
         else:
-            target = importer.load(name)
+            target = plugin_loader.load(name)
         return target, self.signature(target, name)
 
     def signature(self, target: Any, name: str) -> Signature:
@@ -56,17 +60,23 @@ class _Role(Generic[M]):
             f"subclass of muskox.plugins.{self.base.__name__}."
         )
 
-    def short_options(self, name: str, flat: Flat) -> Flat:
-        """A plug-in gets none of these: its `alpha` is not FatCC's."""
-        if name not in names.BUILT_IN[self.key]:
-            return {}
-        taken = {f"{self.section}.{option}": option for option in self.find(name)[1].named}
-        return {taken[key]: flat[key] for key in keys.short_options() if key in taken}
+    def short_options(self, name: str, section: MethodSection) -> Flat:
+        """Each option of a built-in method, as given by its short spelling or else as usual.
 
-    def built(self, flat: Flat) -> M:
-        name = flat[self.key]
-        options = self.short_options(name, flat) | keys.options_of(self.section, flat)
-        return self.made(*self.find(name), name, options)
+        A plug-in gets none of these: its `alpha` is not FatCC's.
+        """
+        if not self.is_built_in(name):
+            return {}
+        signature = self.find(name)[1]
+        values = {k: section.short_options.get(k, v.default) for k, v in signature.named.items()}
+        return {
+            option: signature.converted(option, value, f"{self.section}.{option}")
+            for option, value in values.items()
+            if value is not None
+        }
+
+    def built(self, name: str, section: MethodSection, options: Flat) -> M:
+        return self.made(*self.find(name), name, self.short_options(name, section) | options)
 
     def made(self, target: Any, signature: Signature, name: str, options: Flat) -> M:
         arguments = signature.bound(options, self.section, name)
@@ -75,7 +85,7 @@ class _Role(Generic[M]):
         try:
             method: M = target(**arguments)
         except Exception as error:  # it is the user's code, and may raise anything
-            raise MuskoxError(f"{name} refuses its options. {importer.told(error)}") from error
+            raise MuskoxError(f"{name} refuses its options. {plugin_loader.told(error)}") from error
         return method
 
     def _is_subclass(self, target: object) -> bool:
@@ -103,32 +113,76 @@ class Methods:
     idle: frozenset[str]  # the settings that cannot change the weights
 
 
-def of(flat: Flat, own: Loss | None = None) -> Methods:
+def of(settings: Settings, own: Loss | None = None) -> Methods:
     """`own` is the loss that was passed in Python, if `objective.name` stands for one."""
+    check_short_options(settings)
+    asked, server = settings.objective, settings.server
     if own is None:
-        objective = _OBJECTIVE.built(flat)
+        objective = _OBJECTIVE.built(asked.name, asked, asked.options)
     else:
-        name, options = own_name(own), keys.options_of("objective", flat)
-        objective = _OBJECTIVE.made(own, _OBJECTIVE.signature(own, name), name, options)
-    rule, attack = _RULE.built(flat), training_attack(flat)
-    chosen: list[tuple[_Role[Any], Objective | ServerRule | Attack]]
-    chosen = [(_OBJECTIVE, objective), (_RULE, rule)]
-    if attack is not None:
-        chosen.append((_ATTACK, attack))
-    labels = (objective.label, proximal.LABEL * bool(flat["objective.proximal"]), rule.label)
-    idle = set(keys.short_options()) | set(_unused(flat))
-    for role, _ in chosen:
-        taken = role.short_options(flat[role.key], flat).keys()
-        idle -= {f"{role.section}.{k}" for k in taken - keys.options_of(role.section, flat).keys()}
-    for role, method in chosen:
-        idle.update(_ignored(role.section, method, flat))
-    return Methods(
-        objective=objective,
-        rule=rule,
-        attack=attack,
-        label=" + ".join(filter(None, labels)),
-        requires={k: (v, flat[r.key]) for r, m in chosen for k, v in m.requires.items()},
-        idle=frozenset(idle),
+        name = own_name(own)
+        objective = _OBJECTIVE.made(own, _OBJECTIVE.signature(own, name), name, asked.options)
+    rule, attack = _RULE.built(server.aggregator, server, server.options), training_attack(settings)
+    flat, requires = keys.table(settings), dict[str, tuple[object, str]]()
+    idle = {*option_defaults(), *_unused(settings)}
+    chosen = [*zip(_chosen(settings), (objective, rule, attack), strict=True)]
+    for (role, name, section, options), _ in chosen:
+        idle -= {f"{role.section}.{k}" for k in role.short_options(name, section).keys() - options}
+    for (role, name, *_), method in chosen:
+        if method is not None:
+            idle.update(_ignored(role.section, method, flat))
+            requires |= {key: (value, name) for key, value in method.requires.items()}
+    labels = (objective.label, proximal.LABEL * bool(asked.proximal), rule.label)
+    label = " + ".join(filter(None, labels))
+    return Methods(objective, rule, attack, label, requires, frozenset(idle))
+
+
+def _chosen(settings: Settings) -> list[tuple[_Role[Any], str, MethodSection, Flat]]:
+    objective, server, attack = settings.objective, settings.server, settings.attack
+    return [
+        (_OBJECTIVE, objective.name, objective, objective.options),
+        (_RULE, server.aggregator, server, server.options),
+        (_ATTACK, attack.name, attack, attack.options),
+    ]
+
+
+@cache
+def option_defaults() -> Flat:
+    """Each option of each built-in method, by its short spelling."""
+    roles: list[_Role[Any]] = [_OBJECTIVE, _RULE, _ATTACK]
+    return {
+        f"{role.section}.{option}": parameter.default
+        for role in roles
+        for name in names.BUILT_IN[role.key]
+        for option, parameter in role.find(name)[1].named.items()
+    }
+
+
+def defaults() -> Flat:
+    return keys.defaults() | option_defaults()
+
+
+def unusual(flat: Mapping[str, Any]) -> Flat:
+    """What differs from the defaults. A hash of it stays the same when a setting is added."""
+    usual = defaults()
+    return {key: value for key, value in flat.items() if key not in usual or value != usual[key]}
+
+
+def check_short_options(settings: Settings) -> None:
+    for role, _, section, _ in _chosen(settings):
+        for key in (f"{role.section}.{option}" for option in section.short_options):
+            if key not in option_defaults():
+                raise MuskoxError(keys.unknown(key, option_defaults()))
+
+
+def with_options_stated(settings: Settings) -> Settings:
+    """So that a stored run keeps its methods' options when their defaults change."""
+    objective, server, attack = (
+        replace(section, **role.short_options(name, section))
+        for role, name, section, _ in _chosen(settings)
+    )
+    return Settings.model_validate(
+        dict(settings) | {"objective": objective, "server": server, "attack": attack}
     )
 
 
@@ -137,11 +191,12 @@ def own_name(own: object) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def training_attack(flat: Flat) -> Attack | None:
-    if flat["attack.name"] != AUTO:
-        return _ATTACK.built(flat)
-    if options := keys.options_of("attack", flat):
-        raise MuskoxError(f"attack.options.{min(options)} is set, so set attack.name too.")
+def training_attack(settings: Settings) -> Attack | None:
+    attack = settings.attack
+    if attack.name != AUTO:
+        return _ATTACK.built(attack.name, attack, attack.options)
+    if attack.options:
+        raise MuskoxError(f"attack.options.{min(attack.options)} is set, so set attack.name too.")
     return None
 
 
@@ -159,53 +214,52 @@ def scoring_attacks(chosen: list[str], options: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def untaken(flat: Flat) -> Iterator[str]:
+def untaken(settings: Settings) -> Iterator[str]:
     """The options in these settings that their methods do not have."""
-    for key in filter(keys.is_option, flat):
-        section, _, option = key.partition(".options.")
-        if section == "model":
-            name = flat["model.name"]
-            takers = [Signature(importer.load(name))] if names.is_plugin("model.name", name) else []
-        else:
-            roles: list[_Role[Any]] = [_OBJECTIVE, _RULE, _ATTACK, _SCORING]
-            (role,) = (each for each in roles if each.section == section)
-            chosen = (
-                [flat[role.key]]
-                if role is not _SCORING
-                else importer.named_in({role.key: flat[role.key]})
-            )
-            takers = [role.find(name)[1] for name in chosen if name != AUTO]
-        if not any(signature.takes(option) for signature in takers):
-            yield key
+    model, scoring = settings.model, settings.evaluation
+    is_plugin = names.is_plugin("model.name", model.name)
+    attacks = [name for name in scoring.attacks if names.is_plugin(names.SCORING, name)]
+    takers = [
+        ("model", model.options, [Signature(plugin_loader.load(model.name))] if is_plugin else []),
+        ("evaluation", scoring.options, [_SCORING.find(name)[1] for name in attacks]),
+        *(
+            (role.section, options, [] if name == AUTO else [role.find(name)[1]])
+            for role, name, _, options in _chosen(settings)
+        ),
+    ]
+    for section, options, signatures in takers:
+        for option in options:
+            if not any(signature.takes(option) for signature in signatures):
+                yield f"{section}.options.{option}"
 
 
 def _ignored(section: str, method: Objective | ServerRule | Attack, flat: Flat) -> Iterator[str]:
     for each in [method.ignores] if isinstance(method.ignores, str) else method.ignores:
         if each.endswith("."):
-            yield from (key for key in flat if key.startswith(each))
+            yield from (key for key in flat | option_defaults() if key.startswith(each))
         elif "." in each:
             yield each
         else:
             yield f"{section}.options.{each}"
-            yield from {f"{section}.{each}"}.intersection(keys.short_options())
+            yield from {f"{section}.{each}"}.intersection(option_defaults())
 
 
-def _unused(flat: Flat) -> Iterator[str]:
-    if flat["data.split"] not in {AUTO, "dirichlet", "quantity"}:
+def _unused(settings: Settings) -> Iterator[str]:
+    if settings.data.split not in {AUTO, "dirichlet", "quantity"}:
         yield "data.dirichlet"
-    if flat["data.split"] != "shards":
+    if settings.data.split != "shards":
         yield "data.shards"
-    if flat["privacy.epsilon"] == "none":
+    if not settings.privacy.adds_noise:
         yield from ("privacy.delta", "privacy.clip")
-    if not flat["privacy.secure_aggregation"]:
+    if not settings.privacy.secure_aggregation:
         yield "privacy.min_sites"
-    if flat["training.lr_schedule"] != "step":
+    if settings.training.lr_schedule != "step":
         yield "training.milestones"
-    if flat["training.steps"]:
+    if settings.training.steps:
         yield "training.epochs"
-    if flat["corruption.kind"] == "none":
+    if settings.corruption.kind == "none":
         yield from ("corruption.clients", "corruption.strength", "corruption.redraw")
-    if (hostility := flat["hostile.kind"]) != "backdoor":
+    if (hostility := settings.hostile.kind) != "backdoor":
         yield "hostile.target"
     if hostility in {"none", "labels"}:
         yield "hostile.scale"

@@ -9,18 +9,9 @@ from muskox.config import names
 from muskox.config.resolved import ResolvedModel
 from muskox.config.values import MAX_SIDE
 from muskox.errors import MuskoxError
-from muskox.models import (
-    alexnet,
-    cnn,
-    embedder,
-    heads,
-    hub_models,
-    own_models,
-    preact,
-    resnet9,
-    timm_models,
-)
+from muskox.models import custom_models, hub_models, timm_models
 from muskox.models.classifier import Classifier
+from muskox.models.networks import alexnet, cnn, embedder, heads, preact, resnet9
 
 _WITHOUT_WEIGHTS = ("cnn", "alexnet", "resnet9", "preact-resnet18", embedder.NAME)
 
@@ -108,7 +99,7 @@ def _network(
     if name == embedder.NAME:
         return embedder.build(model.config, shape)
     if is_own(name):
-        return own_models.plugged_in(model, shape, classes)
+        return custom_models.plugged_in(model, shape, classes)
     if not is_published(name):
         return preact.build(name, shape[0], classes)
     if hub_models.is_name(name):

@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from muskox import machine, rng
 from muskox.errors import MuskoxError, suggestion
-from muskox.models import outputs, preact, resnet, resnet9
-from muskox.models.cnn import CNN
-from muskox.models.graph import Graph
-from muskox.models.heads import Cosine
+from muskox.models import outputs
+from muskox.models.kernels import resnet
+from muskox.models.networks import preact, resnet9
+from muskox.models.networks.cnn import CNN
+from muskox.models.networks.graph import Graph
+from muskox.models.networks.heads import Cosine
 
 BODY = "body"
 

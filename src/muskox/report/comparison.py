@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from muskox.config import keys
 from muskox.documents import digest
 from muskox.files import last_part
+from muskox.methods import registry
 from muskox.report import headline
 from muskox.report.subject import ReportedRun
 from muskox.store.evaluations import Evaluation
@@ -37,10 +38,10 @@ def over_seeds(runs: Sequence[ReportedRun]) -> list[OverSeeds]:
             # The number of test images and the surrogate go with the seed.
             attacks = headline.attacks_of(e) if e.suite == "custom" else None
             terms = record.data.fingerprint, e.on, e.augment, e.eps, e.norm, e.suite, attacks
-            settings = keys.unusual(keys.binding(keys.table(record.resolved)))
+            settings = registry.unusual(keys.binding(keys.table(record.settings)))
             settings |= {"seed": None, "threads": None}
             key = digest([settings, record.own, record.code, repr(terms)])
-            alike.setdefault(key, {})[record.settings["seed"]] = run, evaluation
+            alike.setdefault(key, {})[record.settings.seed] = run, evaluation
     return [
         OverSeeds(
             [run for run, _ in each.values()],

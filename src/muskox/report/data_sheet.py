@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muskox.data import depth
-from muskox.data.depth import Window
+from muskox.data.decoders import windowing
+from muskox.data.decoders.windowing import Window
 from muskox.errors import counted, some
 
 Counts = dict[str, int]  # by class
@@ -54,10 +54,12 @@ class DataSheet:
     @property
     def facts(self) -> dict[str, str]:
         channels, height, width = self.input_shape
-        pixels = f"{depth.show(self.pixel_range)} of 255"
+        pixels = f"{windowing.show(self.pixel_range)} of 255"
         if self.window:
-            stored = f"stored from {depth.show(self.stored_range)}; " if self.stored_range else ""
-            pixels = f"{stored}the window {depth.show(self.window)} gives {pixels}"
+            stored = (
+                f"stored from {windowing.show(self.stored_range)}; " if self.stored_range else ""
+            )
+            pixels = f"{stored}the window {windowing.show(self.window)} gives {pixels}"
         sizes = [f"{name} {count:,}" for name, count in self.clients.items()]
         by = f", by {self.grouped_by}" if self.grouped_by else ""
         found = {

@@ -39,7 +39,7 @@ class ReportedRun:
     @cached_property
     def headline(self) -> Evaluation | None:
         own = self.summary.evaluation if self.summary else None
-        return headline.choose(own, self.evaluations, self.record.resolved)
+        return headline.choose(own, self.evaluations, self.record.settings)
 
     @property
     def other_evaluations(self) -> list[Evaluation]:
@@ -51,13 +51,13 @@ class ReportedRun:
 
     @property
     def finished(self) -> bool:
-        return self.summary is not None and self.summary.rounds == self.settings["rounds"]
+        return self.summary is not None and self.summary.rounds == self.record.settings.rounds
 
     @property
     def clients(self) -> list[str]:
         data = self.record.data
         count = len(data.class_counts)
-        named = self.settings["data.split"] == "folders" and len(data.sites) == count
+        named = self.record.settings.data.split == "folders" and len(data.sites) == count
         if named or self.record.federation:
             return list(data.sites)
         return [f"Client {index}" for index in range(count)]
@@ -82,7 +82,7 @@ class ReportedRun:
     @cached_property
     def settings(self) -> keys.Flat:
         """As the page shows them. It gets passed around, so it names no folder of the machine."""
-        shown = dict(self.record.settings)
+        shown = keys.table(self.record.settings)
         for key, value in shown.items():
             if key in keys.PATHS:
                 shown[key] = last_part(value)

@@ -1,9 +1,10 @@
 """An evaluation, in its one shape: a run's, a site's, the sites' together, or a sweep's."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, computed_field, model_validator
 
+from muskox import migrations
 from muskox.documents import Document, Record
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -181,14 +182,4 @@ class SiteScores(Document):
     sizes: tuple[float, float] | None = None  # eps, and the step of PGD as a share of it
     sites: dict[str, Evaluation | None]
 
-    @classmethod
-    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        if version > 1:
-            return content
-
-        def flat(score: dict[str, Any]) -> dict[str, Any]:
-            warnings = [{"code": code} for code in score["warnings"]]
-            return score | (score["robustness"] or {}) | {"warnings": warnings}
-
-        scores = {site: reply["score"] for site, reply in content["sites"].items()}
-        return content | {"sites": {site: each and flat(each) for site, each in scores.items()}}
+    migrated = staticmethod(migrations.site_scores)

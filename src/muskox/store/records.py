@@ -1,15 +1,23 @@
 """What a run folder says about its run. `docs/run-folder.md` describes the files."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, model_serializer
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, model_serializer
 from pydantic_core.core_schema import SerializerFunctionWrapHandler
 
+from muskox import migrations
 from muskox.config import keys
 from muskox.config.resolved import Resolved, ResolvedModel
 from muskox.documents import Document, Record
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
 from muskox.store.population import Population
+
+
+def _resolved(stored: Resolved | keys.Flat) -> Resolved:
+    return stored if isinstance(stored, Resolved) else keys.resolved(keys.build(stored))
+
+
+_StoredSettings = Annotated[Resolved, BeforeValidator(_resolved), PlainSerializer(keys.table)]
 
 
 class _Sparse(Record):
@@ -70,26 +78,25 @@ class ScheduleChange(Record):
 class RunRecord(Document, _Sparse):
     """`run.json`: the settings, and what was known before round 1."""
 
-    settings: dict[str, Any]
+    FORMAT = 2
+
+    settings: _StoredSettings
+    preset: str | None = None  # "none" where none was named. Format 1 did not say
+    typed: list[str] = Field(default=[])  # the settings that its commands gave, and no preset
     method: str | None = None  # its label
     own: dict[str, str] = Field(default={})  # the names of objects that were passed in Python
     code: dict[str, str] = Field(default={})  # each plug-in, with a hash of its source
     classes: list[str]
     data: DataRecord
     first_weights: str | None = None  # a hash, for a module that was passed in Python
-    unchecked: bool | None = None  # its objects began under a release that kept no first weights
+    own_code: str | None = None  # a hash of the objects in `own`
     start_weights: str | None = None  # a hash of those of `model.start`
     schedule_changes: list[ScheduleChange] = Field(default=[])
     federation: FederationRecord | None = None
     outside: str | None = None  # the name of a model that was only scored here
+    read_by_first_release: bool | None = None  # which may have found other images or classes
 
-    @property
-    def resolved(self) -> Resolved:
-        return keys.resolved(self.settings)
-
-    @property
-    def is_unchecked(self) -> bool:
-        return bool(self.unchecked) or self.method is None
+    migrated = staticmethod(migrations.run_record)
 
     @property
     def site(self) -> str | None:
@@ -164,17 +171,7 @@ class Summary(Document):
     by_site: list[SiteRow] = Field(default=[])
     privacy: PrivacyRecord | None = None
 
-    @classmethod
-    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        """An earlier round may hold its figures alone. It was scored as the last one was."""
-        shared = ("on", "augment", "surrogate", "suite", "images", "samples", "eps", "norm")
-        terms = {k: v for k, v in (content["evaluation"] or {}).items() if k in shared}
-        return content | {
-            "earlier_rounds": [
-                terms | each | {"rounds": each["round"], "attacks": each["attacks"] or []}
-                for each in content.get("earlier_rounds", [])
-            ]
-        }
+    migrated = staticmethod(migrations.summary)
 
 
 class ModelCard(Document):
@@ -187,6 +184,8 @@ class ModelCard(Document):
     code: dict[str, str] = Field(default={})
     window: tuple[float, float] | None = None
     population: Population | None = None
+
+    migrated = staticmethod(migrations.model_card)
 
 
 Item = str | int  # a picture's path in its folder, or an image's position in the data

@@ -33,7 +33,7 @@ from muskox.store.records import (
 
 _RECORD, _METRICS, _SUMMARY, _LOCK = "run.json", "metrics.jsonl", "summary.json", ".lock"
 _CHECKPOINT, _PREVIOUS = "checkpoint.safetensors", "checkpoint-before.safetensors"
-_MODEL, _FIRST, _KEPT = "model.safetensors", "first.safetensors", "kept.safetensors"
+_MODEL, _KEPT = "model.safetensors", "kept.safetensors"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
 
@@ -104,7 +104,7 @@ class RunFolder:
 
     def save_record(self, record: RunRecord) -> None:
         record.write(self.path / _RECORD)
-        files.write(self.path / "config.toml", recipes.to_toml(record.resolved))
+        files.write(self.path / "config.toml", recipes.to_toml(record.settings))
 
     def checkpoint(self) -> State | None:
         """The last one, or the one before it where that is damaged or gone."""
@@ -188,12 +188,6 @@ class RunFolder:
     def kept_round(self, round_: int) -> Tensors | None:
         """The model's weights after an earlier round, where they were kept."""
         return self._tensors(f"rounds/{round_}.safetensors")
-
-    def save_first_weights(self, weights: Tensors) -> None:
-        tensor_files.write(self.path / _FIRST, weights, Document())
-
-    def first_weights(self) -> Tensors | None:
-        return self._tensors(_FIRST)
 
     def save_frozen(self, weights: Tensors) -> None:
         tensor_files.write(self.path / _FROZEN, weights, Document())

@@ -1,5 +1,6 @@
 """Tensors in a safetensors file, with a typed header and a checksum."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -65,3 +66,8 @@ def _checksum(tensors: Tensors, header: object) -> str:
         total = zlib.crc32(f"{name} {value.dtype} {list(value.shape)}".encode(), total)
         total = zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, total)
     return f"{total:08x}"
+
+
+def weights_hash(weights: Tensors) -> str:
+    plain = {name: value.contiguous().clone() for name, value in weights.items()}
+    return hashlib.sha256(safetensors.torch.save(plain)).hexdigest()[:12]

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from muskox import events
 from muskox.config import keys
-from muskox.config.values import whole
-from muskox.sweep import driver, folder
+from muskox.config.values import Whole, validated
+from muskox.sweep import driver
 from muskox.sweep.spec import plans, study_file
 from muskox.sweep.spec.study import MAX_RUNS
 from muskox.sweep.tables.results import RowResult
@@ -49,10 +51,9 @@ def run_sweep(
         only=[only] if isinstance(only, str) else only,
         seeds=None if seeds is None else str(seeds),
         small=small,
-        edition=folder.edition_of(place),
     )
     plan = plans.plan(study_file.load(fspath(study)), request)
-    at_once = None if jobs is None else whole(0, MAX_RUNS)(jobs)
+    at_once = None if jobs is None else validated(Annotated[Whole, Field(ge=0, le=MAX_RUNS)], jobs)
     with events.shown(progress):
         ending = driver.run(plan, place, at_once, None)
     for job in ending.failed:

@@ -8,14 +8,13 @@ from typing import Any
 
 from pydantic import Field
 
-from muskox import files
-from muskox.config import keys
+from muskox import files, migrations
 from muskox.config.keys import Flat
-from muskox.config.settings import EDITION
 from muskox.documents import Document
 from muskox.errors import MuskoxError, some
+from muskox.methods import registry
 from muskox.store.evaluations import Evaluation
-from muskox.sweep.spec import measures, needs
+from muskox.sweep.spec import needs
 from muskox.sweep.spec.needs import Need
 
 _MARK = "sweep.json"
@@ -27,12 +26,10 @@ class _Mark(Document):
     FAULT = "was not written by muskox. Choose another --out."
 
 
-class _Root(_Mark):
-    edition: int = 1  # of the presets and automatic choices, so that its rows stay alike
-
-
 class _Training(_Mark):
     settings: Flat
+
+    migrated = staticmethod(migrations.with_settings)
 
 
 class Scores(_Mark):
@@ -49,21 +46,7 @@ class Scores(_Mark):
     scoring: Flat = Field(default={})
     stamp: str = ""
 
-    @classmethod
-    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        """Format 1 kept each round's figures in percent, by the names of their columns."""
-
-        def evaluation(score: dict[str, Any]) -> dict[str, Any]:
-            shares = {name: figure / 100 for name, figure in score["figures"].items()}
-            own = {"clean": shares.pop(measures.CLEAN), "robust": shares.pop(measures.ROBUST, None)}
-            rows = [
-                {"name": k, "kind": "", "accuracy": v, "alone": True} for k, v in shares.items()
-            ]
-            warnings = [{"code": code} for code in score["warnings"]]
-            return score | own | {"attacks": rows, "warnings": warnings}
-
-        old = content["rounds"] if version == 1 else {}
-        return content | {"rounds": content["rounds"] | {r: evaluation(s) for r, s in old.items()}}
+    migrated = staticmethod(migrations.sweep_scores)
 
 
 @dataclass(frozen=True)
@@ -109,7 +92,7 @@ class SharedRun:
 
     def _scores_path(self, need: Need) -> Path:
         """A run of format 1 may have an attack's sizes among its training's settings."""
-        usual = keys.defaults() | {
+        usual = registry.defaults() | {
             k: v for k, v in self.training().items() if k.startswith("attack.")
         }
         asked = {k: v for k, v in need.scoring.items() if k not in usual or v != usual[k]}
@@ -141,7 +124,7 @@ class SweepFolder:
 
     def create(self) -> None:
         if not (self.path / _MARK).exists():
-            _Root(edition=EDITION).write(self.path / _MARK)
+            _Mark().write(self.path / _MARK)
 
     def run(self, need: Need) -> SharedRun:
         """The run that has this training, or the place for it. Its name is only a label."""
@@ -157,11 +140,6 @@ class SweepFolder:
 
     def results(self, study: str) -> Path:
         return self.path / "results" / (study.strip(".") or "sweep")
-
-
-def edition_of(path: Path | None) -> int:
-    found = path and _Root.read_if_there(path.expanduser() / _MARK)
-    return found.edition if isinstance(found, _Root) else EDITION
 
 
 def _stamps(need: Need, stored: str) -> list[str]:

@@ -9,13 +9,13 @@ import numpy as np
 
 from muskox.errors import MuskoxError, first_line
 from muskox.events import warn
-from muskox.export import predictor
-from muskox.export.loader import open_model
-from muskox.export.predictor import Floats, Predictor
 from muskox.faces import alignment
 from muskox.faces.models import model_files
 from muskox.faces.models.card import Card
 from muskox.faces.models.model_files import ModelFile
+from muskox.serving import predictor
+from muskox.serving.loader import open_model
+from muskox.serving.predictor import Floats, Predictor
 
 _EXAMPLE_CARD = "mean = 127.5 and std = 127.5"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
-from muskox.export.loader import read_onnx
 from muskox.faces.models import card
 from muskox.faces.models.card import Card
 from muskox.faces.networks import dlib_resnet
+from muskox.serving.loader import read_onnx
 
 
 @dataclass(frozen=True)

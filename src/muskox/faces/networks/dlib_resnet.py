@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from muskox.export.predictor import Floats
 from muskox.faces.networks.onnx_builder import INPUT, OnnxBuilder
+from muskox.serving.predictor import Floats
 
 FILE = "dlib_face_recognition_resnet_model_v1.dat"
 SHA256 = "55533b28a95800a551ba546ba62fe69625c7e95a7061c338adffead08719da30"

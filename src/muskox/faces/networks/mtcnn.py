@@ -12,8 +12,8 @@ import numpy as np
 
 from muskox import extras
 from muskox.errors import MuskoxError
-from muskox.export.predictor import Floats, open_session
 from muskox.faces.networks.onnx_builder import INPUT, OnnxBuilder
+from muskox.serving.predictor import Floats, open_session
 
 # Each file's hash, and the window of the pooling after each of its first convolutions.
 _STAGES = {

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.datastructures import FormData, UploadFile
 
 from muskox import cpu
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.faces import photos
 from muskox.faces.door import Door
@@ -16,7 +16,7 @@ from muskox.faces.photos import Photo
 from muskox.faces.web.recent import Recent, Sighting
 from muskox.faces.web.uploads import RefusedError
 
-LIMITS = pictures.Limits(shrunk=64_000_000, whole=13_000_000)
+LIMITS = image_files.Limits(shrunk=64_000_000, whole=13_000_000)
 
 Answer = dict[str, Any]
 

@@ -23,7 +23,7 @@ from starlette.routing import Route as Path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from muskox import cpu
-from muskox.data import pictures
+from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError, printable
 from muskox.faces.door import Door
 from muskox.faces.gallery import EnrolmentError
@@ -189,5 +189,5 @@ def serve(door: Door, listener: socket.socket, api_key: str | None, recent: int)
     lines.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     _log.addHandler(lines)
     _log.setLevel(logging.INFO)
-    with pictures.own_pixel_limit():
+    with image_files.own_pixel_limit():
         build(door, api_key, recent).run([listener])

@@ -11,26 +11,27 @@ from dataclasses import asdict, replace
 from muskox.config import recipes
 from muskox.config.settings import Settings
 from muskox.config.values import UNLABELLED
-from muskox.data import class_names, depth
+from muskox.data import class_names
+from muskox.data.decoders import windowing
 from muskox.data.images import Source, Survey
 from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.documents import digest
 from muskox.errors import MuskoxError, some
+from muskox.evaluation.runs.held_out import unseen
 from muskox.events import note, warn
 from muskox.federation.coordinator import replies, surveys
 from muskox.federation.coordinator.polls import Poll, Question, Sites, majority
 from muskox.federation.protocol import messages, terms
 from muskox.federation.protocol.messages import Surveyed
 from muskox.federation.transport.interface import Packet
-from muskox.run.choices import Headcount, Layout
-from muskox.run.supply import Supply, unseen
 from muskox.store.records import DataRecord, FederationRecord, Holdings, SurveyRecord
 from muskox.store.run_folder import RunFolder
+from muskox.training.setup.run_data import ClientCounts, DataLayout, RunData
 
 
 class Agreement:
-    """The coordinator's `Supplier`. It is kept in `run.json`, so a restart needs no site."""
+    """The coordinator's `DataProvider`. It is kept in `run.json`, so a restart needs no site."""
 
     def __init__(
         self, sites: Sites, folder: RunFolder, given: Settings, quorum: int | None, own: str | None
@@ -46,7 +47,7 @@ class Agreement:
         self._surveys, self._is_closed = surveys.gather(self._sites, self._given, self._needed)
         return _combined(list(self._surveys.values()))
 
-    def supply(self, layout: Layout) -> Supply:
+    def provide(self, layout: DataLayout) -> RunData:
         if (stored := self._stored) and stored.federation:
             classes, data, agreed = stored.classes, stored.data, stored.federation
             self._sites.holdings = dict(agreed.holdings or {})
@@ -65,13 +66,13 @@ class Agreement:
             )
             classes, data = _classes(held, layout), data_record(agreed, list(held))
         assert agreed.survey is not None
-        count = Headcount(agreed.survey.sites, agreed.training_images or 0, agreed.survey.sites)
-        supply = Supply(classes=classes, count=count, record=data, federation=agreed)
+        count = ClientCounts(agreed.survey.sites, agreed.training_images or 0, agreed.survey.sites)
+        run_data = RunData(classes=classes, count=count, record=data, federation=agreed)
         if self._own:
             name, source = self._own
             own = unseen(self._folder, name, layout.load(source), classes)
-            return replace(supply, held_out={layout.settings.evaluation.on: own})
-        return supply
+            return replace(run_data, held_out={layout.settings.evaluation.on: own})
+        return run_data
 
     def _needed(self, invited: int) -> int:
         return max(fewest_sites(self._given, self._quorum)[0], self._quorum or majority(invited))
@@ -157,15 +158,14 @@ def _peers(holdings: dict[str, Holdings]) -> dict[str, str]:
 def _combined(found: list[Surveyed]) -> Survey:
     height, width = (int(statistics.median(s.size[axis] for s in found)) for axis in (0, 1))
     uniform = all(each.uniform and each.size == (height, width) for each in found)
-    window = depth.widest(s.window for s in found if s.window and s.window[0] < s.window[1])
+    window = windowing.widest(s.window for s in found if s.window and s.window[0] < s.window[1])
     channels = max(each.channels for each in found)
     return Survey(channels, (height, width), uniform, len(found), window)
 
 
-def _classes(holdings: dict[str, Holdings], layout: Layout) -> list[str]:
+def _classes(holdings: dict[str, Holdings], layout: DataLayout) -> list[str]:
     classes = sorted({name for each in holdings.values() for name in each.classes})
-    if layout.settings.edition != 1:
-        classes = layout.classes(class_names.ordered(class_names.spellings(classes).values()))
+    classes = layout.classes(class_names.ordered(class_names.spellings(classes).values()))
     classes = class_names.of_list(layout.settings.data.classes) or classes
     if len(classes) < 2 and classes != [UNLABELLED]:
         raise MuskoxError(

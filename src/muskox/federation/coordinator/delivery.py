@@ -3,20 +3,20 @@
 import time
 from collections.abc import Callable
 
-from muskox import importer
+from muskox import plugin_loader
 from muskox.config import names
 from muskox.documents import digest
 from muskox.errors import some
+from muskox.evaluation.runs import scorer
 from muskox.events import note
 from muskox.federation.coordinator import replies
 from muskox.federation.coordinator.fleet import Fleet
 from muskox.federation.coordinator.polls import GRACE_SECONDS, Poll, Question, Sites, majority
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
-from muskox.round import server_step
-from muskox.run import scores
-from muskox.run.life import Life
 from muskox.store.evaluations import Evaluation, SiteScores
+from muskox.training import server_step
+from muskox.training.run import TrainingRun
 
 _MOMENT_SECONDS = 3
 
@@ -27,20 +27,22 @@ class Deliveries:
     It is on disk, because a site leaves for good once it has been told that it may.
     """
 
-    def __init__(self, life: Life) -> None:
-        self.life, options = life, life.settings.evaluation
-        code = importer.digests({names.SCORING: options.attacks})
-        self._asked = digest([life.settings.rounds, options.asked() | code])
+    def __init__(self, run: TrainingRun) -> None:
+        self.run, options = run, run.settings.evaluation
+        code = plugin_loader.digests(
+            n for n in options.attacks if names.is_plugin(names.SCORING, n)
+        )
+        self._asked = digest([run.settings.rounds, options.asked() | code])
         # These follow `attack`, which may change on a resume where the method ignores it.
-        self._sizes = scores.threat_of(life.settings).eps, scores.stride_of(life.settings)
-        kept = life.folder.site_scores()
+        self._sizes = scorer.threat_of(run.settings).eps, scorer.stride_of(run.settings)
+        kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
         self.scores = dict(kept.sites) if kept and is_current else {}
         self.is_news = False  # whether any came after this process started
 
     def add(self, site: str, score: Evaluation | None) -> None:
         self.scores[site], self.is_news = score, True
-        self.life.folder.save_site_scores(
+        self.run.folder.save_site_scores(
             SiteScores(asked=self._asked, sizes=self._sizes, sites=self.scores)
         )
 
@@ -53,7 +55,7 @@ def deliver(
     publish: Callable[[], object],
 ) -> None:
     """`publish` writes the results so far. It is called if some site keeps the others waiting."""
-    state, report = deliveries.life.state, deliveries.life.folder.report
+    state, report = deliveries.run.state, deliveries.run.folder.report
     published, last_news = False, time.monotonic()
 
     def lacking() -> list[str]:
@@ -66,7 +68,7 @@ def deliver(
         nonlocal last_news
         reply = replies.header(packet, messages.Finished)
         replies.require_round(reply.round, state.round)
-        replies.require_sound_tallies(reply.score, len(deliveries.life.record.classes))
+        replies.require_sound_tallies(reply.score, len(deliveries.run.record.classes))
         deliveries.add(site, reply.score)
         note(f"{site} has the final model.")
         sites.dismiss(site)

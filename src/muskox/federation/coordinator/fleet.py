@@ -11,26 +11,26 @@ from muskox.federation.coordinator.polls import Poll, Question, ReplanError, Sit
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.methods import schedules
-from muskox.round import server_step
-from muskox.round.server_step import Summed
-from muskox.run.life import Life
 from muskox.store.records import Point, RoundRecord
+from muskox.training import server_step
+from muskox.training.run import TrainingRun
+from muskox.training.server_step import Summed
 
 
 class Fleet:
-    def __init__(self, life: Life, sites: Sites, quorum: int | None) -> None:
-        self._life, self._sites, self._quorum = life, sites, quorum
+    def __init__(self, run: TrainingRun, sites: Sites, quorum: int | None) -> None:
+        self._run, self._sites, self._quorum = run, sites, quorum
         # A site's position here is its client number. Latecomers are appended.
-        self._members = list(life.record.data.sites)
+        self._members = list(run.record.data.sites)
         self._counted = {
             self._members[each.client]: line.round
-            for line in life.folder.metrics()
+            for line in run.folder.metrics()
             for each in line.clients
             if self._members[each.client] not in (line.left_out or ())  # as in a void round
         }
-        self._reader = replies.UpdateReader(life.job)
-        is_masked = life.settings.privacy.secure_aggregation
-        self.masked = MaskedRounds(life, sites, self._reader, quorum) if is_masked else None
+        self._reader = replies.UpdateReader(run.job)
+        is_masked = run.settings.privacy.secure_aggregation
+        self.masked = MaskedRounds(run, sites, self._reader, quorum) if is_masked else None
         self._planned: list[str] = []
         self.left_out: dict[str, str] = {}
 
@@ -41,7 +41,7 @@ class Fleet:
     def plan(self, round_: int) -> list[Task]:
         self._planned = self._active()
         self._members += [site for site in self._planned if site not in self._members]
-        among = self._life.settings.model_copy(update={"clients": len(self._planned)})
+        among = self._run.settings.model_copy(update={"clients": len(self._planned)})
         return [
             schedules.task(
                 among,
@@ -105,13 +105,13 @@ class Fleet:
         return totals.point({site: point for site, point in poll.answers.items() if point})
 
     def _save_members(self) -> None:
-        life, held = self._life, self._sites.holdings
-        assert life.record.federation is not None
+        run, held = self._run, self._sites.holdings
+        assert run.record.federation is not None
         known = {site: held[site] for site in self._members if site in held}
-        agreed = life.record.federation.changed(holdings=known)
+        agreed = run.record.federation.changed(holdings=known)
         data = agreement.data_record(agreed, list(self._members))
-        life.record = life.record.changed(data=data, federation=agreed)
-        life.folder.save_record(life.record)
+        run.record = run.record.changed(data=data, federation=agreed)
+        run.folder.save_record(run.record)
 
     def _active(self) -> list[str]:
         """The members that are still invited, then the sites that have only now come online."""

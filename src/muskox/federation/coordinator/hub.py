@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from muskox import importer
+from muskox import plugin_loader
 from muskox.config import keys, recipes
+from muskox.config.recipes import Recipe
 from muskox.config.settings import MOST_MASKED, Settings
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
@@ -17,16 +18,16 @@ from muskox.federation.coordinator.fleet import Fleet
 from muskox.federation.coordinator.polls import ReplanError, Sites
 from muskox.federation.enrolment.home import CoordinatorFolder
 from muskox.federation.protocol import messages, terms
-from muskox.federation.secure import primitives
 from muskox.federation.status import StatusBoard
 from muskox.federation.transport.flower import link
 from muskox.federation.transport.interface import Link
 from muskox.methods import registry
-from muskox.round import trainers
-from muskox.run import identity
-from muskox.run.life import Life
+from muskox.privacy.secure_aggregation import primitives
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
+from muskox.training.client import trainers
+from muskox.training.run import TrainingRun
+from muskox.training.setup import resume
 
 _SHOWN_ROUNDS = 100  # that the status looks back over, after a restart
 
@@ -36,19 +37,20 @@ class Rules:
     quorum: int | None  # None is a majority
     deadline: float
     data: str | None = None  # the coordinator's own test images
+    is_default_out: bool = False
 
 
-def default_out(home: CoordinatorFolder, label: str, given: Settings) -> Path:
-    return identity.default_folder(home.path, label, _for_sites(given), recipes.NO_DATA)
+def default_out(home: CoordinatorFolder, label: str, recipe: Recipe) -> Path:
+    return resume.default_folder(home.path, label, _for_sites(recipe), recipes.NO_DATA)
 
 
-def serve(home: CoordinatorFolder, given: Settings, out: Path, rules: Rules) -> Summary:
+def serve(home: CoordinatorFolder, recipe: Recipe, out: Path, rules: Rules) -> Summary:
     folder = RunFolder(out)
     with folder.locked():
-        check(folder, given, rules, list(home.roster()))
+        check(folder, recipe.settings, rules, list(home.roster()))
         with link.opened(home) as network, status.serving(home) as board:
             note(f"Listening on {home.listen}. Invited: {some(sorted(home.roster()), 20)}.")
-            return coordinate(folder, given, rules, network, home.audit, board)
+            return coordinate(folder, recipe, rules, network, home.audit, board)
 
 
 def check(folder: RunFolder, given: Settings, rules: Rules, invited: list[str]) -> None:
@@ -57,12 +59,12 @@ def check(folder: RunFolder, given: Settings, rules: Rules, invited: list[str]) 
             f"{folder.path} holds a run that is not a coordinator's. Choose another --out."
         )
     terms.refuse_what_is_simulated(given)
-    for name in importer.named_in(keys.table(given)):
-        importer.load(name)
+    for name in plugin_loader.named_in(given):
+        plugin_loader.load(name)
     if rules.data is not None:
         agreement.own_source(rules.data, given)
     _check_counts(given, rules.quorum, None if earlier else len(invited))
-    trainers.check_methods(given, registry.of(keys.table(given)))
+    trainers.check_methods(given, registry.of(given))
     if given.privacy.secure_aggregation and not earlier:
         _check_masking(given, len(invited))
     _mention_what_differs(given, rules)
@@ -70,13 +72,15 @@ def check(folder: RunFolder, given: Settings, rules: Rules, invited: list[str]) 
 
 def coordinate(
     folder: RunFolder,
-    given: Settings,
+    recipe: Recipe,
     rules: Rules,
     network: Link,
     log: AuditLog,
     board: StatusBoard,
 ) -> Summary:
-    sites, given = Sites(network, rules.deadline, log, board), _for_sites(given)
+    sites, asked = Sites(network, rules.deadline, log, board), _for_sites(recipe)
+    recipe = resume.continued(folder, asked, is_default=rules.is_default_out)
+    given = recipe.settings
     privacy = given.privacy
     board.change(
         run=str(folder.path),
@@ -88,44 +92,46 @@ def coordinate(
     )
     if not folder.record():
         network.offer(messages.Offer(terms=terms.outgoing(given, given)).encode())
-    life = Life(folder, given, agreement.Agreement(sites, folder, given, rules.quorum, rules.data))
-    assert life.record.federation is not None
+    run = TrainingRun(
+        folder, recipe, agreement.Agreement(sites, folder, given, rules.quorum, rules.data)
+    )
+    assert run.record.federation is not None
     order = messages.Prepare(
-        run=life.record.federation.run,
-        terms=terms.outgoing(life.settings, given),
-        classes=life.record.classes,
-        peers=sorted((life.record.federation.peers or {}).values()),
+        run=run.record.federation.run,
+        terms=terms.outgoing(run.settings, asked.settings),
+        classes=run.record.classes,
+        peers=sorted((run.record.federation.peers or {}).values()),
     )
     network.offer(
         messages.Offer(terms=order.terms, classes=order.classes, peers=order.peers).encode()
     )
-    sites.prepare_with(order, messages.pack(weights=life.job.frozen_weights()))
-    life.begin()
-    if life.job.local:
+    sites.prepare_with(order, messages.pack(weights=run.job.frozen_weights()))
+    run.begin()
+    if run.job.local:
         warn(
-            f"{life.record.method} keeps part of the model at each site, so only a site's model "
+            f"{run.record.method} keeps part of the model at each site, so only a site's model "
             "is whole. The coordinator's has the first weights in that part."
         )
-    fleet = Fleet(life, sites, rules.quorum)
+    fleet = Fleet(run, sites, rules.quorum)
     for line in folder.metrics()[-_SHOWN_ROUNDS:]:
         fleet.show(line)
-    while life.state.round < life.settings.rounds:
+    while run.state.round < run.settings.rounds:
         with suppress(ReplanError):
-            life.train(fleet, on_round=fleet.show)
+            run.train(fleet, on_round=fleet.show)
     if fleet.masked:
         fleet.masked.close()
-    life.save_model()
-    deliveries, score = delivery.Deliveries(life), cache(life.score)
+    run.save_model()
+    deliveries, score = delivery.Deliveries(run), cache(run.score)
 
     def publish() -> Summary:
         own, earlier = score()
         scores = dict(sorted(deliveries.scores.items()))
-        classes, every = life.record.classes, [*life.record.data.sites, *network.sites(), *scores]
-        together = totals.evaluation(scores, life.settings, classes)
+        classes, every = run.record.classes, [*run.record.data.sites, *network.sites(), *scores]
+        together = totals.evaluation(scores, run.settings, classes)
         if together and together.clean_figures:
             counts = {row.name: row.images for row in together.clean_figures.classes}
-            life.save_model([counts.get(name, 0) for name in classes])
-        return life.finish(own or together, earlier, totals.by_site(every, scores, classes))
+            run.save_model([counts.get(name, 0) for name in classes])
+        return run.finish(own or together, earlier, totals.by_site(every, scores, classes))
 
     delivery.deliver(sites, fleet, deliveries, rules.quorum, publish)
     delivered = dict.fromkeys(deliveries.scores, "has the final model")
@@ -133,11 +139,15 @@ def coordinate(
     return publish()
 
 
-def _for_sites(given: Settings) -> Settings:
+def _for_sites(recipe: Recipe) -> Recipe:
     """The sites are the clients, whatever data and split the settings were written for."""
-    changes = {"data.source": recipes.NO_DATA, "data.split": "folders", "clients": "auto"}
-    changes |= {"evaluation.alone": "false"}
-    return keys.changed(given, changes)
+    changes: keys.Flat = {
+        "data.source": recipes.NO_DATA,
+        "data.split": "folders",
+        "clients": "auto",
+    }
+    changes |= {"evaluation.alone": False}
+    return Recipe(keys.changed(recipe.settings, changes), recipe.typed | changes, recipe.preset)
 
 
 def _check_counts(given: Settings, quorum: int | None, invited: int | None) -> None:

@@ -17,13 +17,13 @@ from muskox.federation.coordinator import replies
 from muskox.federation.coordinator.polls import Poll, Question, ReplanError, Sites
 from muskox.federation.coordinator.replies import BadReplyError
 from muskox.federation.protocol import messages
-from muskox.federation.secure import masker, primitives
 from muskox.federation.transport.interface import Packet
-from muskox.round import server_step
-from muskox.round.fixed_point import Codec, TooLargeError, Words
-from muskox.round.server_step import SPENT, Summed
-from muskox.run.life import Life
+from muskox.privacy.secure_aggregation import masker, primitives
 from muskox.store import tensor_files
+from muskox.training import server_step
+from muskox.training.codecs.fixed_point import Codec, TooLargeError, Words
+from muskox.training.run import TrainingRun
+from muskox.training.server_step import SPENT, Summed
 
 T = TypeVar("T")
 _MOST_FAILURES = 4  # attempts in a row that sites answered wrongly
@@ -54,14 +54,14 @@ class Ended:
 
 class MaskedRounds:
     def __init__(
-        self, life: Life, sites: Sites, reader: replies.UpdateReader, quorum: int | None
+        self, run: TrainingRun, sites: Sites, reader: replies.UpdateReader, quorum: int | None
     ) -> None:
-        assert life.record.federation is not None
-        self._life, self._sites, self._reader = life, sites, reader
-        self.peers = life.record.federation.peers or {}
-        self._threshold = primitives.threshold(life.settings.privacy.min_sites, len(self.peers))
+        assert run.record.federation is not None
+        self._run, self._sites, self._reader = run, sites, reader
+        self.peers = run.record.federation.peers or {}
+        self._threshold = primitives.threshold(run.settings.privacy.min_sites, len(self.peers))
         self._quorum = max(self._threshold, quorum or 0)
-        self._path, self._failures = life.folder.path / "masked-sum.safetensors", 0
+        self._path, self._failures = run.folder.path / "masked-sum.safetensors", 0
         self._faults: dict[str, str] = {}
         self._void = 0
 
@@ -101,7 +101,7 @@ class MaskedRounds:
         boxes = self._boxes(round_, adverts, tasks)
         terms = [self._reader.term(held[site], round_) for site in boxes]
         planned = sum(term.scale for term in terms) or 1.0
-        like = Codec(self._life.job, state.weights, planned).blank(terms[0])
+        like = Codec(self._run.job, state.weights, planned).blank(terms[0])
 
         def order(site: str) -> messages.TrainMasked:
             own = self.peers[site]
@@ -152,8 +152,8 @@ class MaskedRounds:
         return saved, like
 
     def _adverts(self, round_: int, asked: Collection[str]) -> dict[str, messages.Advert]:
-        assert self._life.record.federation is not None
-        run = self._life.record.federation.run
+        assert self._run.record.federation is not None
+        run = self._run.record.federation.run
 
         def read(site: str, packet: Packet) -> messages.Advert:
             advert = replies.header(packet, messages.Advert)
@@ -230,7 +230,7 @@ class MaskedRounds:
     def _decoded(self, state: State, saved: _MaskedSum, words: Words) -> Summed:
         like = self._reader.term(next(iter(self._sites.holdings.values())), saved.round)
         try:
-            term = Codec(self._life.job, state.weights, saved.planned_shares).decode(words, like)
+            term = Codec(self._run.job, state.weights, saved.planned_shares).decode(words, like)
         except TooLargeError:
             raise _VoidError(_ABSURD) from None
         variances = (v for k, v in term.weights.items() if k.endswith("running_var"))

@@ -7,22 +7,23 @@ import safetensors
 import torch
 from pydantic import ValidationError
 
-from muskox.backends import eager
 from muskox.core import ClientResult, State, Task, Tensors, Update
 from muskox.data.images import Images
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
-from muskox.round import logged, sums
-from muskox.round.job import Job
-from muskox.round.sums import Term
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Holdings
+from muskox.training.backends import eager
+from muskox.training.client import statistics
+from muskox.training.codecs import sums
+from muskox.training.codecs.sums import Term
+from muskox.training.job import Job
 
 H = TypeVar("H", bound=messages.Header)
 
 # Far above any weight or loss of a model that works, and far below where float32 overflows.
 _LARGEST = 1e9
-_FOR_STATS = 2**12 + logged.MOST_STATS * (logged.LONGEST_NAME + 100)  # bytes
+_FOR_STATS = 2**12 + statistics.MOST_STATS * (statistics.LONGEST_NAME + 100)  # bytes
 _FAILURES = {
     "settings": "the site refused the settings or the order",
     "error": "the site failed",
@@ -112,7 +113,7 @@ class UpdateReader:
         weights, stats, added = (groups.pop(name, {}) for name in ("weights", "stats", "sums"))
         if (
             groups
-            or not logged.is_allowed(stats)
+            or not statistics.is_allowed(stats)
             or ("loss" in stats) != ("loss" in self._like.stats)
         ):
             raise BadReplyError("it holds other tensors than the model's")

@@ -11,8 +11,8 @@ from muskox.federation.coordinator import replies
 from muskox.federation.coordinator.polls import Poll, Question, Sites
 from muskox.federation.protocol import messages, terms
 from muskox.federation.protocol.messages import Surveyed
-from muskox.federation.secure import overlap
 from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation import set_intersection
 
 Needed = Callable[[int], int]  # the quorum, from the number of sites that are invited
 
@@ -53,7 +53,7 @@ def _looks(sites: Sites, order: messages.Look, needed: Needed) -> dict[str, Surv
 
     def read(site: str, packet: Packet) -> Surveyed:
         survey = replies.header(packet, Surveyed)
-        if not all(overlap.is_point(point) for point in survey.blinded):
+        if not all(set_intersection.is_point(point) for point in survey.blinded):
             raise replies.BadReplyError("its blinded classes are absurd")
         return survey
 
@@ -92,7 +92,7 @@ def _compared(sites: Sites, salt: str, surveys: dict[str, Surveyed]) -> tuple[li
     )
     answers = sites.gather(question, until).answers
     counts = {site: len(each.blinded) for site, each in surveys.items()}
-    return list(answers), overlap.apart(counts, answers)
+    return list(answers), set_intersection.apart(counts, answers)
 
 
 def _wait_for_leavers(sites: Sites, leavers: list[str]) -> None:

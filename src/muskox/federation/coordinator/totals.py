@@ -6,9 +6,9 @@ from typing import TypeVar
 from muskox.config.resolved import Resolved
 from muskox.errors import some
 from muskox.evaluation.answers import of_tallies
+from muskox.evaluation.runs.scorer import threat_of
 from muskox.evaluation.score import wilson
 from muskox.federation.protocol.messages import SitePoint
-from muskox.run.scores import threat_of
 from muskox.store.evaluations import EpsRow, Evaluation, Finding, SiteRow
 from muskox.store.records import Accuracies, Point
 

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from muskox.config.settings import MOST_MASKED
 from muskox.core import Task, Tensors, grouped, joined
-from muskox.data.tree import MAX_FILES
-from muskox.round.logged import MOST_STATS
+from muskox.data.readers.folder.file_tree import MAX_FILES
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
+from muskox.training.client.statistics import MOST_STATS
 
 MOST_CLASSES = 10_000
 LONGEST_CLASS = 255

@@ -1,6 +1,6 @@
 """Which settings go to the sites, and which a site refuses."""
 
-from muskox import cpu, importer
+from muskox import cpu, plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.settings import Settings
 from muskox.config.values import AUTO
@@ -42,7 +42,7 @@ def outgoing(settings: Settings, given: Settings) -> Terms:
     # The CNN gains little from more threads, and keeping the simulation's count keeps its bits.
     if settings.model.name != "cnn":
         flat["threads"] = given.threads
-    return Terms(settings=flat, code=importer.digests(flat))
+    return Terms(settings=flat, code=plugin_loader.digests(plugin_loader.named_in(settings)))
 
 
 def accepted(terms: Terms, own: keys.Flat) -> Settings:
@@ -55,7 +55,7 @@ def accepted(terms: Terms, own: keys.Flat) -> Settings:
         refuse_what_is_simulated(settings)
         if settings.data.labelled and not keys.build(own).data.labelled:
             raise MuskoxError("They need labels, and this site has set data.labelled=false.")
-        for name, version in importer.digests(keys.table(settings)).items():
+        for name, version in plugin_loader.digests(plugin_loader.named_in(settings)).items():
             if terms.code.get(name) != version:
                 raise MuskoxError(f"The source of {name} differs here. Get the coordinator's.")
     except MuskoxError as error:
@@ -70,6 +70,6 @@ def refuse_what_is_simulated(settings: Settings) -> None:
     """An object from Python has no name, and a model's name is never a place."""
     if settings.hostile.kind != "none":
         raise MuskoxError("hostile.kind is for simulations. No site is told to poison a model.")
-    names.refuse_own(keys.table(settings), "a federation")
+    names.refuse_own(settings, "a federation")
     if settings.model.name != AUTO:
         catalogue.canonical_name(settings.model.name)

@@ -11,26 +11,27 @@ from pydantic import ValidationError
 
 from muskox import extras, machine
 from muskox.config import keys, recipes
+from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, terms
-from muskox.federation.secure import overlap, primitives
-from muskox.federation.secure.masker import BrokenProtocolError, Masker, StaleError
 from muskox.federation.site import order_checks
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.say import Say
 from muskox.federation.site.site_folder import SiteFolder
-from muskox.federation.site.site_images import SiteImages, SiteSupplier, declared
+from muskox.federation.site.site_images import SiteDataProvider, SiteImages, declared
 from muskox.federation.site.site_run import SiteRun
 from muskox.federation.transport.flower.node import Node
 from muskox.federation.transport.interface import Packet
-from muskox.round.fixed_point import TooLargeError
-from muskox.run.accounts import Accounts, OverBudgetError
-from muskox.run.life import Life
+from muskox.privacy.accountant import Accountant, OverBudgetError
+from muskox.privacy.secure_aggregation import primitives, set_intersection
+from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker, StaleError
 from muskox.store.run_folder import RunFolder
+from muskox.training.codecs.fixed_point import TooLargeError
+from muskox.training.run import TrainingRun
 
 PATIENCE_SECONDS = 30  # for a coordinator that has gone, once the run has ended
 _REFUSALS = (terms.RefusedSettingsError, BrokenProtocolError, OverBudgetError)
@@ -95,7 +96,7 @@ class Site:
                     raise MuskoxError(f"{out} holds another run. Choose another --out.")
         note(f"Looking through the images in {data}.")
         self.images, self._stack = SiteImages(data, chosen), ExitStack()
-        self._run: tuple[SiteSupplier, SiteRun] | None = None
+        self._run: tuple[SiteDataProvider, SiteRun] | None = None
         self._preparation = ""  # a hash of the settings and the frozen weights
         self.finished: RunFolder | None = None  # set once the site may leave
 
@@ -153,7 +154,7 @@ class Site:
             case messages.Compare():
                 self.say.refuse_new_run()
                 self.say.refuse_if(self.say.policy.objections_to_comparing())
-                points = overlap.again(self.home.secret, order.salt, packet.tensors)
+                points = set_intersection.again(self.home.secret, order.salt, packet.tensors)
                 return Packet(messages.Compared().encode(), points)
             case messages.Apart():
                 raise terms.RefusedSettingsError(
@@ -217,17 +218,19 @@ class Site:
             self.close()
             out = self._out or Path("runs", f"{self._name.replace(' ', '-')}-{order.run[:6]}")
             self._stack.enter_context((folder := RunFolder(out)).locked())
-            supplier = SiteSupplier(self.images, self._name, order)
-            accounts = Accounts(self.home.ledger, order.run, self.say.policy.limit)
-            life = Life(folder, settings, supplier, follows=True, accounts=accounts)
-            assert supplier.declared is not None
-            self._declaring(settings, supplier.declared)
-            accounts.check(life.job)
+            provider = SiteDataProvider(self.images, self._name, order)
+            accounts = Accountant(self.home.ledger, order.run, self.say.policy.limit)
+            run = TrainingRun(
+                folder, Recipe(settings, {}), provider, follows=True, accounts=accounts
+            )
+            assert provider.declared is not None
+            self._declaring(settings, provider.declared)
+            accounts.check(run.job)
             frozen = order_checks.unpacked(packet.tensors).get("weights", {})
-            life.job.model.load_state_dict(frozen, strict=False)
+            run.job.model.load_state_dict(frozen, strict=False)
             self.say.agree(order, settings, out)
             self._preparation = _hash(packet.header, packet.tensors)
-            self._run = supplier, SiteRun(life, self._stack, self._masker(order, settings))
+            self._run = provider, SiteRun(run, self._stack, self._masker(order, settings))
         assert self._run[0].declared is not None
         return self._declaring(settings, self._run[0].declared)
 

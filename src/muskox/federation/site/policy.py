@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from muskox import importer
-from muskox.config import keys, names, toml_file
+from muskox import plugin_loader
+from muskox.config import names, toml_file
 from muskox.config.settings import Settings
-from muskox.config.values import Flag, between, list_of, names_of, read, whole
+from muskox.config.values import Flag, Listed, Positive, SomeShare, Whole, names_of, read
 from muskox.errors import MuskoxError, some, suggestion
-from muskox.federation.secure import primitives
+from muskox.privacy.secure_aggregation import primitives
 
-Count = Annotated[int, read(whole(0, 10**9))]
+Count = Annotated[Whole, Field(ge=0, le=10**9)]
 
 
 class Policy(BaseModel):
@@ -21,12 +21,14 @@ class Policy(BaseModel):
 
     format: Literal[1] = 1
     secure_aggregation: Flag = False
-    max_epsilon: Annotated[float, read(between(0, 1e6, open_low=True))] | None = None
-    max_delta: Annotated[float, read(between(0, 1, open_low=True))] = 1e-5
+    max_epsilon: Positive | None = None
+    max_delta: SomeShare = 1e-5
     min_sites: Count = 0
     min_images: Count = 0
     classes: Annotated[list[str], read(names_of)] | None = None
-    plugins: Annotated[list[str], read(list_of(names.spelling("model.name")))] | None = None
+    plugins: Annotated[list[Annotated[str, read(names.spelling("model.name"))]], Listed] | None = (
+        None
+    )
     peers: Annotated[list[str], read(names_of)] | None = None
     pictures: Flag = True
     scores: Flag | None = None
@@ -58,7 +60,7 @@ class Policy(BaseModel):
             if others := sorted(_spellings(settings.data.classes) - allowed):
                 yield f"data.classes asks for {some(others)}"
         if self.plugins is not None:
-            named = importer.named_in(keys.table(settings))
+            named = plugin_loader.named_in(settings)
             yield from (f"it uses the plug-in {n}" for n in named if n not in self.plugins)
 
     def objections_to_comparing(self) -> Iterator[str]:

@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 
 from muskox.config import keys
+from muskox.config.recipes import Recipe
 from muskox.config.settings import MAX_CLIENTS, Settings
 from muskox.config.values import AUTO, show_radius
-from muskox.data import depth
+from muskox.data.decoders import windowing
 from muskox.data.splits import Division
 from muskox.errors import MuskoxError, counted, some
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, terms
-from muskox.federation.secure import primitives
 from muskox.federation.site.orders import Site
 from muskox.federation.site.site_images import declared
 from muskox.federation.transport.flower.node import Node
 from muskox.methods import registry
 from muskox.plugins import Objective
-from muskox.run import accounts
-from muskox.run.choices import Choices
+from muskox.privacy import accountant
+from muskox.privacy.secure_aggregation import primitives
+from muskox.training.setup import auto
 
 _PATIENCE_SECONDS = 15
 
@@ -60,7 +61,7 @@ def of(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
         *(f"  {line}" for line in _leaving(offer, site, settings, held)),
         "",
         "What would not: images, file names, patients' ids, and error messages.",
-        f"Spent on these images so far: {accounts.summary(site.home.ledger, policy.max_delta)}.",
+        f"Spent on these images so far: {accountant.summary(site.home.ledger, policy.max_delta)}.",
     ]
     return "\n".join(lines), objections
 
@@ -71,13 +72,13 @@ def _laid_out(settings: Settings, site: Site) -> Settings:
         return settings
     offline = {"model.pretrained": False, "clients": MAX_CLIENTS}
     given, survey = keys.changed(settings, offline), site.images.source.survey()
-    found = Choices(given, registry.of(keys.table(given)), survey, {}, None).layout.settings
+    found = auto.from_survey(Recipe.of(given), registry.of(given), survey, None)
     reading = ("image_size", "data.channels", "data.window")
     return keys.changed(settings, {key: keys.table(found)[key] for key in reading})
 
 
 def _settings(offer: messages.Offer) -> Iterator[str]:
-    for key, value in keys.unusual(keys.flatten(offer.terms.settings)).items():
+    for key, value in registry.unusual(keys.flatten(offer.terms.settings)).items():
         is_size = key.endswith((".eps", ".step")) and isinstance(value, float)
         yield f"  {key} = {show_radius(value) if is_size else str(value)[:2000]}"
 
@@ -86,7 +87,7 @@ def _leaving(
     offer: messages.Offer, site: Site, settings: Settings, held: messages.Declared
 ) -> Iterator[str]:
     survey, privacy = site.images.source.survey(), settings.privacy
-    window = f", with values from {depth.show(survey.window)}" if survey.window else ""
+    window = f", with values from {windowing.show(survey.window)}" if survey.window else ""
     kind = "colour" if survey.channels == 3 else "grey"
     yield f"Once: that its images are {kind}, of about {survey.size[0]}x{survey.size[1]}{window}"
     is_open = settings.data.labelled and not (offer.classes or settings.data.classes)
@@ -96,7 +97,7 @@ def _leaving(
         f"Once: that it has {held.train:,} training, {held.validation:,} validation and "
         f"{held.test:,} test images"
     )
-    objective = registry.of(keys.table(settings)).objective
+    objective = registry.of(settings).objective
     what = "the model's weights" + " and its mean loss" * (not privacy.adds_noise)
     if type(objective).send is not Objective.send:
         what += f", with the sums that {objective.label} adds"

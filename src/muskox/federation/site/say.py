@@ -96,10 +96,8 @@ class Say:
     @staticmethod
     def _of(order: Prepare, settings: Settings, out: Path) -> Consent:
         """Settings go by how they differ from the defaults, so an upgrade changes nothing."""
-        flat = keys.table(settings)
-        free = {"rounds", *terms.LOCAL, *terms.OF_THE_MACHINE, *registry.of(flat).idle}
-        theirs = keys.binding(keys.unusual(keys.flatten(order.terms.settings)))
-        theirs["edition"] = settings.edition
+        free = {"rounds", *terms.LOCAL, *terms.OF_THE_MACHINE, *registry.of(settings).idle}
+        theirs = keys.binding(registry.unusual(keys.flatten(order.terms.settings)))
         return Consent(
             run=order.run,
             folder=str(out.resolve()),

@@ -8,11 +8,11 @@ from typing import Any
 
 import filelock
 
-from muskox import files
+from muskox import files, migrations
 from muskox.documents import Document, digest
 from muskox.federation.audit import AuditLog
 from muskox.federation.enrolment.invitation import Invitation
-from muskox.federation.secure import primitives
+from muskox.privacy.secure_aggregation import primitives
 
 
 class _Key(Document):
@@ -34,6 +34,8 @@ class Consent(Document):
     scorings: int = 0
     has_ended: bool = False
     has_left: bool = False  # `join` ended as it should, so only a person starts it again
+
+    migrated = staticmethod(migrations.with_settings)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import numpy as np
 
 from muskox import events
 from muskox.config.settings import Settings
-from muskox.data import class_names, depth, splits
+from muskox.data import class_names, splits
+from muskox.data.decoders import windowing
 from muskox.data.images import Part, Pool, Survey
 from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
@@ -21,10 +22,9 @@ from muskox.federation.protocol.messages import (
     Prepare,
     Surveyed,
 )
-from muskox.federation.secure import overlap
-from muskox.run.choices import Layout
-from muskox.run.supply import Supply
+from muskox.privacy.secure_aggregation import set_intersection
 from muskox.store.records import FederationRecord
+from muskox.training.setup.run_data import DataLayout, RunData
 
 
 class SiteImages:
@@ -44,7 +44,7 @@ class SiteImages:
             size=found.size,
             uniform=found.uniform,
             window=found.window,
-            blinded=overlap.blinded(secret, salt, names),
+            blinded=set_intersection.blinded(secret, salt, names),
             names_its_classes=is_settled or bool(own),
         )
 
@@ -53,13 +53,13 @@ class SiteImages:
         if channels == "auto" or size == "auto":
             raise MuskoxError("The coordinator's settings do not say how to read the images.")
         data = settings.data.model_dump(exclude={"source", "split"})
-        how = (size, data, settings.seed, settings.edition)
+        how = (size, data, settings.seed)
         if self._read is None or self._read[0] != how:
             request = replace(Request.of(settings), split=TOGETHER)
             if request != self._request:
                 with events.shown(False):  # it has been said how the folder is read
                     self._request, self.source = request, open_source(self.name, request)
-            window = depth.of_setting(settings.data.window)
+            window = windowing.of_setting(settings.data.window)
             pool = self.source.load(channels, (size[0], size[1]), window)
             self._check(pool)
             self._read = (how, pool, splits.hold_out(pool, settings.data, settings.seed))
@@ -79,8 +79,8 @@ class SiteImages:
 
 
 @dataclass
-class SiteSupplier:
-    """A site's `Supplier`, for one run."""
+class SiteDataProvider:
+    """A site's `DataProvider`, for one run."""
 
     images: SiteImages
     site: str
@@ -90,7 +90,7 @@ class SiteSupplier:
     def survey(self) -> Survey:
         return self.images.source.survey()
 
-    def supply(self, layout: Layout) -> Supply:
+    def provide(self, layout: DataLayout) -> RunData:
         own, division = self.images.divided(layout.settings)
         pool, classes = own.relabelled(self.order.classes), self.order.classes
         parts = (*division.shards, division.validation, division.test)
@@ -105,13 +105,16 @@ class SiteSupplier:
                 raise MuskoxError(f"{lacks} That leaves this site nothing to train on.")
             warn(f"{lacks} Their {int((pool.labels < 0).sum()):,} images are left out.")
         division = Division([train], validation, test)
-        self.declared, supply = declared(pool, division, layout.settings), Supply.of(pool, division)
+        self.declared, run_data = (
+            declared(pool, division, layout.settings),
+            RunData.of(pool, division),
+        )
         # Not the images' own, so that nothing takes this folder for a run that it can resume.
         fingerprint = digest([self.order.run, self.site])
         return replace(
-            supply,
-            count=replace(supply.count, clients=layout.clients),
-            record=supply.record.changed(fingerprint=fingerprint, sites=[self.site]),
+            run_data,
+            count=replace(run_data.count, clients=layout.clients),
+            record=run_data.record.changed(fingerprint=fingerprint, sites=[self.site]),
             federation=FederationRecord(run=self.order.run, site=self.site),
         )
 

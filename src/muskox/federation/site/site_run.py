@@ -1,4 +1,4 @@
-"""A site's part in one run: the life of any run, with each round ordered by the coordinator."""
+"""A site's part in one run: a `TrainingRun` whose rounds the coordinator orders."""
 
 import time
 from contextlib import ExitStack
@@ -10,29 +10,29 @@ from muskox.core import ClientResult, State, Tensors, Update
 from muskox.documents import digest
 from muskox.events import Advance, bar, note, warn
 from muskox.federation.protocol import messages
-from muskox.federation.secure.masker import Masker
 from muskox.federation.site import paid_update
 from muskox.federation.site.order_checks import OrderChecks
 from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation.masker import Masker
 from muskox.report import phrases
-from muskox.round import sums
-from muskox.round.fixed_point import Codec
-from muskox.run import alone, loop
-from muskox.run.life import Life
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Point, RoundRecord
+from muskox.training import local_baseline, loop
+from muskox.training.codecs import sums
+from muskox.training.codecs.fixed_point import Codec
+from muskox.training.run import TrainingRun
 
 Training = messages.Train | messages.TrainMasked
 
 
 class SiteRun:
-    def __init__(self, life: Life, stack: ExitStack, masker: Masker | None) -> None:
+    def __init__(self, run: TrainingRun, stack: ExitStack, masker: Masker | None) -> None:
         """What it starts is left on `stack`."""
-        self._life, self.folder, self.masker = life, life.folder, masker
-        life.begin()
-        self.checks = OrderChecks(life.settings, life.state.weights)
-        self._clients = stack.enter_context(life.local_clients())
-        self._plot = stack.enter_context(life.board())
+        self._run, self.folder, self.masker = run, run.folder, masker
+        run.begin()
+        self.checks = OrderChecks(run.settings, run.state.weights)
+        self._clients = stack.enter_context(run.local_clients())
+        self._plot = stack.enter_context(run.tensorboard_writer())
         self._progress = stack.enter_context(ExitStack())
         self._advance: Advance | None = None
         self._kept, self._trained = self.folder.kept(), 0
@@ -43,13 +43,13 @@ class SiteRun:
 
     def train(self, order: Training, weights: Tensors, shared: Tensors, model: str) -> Packet:
         """`model` is a hash of what it was sent."""
-        life, task, privacy = self._life, order.task, self._life.settings.privacy
+        run, task, privacy = self._run, order.task, self._run.settings.privacy
         if self.masker:
             self.masker.check_ready(task.round)
         if not (privacy.adds_noise or self._trained):
-            life.accounts.note_unprotected()
+            run.accounts.note_unprotected()
         update = self._update(order, weights, shared, model)
-        spent = life.accounts.spent(privacy.delta) if privacy.adds_noise else None
+        spent = run.accounts.spent(privacy.delta) if privacy.adds_noise else None
         header = messages.Trained(
             round=task.round, examples=update.examples, epsilon=spent
         ).encode()
@@ -59,9 +59,9 @@ class SiteRun:
             )
         assert self.masker is not None
         stats = {name: update.stats.get(name, torch.zeros(())) for name in order.stats}
-        with life.job.seeded("encode", task.round - 1, task.client):
-            term = sums.encode(life.job, replace(update, stats=stats))
-        words = Codec(life.job, weights, order.planned_shares).encode(term)
+        with run.job.seeded("encode", task.round - 1, task.client):
+            term = sums.encode(run.job, replace(update, stats=stats))
+        words = Codec(run.job, weights, order.planned_shares).encode(term)
         # Another scale for each site would weigh one of them far above the rest of the sum.
         alike = digest([model, order.planned_shares, order.stats])
         self.masker.mask(task.round, order.boxes, alike, words)
@@ -85,7 +85,7 @@ class SiteRun:
         return messages.ForEachPeer(by_peer=self.masker.unmask(order.round, order.signatures))
 
     def _update(self, order: Training, weights: Tensors, shared: Tensors, model: str) -> Update:
-        task, rounds, started = order.task, self._life.settings.rounds, time.perf_counter()
+        task, rounds, started = order.task, self._run.settings.rounds, time.perf_counter()
         self._log(order.counted)
         if self._advance is None:
             note(f"Training from round {task.round:,} of {rounds:,}.")
@@ -93,12 +93,12 @@ class SiteRun:
         state = State(task.round - 1, weights, shared, {}, {task.client: self._kept_at(order)})
 
         def train() -> ClientResult:
-            (result,) = self._clients.train(self._life.job.placed(state), [task])
+            (result,) = self._clients.train(self._run.job.placed(state), [task])
             return result
 
-        is_noised = self._life.settings.privacy.adds_noise
+        is_noised = self._run.settings.privacy.adds_noise
         result = paid_update.once(self._paid, task, model, train) if is_noised else train()
-        if result.kept and not self._life.job.local and order.counted != self._trained:
+        if result.kept and not self._run.job.local and order.counted != self._trained:
             self._warn_if_gone(order.counted)
         self._trained = task.round
         if result.kept or self._kept:
@@ -113,7 +113,7 @@ class SiteRun:
         return result.update
 
     def watch(self, order: messages.Watch, weights: Tensors) -> messages.SitePoint | None:
-        if (watched := self._life.supply.watched) is None:
+        if (watched := self._run.run_data.watched) is None:
             return None
         self._point = point = self._clients.watch(self._state(order, weights))
         if self._line and self._line.round == order.round:
@@ -126,18 +126,18 @@ class SiteRun:
         self._paid.unlink(missing_ok=True)
         if self.masker:
             self.masker.forget()
-        self._advance, self._life.state = None, self._state(order, weights)
-        self._life.save_model()
+        self._advance, self._run.state = None, self._state(order, weights)
+        self._run.save_model()
         note(f"Saved the final model in {self.folder.path}.")
-        evaluation, earlier = self._life.score()
-        self._life.finish(evaluation, earlier, alone.by_site(self._life, evaluation))
+        evaluation, earlier = self._run.score()
+        self._run.finish(evaluation, earlier, local_baseline.by_site(self._run, evaluation))
         return evaluation and messages.shareable(evaluation)
 
     def _state(self, order: messages.Watch | messages.Finish, weights: Tensors) -> State:
         return State(order.round, weights, {}, {}, {0: self._kept_at(order)})
 
     def _kept_at(self, order: messages.WithModel) -> Tensors:
-        if self._life.job.local:
+        if self._run.job.local:
             self._warn_if_gone(order.counted)
         rounds = [round_ for round_ in self._kept if round_ <= order.counted]
         return self._kept[max(rounds)] if rounds else {}

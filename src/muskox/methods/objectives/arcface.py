@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,7 +18,7 @@ SCALE = 30.0  # by which the cosine head multiplies its cosines
 
 @dataclass(frozen=True)
 class ArcFace(Objective):
-    margin: float
+    margin: Annotated[float, Field(ge=0, le=1.5)] = 0.3
 
     requires = MappingProxyType({"model.head": "cosine"})
     capturable = True

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,11 +18,11 @@ _MASKED = -1e9
 
 @dataclass(frozen=True)
 class FatCC(Objective):
-    calibration: bool
-    alpha: float
-    beta: float
-    contrast: bool
-    temperature: float
+    calibration: bool = True
+    alpha: Annotated[float, Field(gt=0, le=1e6)] = 10.0
+    beta: Annotated[float, Field(ge=0, le=1e6)] = 2.0
+    contrast: bool = True
+    temperature: Annotated[float, Field(gt=0, le=1e6)] = 0.07
 
     capturable = True
 

@@ -1,7 +1,9 @@
 """Adversarial logit pairing (Kannan et al., 2018)."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -10,7 +12,7 @@ from muskox.plugins import Context, Model, Objective, Perturb, Tensors
 
 @dataclass(frozen=True)
 class FedALP(Objective):
-    alp_weight: float
+    alp_weight: Annotated[float, Field(ge=0, le=1e6)] = 0.5
 
     capturable = True
     per_example = True

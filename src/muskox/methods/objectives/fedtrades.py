@@ -1,7 +1,9 @@
 """TRADES (Zhang et al., 2019): clean cross-entropy, plus the divergence that an attack causes."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,7 +13,7 @@ from muskox.plugins import Context, Model, Objective, Perturb, Tensors
 
 @dataclass(frozen=True)
 class FedTRADES(Objective):
-    trades_weight: float
+    trades_weight: Annotated[float, Field(ge=0, le=1e6)] = 6.0
 
     capturable = True
     per_example = True

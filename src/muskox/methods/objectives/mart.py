@@ -1,7 +1,9 @@
 """MART (Wang et al., 2020): a boosted loss, and more divergence where the clean image is hard."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,7 +15,7 @@ _FLOOR = 1e-4  # keeps the logarithm finite where a wrong class takes all the pr
 
 @dataclass(frozen=True)
 class MART(Objective):
-    mart_weight: float
+    mart_weight: Annotated[float, Field(ge=0, le=1e6)] = 6.0
 
     capturable = True
     per_example = True

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from muskox import importer
+from muskox import plugin_loader
+from muskox.config import keys
 from muskox.config.keys import Flat
 from muskox.config.values import AUTO
 from muskox.documents import digest
 from muskox.errors import MuskoxError
 from muskox.methods import registry
-from muskox.round.server_step import DIVERGED
 from muskox.store.evaluations import ClassRow
 from muskox.store.run_folder import RunFolder
 from muskox.sweep import driver
@@ -20,6 +20,7 @@ from muskox.sweep.leaderboard.entries import Entry, Trial
 from muskox.sweep.spec import grids, plans, study_file
 from muskox.sweep.spec.study import Axis, Choice, Study, Table, joined
 from muskox.sweep.tables.results import RowResult
+from muskox.training.server_step import DIVERGED
 
 _TERMS = Path(__file__).parent / "terms.toml"
 _OPEN = (
@@ -52,7 +53,7 @@ def own(name: str, changes: Flat) -> Choice:
         raise MuskoxError(f"{fixed[0]} is the same for every row. A method may set {allowed}.")
     method = Choice((name,), grids.normalised(changes))
     for *_, need in _plan(_with_methods(_study().tables[0], [method])).wanted():
-        with importer.permitting(need.code):
+        with plugin_loader.permitting(need.code):
             _refuse_an_advantage(need.settings)
     return method
 
@@ -62,7 +63,7 @@ def _is_open(key: str) -> bool:
 
 
 def _refuse_an_advantage(flat: Flat) -> None:
-    methods = registry.of(flat)
+    methods = registry.of(keys.build(flat))
     if methods.attack and methods.attack.threat:
         raise MuskoxError(
             f"{flat['attack.name']} is scored under a threat of its own, and every row is scored "

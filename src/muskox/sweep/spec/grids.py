@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from muskox.config import keys, names, recipes
-from muskox.config.values import letters, one_of, whole
+from muskox.config.values import Whole, letters, one_of, validated
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.sweep.spec.study import MAX_RUNS, PRESET, Axis, Choice, joined
@@ -48,9 +51,9 @@ def normalised(values: Mapping[str, Any]) -> keys.Flat:
     flat = keys.flatten(values)
     if any("\0" in value for value in flat.values() if isinstance(value, str)):
         raise MuskoxError("A setting holds a NUL character. Remove it.")
-    names.refuse_own(tidy := keys.normalised(flat), "a sweep")
-    names.refuse_unknown(tidy)
-    return tidy
+    names.refuse_own(built := keys.build(flat), "a sweep")
+    names.refuse_unknown(built)
+    return keys.given(built)
 
 
 def _beside(path: str, folder: Path) -> str:
@@ -131,7 +134,8 @@ def label(value: Any) -> str:
 
 def seeds(value: Any) -> tuple[int, ...]:
     """A count, a list, or text such as 3, 10-12 or 0,5,7."""
-    seed, count = whole(0, 2**63 - 1), whole(1, MAX_RUNS)
+    seed = partial(validated, Annotated[Whole, Field(ge=0, lt=2**63)])
+    count = partial(validated, Annotated[Whole, Field(ge=1, le=MAX_RUNS)])
     try:
         if isinstance(value, str) and (span := re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", value)):
             first = seed(span[1])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from muskox import importer
+from muskox import plugin_loader
 from muskox.config import keys, names
 from muskox.config.keys import Flat
 from muskox.documents import digest
@@ -31,7 +31,7 @@ class Need:
 
     @cached_property
     def run_key(self) -> str:
-        return key(keys.unusual(self.training))
+        return key(registry.unusual(self.training))
 
     @property
     def settings(self) -> Flat:
@@ -45,7 +45,7 @@ class Need:
 def need(settings: Flat, by_round: int) -> Need:
     manner = {k: v for k, v in settings.items() if k.startswith(_MANNER)}
     rest = {k: v for k, v in settings.items() if k not in manner and k != LAST}
-    methods = registry.of(settings)
+    methods = registry.of(keys.build(settings))
     scoring = {k: v for k, v in rest.items() if k.startswith("evaluation.")}
     training = _without({k: v for k, v in rest.items() if k not in scoring}, methods.idle)
     scoring |= {k: v for k, v in rest.items() if k in methods.idle and k.startswith(_ATTACK_SIZES)}
@@ -60,10 +60,11 @@ def need(settings: Flat, by_round: int) -> Need:
 
 def stored_key(training: Flat) -> str:
     """Stored settings are keyed anew on each reading, so a new setting orphans no run."""
-    if CODE not in training and not any(names.plugins_in(training)):  # a folder imports nothing
-        flat = keys.defaults() | training
-        training = _without(training, registry.of(flat).idle)
-    return key(keys.unusual(training))
+    if CODE not in training and not names.plugins_in(
+        settings := keys.build(training)
+    ):  # it imports nothing
+        training = _without(training, registry.of(settings).idle)
+    return key(registry.unusual(training))
 
 
 def key(value: object) -> str:
@@ -77,4 +78,5 @@ def _without(flat: Flat, idle: frozenset[str]) -> Flat:
 
 
 def _with_code(flat: Flat) -> Flat:
-    return flat | {CODE: code} if (code := importer.digests(flat)) else flat
+    plugins = plugin_loader.named_in(keys.build(flat))
+    return flat | {CODE: code} if (code := plugin_loader.digests(plugins)) else flat

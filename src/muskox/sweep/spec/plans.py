@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from muskox import importer
+from muskox import plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.keys import Flat
-from muskox.config.settings import EDITION
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.methods import registry
@@ -23,7 +22,6 @@ class SweepRequest:
     only: Sequence[str] = ()
     seeds: str | None = None
     small: bool = False
-    edition: int = EDITION  # for the rows that name none
 
 
 @dataclass(frozen=True)
@@ -122,8 +120,8 @@ def _as_flags(changes: Flat) -> list[str]:
     ]
 
 
-def _preset(name: str | None, edition: object) -> Flat:
-    return keys.table(recipes.load(name, {"edition": edition})) | {"edition": "auto"}
+def _preset(name: str | None) -> Flat:
+    return keys.table(recipes.load(name))
 
 
 class _Resolver:
@@ -136,7 +134,6 @@ class _Resolver:
             {k: v for k, v in changes.items() if k == "evaluation.on"}
         )
         self._preset = cache(_preset)
-        self._edition = options.edition
         rows = [row for table in tables for row in table.rows()]
         sources = {self._full(row.settings)["data.source"] for row in rows}
         labels = (sources - {recipes.NO_DATA}) | {label for row in rows for label in row.labels}
@@ -159,22 +156,17 @@ class _Resolver:
         flat = full | data
         if self._small:
             flat = small.settings(flat) | {"data.source": data.get("data.source", "sample")}
-        settings = keys.table(recipes.load(None, recipes.overlaid(flat, self._changes)))
+        settings = recipes.load(None, recipes.overlaid(flat, self._changes))
         names.refuse_own(settings, "a sweep")
-        with importer.permitting(importer.named_in(settings)):
+        with plugin_loader.permitting(plugin_loader.named_in(settings)):
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
             untaken = set(registry.untaken(settings))
-            for key in filter(keys.is_option, settings):
+            for key in filter(keys.is_option, flat := keys.table(settings)):
                 self.takers[key] = self.takers.get(key, False) or key not in untaken
-            need = needs.need(
-                {k: v for k, v in settings.items() if k not in untaken}, table.by_round
-            )
-        if settings["edition"] == "auto":
-            need = replace(need, manner=need.manner | {"edition": self._edition})
+            need = needs.need({k: v for k, v in flat.items() if k not in untaken}, table.by_round)
         return tuple(replace(need, training=need.training | {"seed": seed}) for seed in seeds)
 
     def _full(self, own: Flat) -> Flat:
         settings = {key: value for key, value in own.items() if key != PRESET}
-        edition = (own | self._changes).get("edition", self._edition)
-        preset = self._preset(own.get(PRESET), edition)
+        preset = self._preset(own.get(PRESET))
         return keys.table(recipes.load(None, recipes.overlaid(preset, settings)))

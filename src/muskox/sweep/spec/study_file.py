@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from muskox.config import keys, recipes, toml_file
-from muskox.config.values import letters, one_of, read, whole
+from muskox.config.values import Whole, letters, one_of, read
 from muskox.errors import MuskoxError, suggestion
 from muskox.sweep.spec import grids, measures
-from muskox.sweep.spec.study import MAX_RUNS, Gap, Labels, Study, Table
+from muskox.sweep.spec.study import MAX_RUNS, PRESET, Gap, Labels, Study, Table
 
 _STUDIES = Path(__file__).parent / "studies"
 _OF_STUDY = ("seeds", "axes", "table")
@@ -39,7 +39,7 @@ class _TableEntry(BaseModel, extra="allow"):  # the rest are settings
     note: _Words = ""
     grid: Any = {}
     measures: list[_Measure] = []
-    by_round: Annotated[int, read(whole(0, 1_000_000))] = 0
+    by_round: Annotated[Whole, Field(ge=0, le=1_000_000)] = 0
     published: _Published | None = None
     gaps: list[_GapEntry] = []
 
@@ -97,7 +97,8 @@ def _read(path: Path) -> Study:
     except MuskoxError as error:
         raise MuskoxError(f"In {path}: {error}") from None
     for row in (row for table in study.tables for row in table.rows()):
-        recipes.refuse_code_of_a_run(path, row.settings)
+        named = {key: value for key, value in row.settings.items() if key != PRESET}
+        recipes.refuse_code_of_a_run(path, keys.build(named))
     return study
 
 

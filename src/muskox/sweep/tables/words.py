@@ -25,7 +25,7 @@ _PLAIN = {"true", "false", "none", "all", "auto"}
 
 def of_axis(name: str) -> str:
     """A name that the user chose stays as it is."""
-    if name not in keys.fields() and not keys.is_option(name):
+    if name not in keys.fields() and not (keys.is_option(name) or keys.is_short_option(name)):
         return name
     spelt = name.replace(".options.", " ").replace(".", " ").replace("_", " ").capitalize()
     return _OF_SETTINGS.get(name, spelt)

@@ -1,0 +1,1 @@
+"""From what the user gives as data to labelled images."""

@@ -1,0 +1,140 @@
+"""Arrays from an `.npz`, or from a CSV with a label and the pixels in each row."""
+
+import math
+import re
+import zipfile
+import zlib
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from muskox.data.images import Part
+from muskox.data.readers.array_checks import Array
+from muskox.data.readers.tables import columns, csv_file
+from muskox.errors import MuskoxError, first_line, some, suggestion
+from muskox.events import warn
+
+MAX_NPZ_BYTES = 32 * 2**30
+SUFFIX_OF = {Part.TRAIN: "train", Part.VALIDATION: "val", Part.TEST: "test"}
+_KINDS = {
+    **dict.fromkeys(("x", "image", "images", "imgs", "data"), "x"),
+    **dict.fromkeys(("y", "label", "labels", "target", "targets"), "y"),
+    **dict.fromkeys(("client", "clients", "site", "sites"), "client"),
+    **dict.fromkeys(("group", "groups", "patient", "patients"), "group"),
+}
+NAMES = [*(f"{kind}_{part}" for part in SUFFIX_OF.values() for kind in "xy"), "class_names"]
+_FEWEST_PIXELS = 64
+
+
+def usual_name(typed: str) -> str | None:
+    """x_train for train_images, X_Train or x. None where it is not known."""
+    words = [word for word in re.split(r"[\W_]+", typed.lower()) if word not in {"id", "ids"}]
+    parts = [columns.PARTS[word] for word in words if word in columns.PARTS] or [Part.TRAIN]
+    rest = [word for word in words if word not in columns.PARTS]
+    if len(parts) == len(rest) == 1 and rest[0] in _KINDS:
+        return f"{_KINDS[rest[0]]}_{SUFFIX_OF[parts[0]]}"
+    return "class_names" if words == ["class", "names"] else None
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    arrays, name = {}, None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_NPZ_BYTES:
+                raise MuskoxError(f"{path} unpacks to over 32 GiB. Use a folder of images instead.")
+        with np.load(path, allow_pickle=False) as stored:
+            for name in _wanted(stored.files) or stored.files:
+                arrays[name] = stored[name]
+            ignored = [each for each in stored.files if each not in arrays]
+    except MuskoxError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise MuskoxError(
+                f"The array '{name}' in {path} holds pickled objects, which are never loaded. "
+                "Save it as numbers, or as text with .astype(str)."
+            ) from None
+        what = f"the array '{name}' in {path}" if name else f"{path} as an .npz file"
+        raise MuskoxError(
+            f"Cannot read {what}: {first_line(error)}. Save it again with numpy.savez."
+        ) from error
+    if ignored:
+        warn(f"Ignored the arrays {some(ignored)} in {path}. {suggestion(ignored[0], NAMES)}")
+    return arrays
+
+
+def _wanted(stored: list[str]) -> list[str]:
+    """The usual names go before their other spellings."""
+    usual = [name for name in stored if name.lower() in NAMES]
+    taken = {None, *map(str.lower, usual)}
+    # A misspelt x_test is refused later, and not passed over.
+    odd = [name for name in stored if name.lower()[:2] in {"x_", "y_"} and not usual_name(name)]
+    return [name for name in stored if name in usual + odd or usual_name(name) not in taken]
+
+
+def holds_pixels(path: Path) -> bool:
+    return any(len(row) > _FEWEST_PIXELS for row in islice(csv_file.rows(path), 5))
+
+
+def read_pixel_csv(path: Path) -> dict[str, Array]:
+    headers: list[str] = []
+    ends, rows = list[tuple[str, str]](), list[Array]()
+    for number, cells in enumerate(csv_file.rows(path), 1):
+        try:
+            inner = np.array(cells[1:-1], np.float32)
+        except ValueError:
+            inner = None
+        if not rows and (inner is None or len(cells) <= _FEWEST_PIXELS or _is_header(cells)):
+            headers = cells
+        elif inner is None or (rows and len(inner) != len(rows[0])):
+            raise MuskoxError(
+                f"Row {number:,} of {path} is not a label and as many pixels as the first."
+            )
+        else:
+            ends.append((cells[0], cells[-1]))
+            rows.append(inner)
+    if not rows or math.isqrt(count := len(rows[0]) + 1) ** 2 != count:
+        raise MuskoxError(
+            f"Each row of {path} must be one label and the pixels of a grey square, such as 784. "
+            "If it has no labels, give the file that does."
+        )
+    first, last = np.array(ends).T
+    is_first = _label_is_first(headers, first, last)
+    y, edge = (first, last) if is_first else (last, first)
+    if not all(map(_is_number, np.unique(edge))):
+        raise MuskoxError(
+            f"Both the first and the last column of {path} hold text. Keep one label."
+        )
+    x = np.column_stack([np.stack(rows), edge.astype(np.float32)][:: 1 if is_first else -1])
+    is_whole = x.max() > 1 and np.array_equal(x, x.round())
+    return {
+        "x_train": x.astype(np.uint8 if 0 <= x.min() <= x.max() < 256 else np.int32)
+        if is_whole
+        else x,
+        "y_train": y.astype(float) if all(map(_is_number, np.unique(y))) else y,
+    }
+
+
+def _is_header(cells: list[str]) -> bool:
+    """pandas numbers the columns that have no names."""
+    count = len(cells) - 2
+    return any(cells[1:-1] == [*map(str, range(start, start + count))] for start in (0, 1, 2))
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text))
+
+
+def _label_is_first(headers: list[str], first: Array, last: Array) -> bool:
+    if named := columns.candidates("label", [*headers[:1], *headers[-1:]]):
+        return named[0] == 0
+
+    def suits(column: Array) -> bool:
+        """Labels are words, or a run of whole numbers. A corner's pixels are neither."""
+        values = np.unique(column)
+        if not all(map(_is_number, values)):
+            return True
+        return 1 < len(values) == np.ptp(values.astype(float)) + 1
+
+    return suits(first) or not suits(last)

@@ -1,0 +1,240 @@
+"""Images and labels that come as arrays: from a file, from Python, or from a named data set."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from muskox.data import class_names, pixel_cache
+from muskox.data.decoders import windowing
+from muskox.data.decoders.windowing import Window
+from muskox.data.images import Indices, Part, Pool, Survey, numbered
+from muskox.data.pixel_cache import IN_MEMORY_BYTES
+from muskox.data.readers import array_checks
+from muskox.data.readers.array_checks import Array, as_array, texts
+from muskox.data.readers.array_files import NAMES, SUFFIX_OF, usual_name
+from muskox.data.readers.pieces import Block, Piece, Shape
+from muskox.data.request import PLAIN, Request
+from muskox.errors import MuskoxError, some, suggestion
+from muskox.events import bar, warn
+
+_CACHE_FORMAT = 1
+
+
+class Arrays:
+    def __init__(
+        self, given: Mapping[str, Any] | Sequence[Piece], request: Request = PLAIN
+    ) -> None:
+        pieces = list(named_pieces(given, request) if isinstance(given, Mapping) else given)
+        self._pieces = pieces = _labelled(pieces)
+        parts = np.repeat([int(p.part) for p in pieces], [len(p.pixels) for p in pieces])
+        labels, classes = _classes(pieces, parts, request)
+        sites, site_names = _sites(pieces, parts, request)
+        grouped = any(p.groups is not None for p in pieces) and request.group != "none"
+        if request.group not in {"auto", "none"} and not grouped:
+            raise MuskoxError(
+                f"data.group is '{request.group}', but the data has no such column, and no files. "
+                "Give each image's group as the array group_train."
+            )
+        self._outline = Pool(
+            pixels=torch.empty(len(parts), 0, 0, 0, dtype=torch.uint8),
+            labels=labels,
+            parts=np.where(labels < 0, Part.UNUSED, parts),
+            classes=classes,
+            sites=sites,
+            site_names=site_names,
+            groups=numbered(_each(pieces, lambda p: p.groups))[0] if grouped else None,
+        ).within(request.classes)
+
+    def survey(self) -> Survey:
+        every = [piece.pixels for piece in self._pieces]
+        is_uniform = all(each.is_uniform and each.shape == every[0].shape for each in every)
+        height, width = np.median([each.shape[1:] for each in every], axis=0)
+        return Survey(
+            max(each.shape[0] for each in every),
+            (int(height), int(width)),
+            is_uniform,
+            len(self._outline.site_names),
+            windowing.widest(each.window for each in every),
+        )
+
+    def labels(self) -> list[str]:
+        return self._outline.classes
+
+    def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool:
+        count, shape = len(self._outline.labels), (channels, *size)
+        held = sum(piece.pixels.held_bytes for piece in self._pieces)
+        # Arrays that do not grow are in memory already, and gain nothing from a file.
+        if count * math.prod(shape) <= max(IN_MEMORY_BYTES, held):
+            pixels = torch.empty(count, *shape, dtype=torch.uint8)
+            for start, chunk in self._fitted(shape, window):
+                pixels[start : start + len(chunk)] = chunk
+            return replace(self._outline, pixels=pixels)
+        path = pixel_cache.place(self._cache_key(shape, window))
+        if not pixel_cache.holds(path, count, shape):
+            with pixel_cache.filling(path, count, shape) as file, bar("Resizing", count) as advance:
+                for start, chunk in self._fitted(shape, window):
+                    file.write(chunk.contiguous().numpy().data)
+                    advance(start + len(chunk), "images")
+        pixels, release = pixel_cache.mapped(path, shape)
+        return replace(self._outline, pixels=pixels, release=release)
+
+    def _fitted(self, shape: Shape, window: Window | None) -> Iterator[tuple[int, Tensor]]:
+        """With the position of each chunk's first image."""
+        start = 0
+        for piece in self._pieces:
+            for chunk in piece.pixels.fitted(shape, window):
+                yield start, chunk
+                start += len(chunk)
+
+    def _cache_key(self, shape: Shape, window: Window | None) -> str:
+        digest = hashlib.sha256(repr((_CACHE_FORMAT, shape, window)).encode())
+        for piece in self._pieces:
+            for content in piece.pixels.content():
+                digest.update(content)
+        return digest.hexdigest()[:32]
+
+
+def named_pieces(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]:
+    given = {usual_name(str(name)) or name: value for name, value in arrays.items()}
+    if len(given) < len(arrays):
+        raise MuskoxError(
+            f"Two of the arrays {some([*map(str, arrays)], 9)} mean the same. Keep one."
+        )
+    parts = {p: s for p, s in SUFFIX_OF.items() if {f"x_{s}", f"y_{s}"} & given.keys()}
+    needed = [f"x_{each}" for each in parts.values()] or ["x_train"]
+    for name in (*needed, "y" + needed[0][1:]):
+        if name not in given:
+            raise MuskoxError(
+                f"The data has no array '{name}'. It has {some([*map(str, arrays)]) or 'none'}; "
+                "name them x_train, y_train, x_test and y_test."
+            )
+    if unknown := sorted(str(name) for name in arrays if usual_name(str(name)) is None):
+        raise MuskoxError(f"The array '{unknown[0]}' is not known. {suggestion(unknown[0], NAMES)}")
+    given = {name: as_array(name, value) for name, value in given.items()}
+    names, first = texts(given["class_names"]) if "class_names" in given else None, None
+    for part, suffix in parts.items():
+        block = Block(f"x_{suffix}", given[f"x_{suffix}"], has_window=request.has_window)
+        if block.shape != (first := first or block).shape:
+            raise MuskoxError(
+                f"Images in x_{suffix} have shape {list(block.shape)}, but those in "
+                f"{needed[0]} have {list(first.shape)}. Make them the same."
+            )
+        y, sites, groups = (
+            _one_each(f"{kind}_{suffix}", given, len(block)) for kind in ("y", "client", "group")
+        )
+        yield Piece(f"x_{suffix}", part, block, y, sites, groups, names)
+
+
+def _one_each(name: str, given: dict[str, Array], images: int) -> Array | None:
+    if name not in given:
+        return None
+    if len(values := array_checks.labels(name, given[name])) != images:
+        raise MuskoxError(
+            f"x_{name.partition('_')[2]} has {images:,} images but {name} has {len(values):,} "
+            "labels. Give one label for each image."
+        )
+    return values
+
+
+def _labelled(pieces: list[Piece]) -> list[Piece]:
+    bare = [piece for piece in pieces if piece.labels is None]
+    if bare and (len(bare) == len(pieces) or bare[0].part == Part.TRAIN):
+        raise MuskoxError(f"{bare[0].name} has no labels. Give one label for each image.")
+    if bare:
+        class_names.warn_of_unlabelled(sum(len(piece.pixels) for piece in bare))
+    return [piece for piece in pieces if piece.labels is not None]
+
+
+def _each(pieces: list[Piece], column: Callable[[Piece], Array | None]) -> Iterator[str | None]:
+    for piece in pieces:
+        values = column(piece)
+        yield from [None] * len(piece.pixels) if values is None else map(str, values.tolist())
+
+
+def _sites(
+    pieces: list[Piece], parts: Indices, request: Request
+) -> tuple[Indices | None, list[str]]:
+    if all(piece.sites is None for piece in pieces):
+        if request.split == "folders":
+            raise MuskoxError(
+                "data.split is 'folders', but the data is not a folder, and names no clients. Use "
+                "iid or dirichlet."
+            )
+        return None, []
+    if not request.takes_sites:
+        request.warn_of_mixing()
+        return None, []
+    codes, names = numbered(_each(pieces, lambda piece: piece.sites))
+    if (training := codes[parts == Part.TRAIN]).min(initial=0) < 0:
+        raise MuskoxError("Some training images have a client and some have none. Give each one.")
+    known = class_names.ordered(names[code] for code in np.unique(training))
+    position = {name: index for index, name in enumerate(known)}
+    return np.array([*(position.get(name, -1) for name in names), -1])[codes], known
+
+
+def _classes(pieces: list[Piece], parts: Indices, request: Request) -> tuple[Indices, list[str]]:
+    """A test image whose label stands for none gets -1."""
+    given = [piece.labels for piece in pieces if piece.labels is not None]
+    if len({y.dtype.kind for y in given}) > 1:
+        raise MuskoxError("y_train and y_test must both be numbers, or both be text.")
+    if len(lists := {tuple(piece.class_names) for piece in pieces if piece.class_names}) > 1:
+        # Each ImageFolder numbers the classes that it has from 0.
+        given = [_by_name(piece) for piece in pieces]
+    names = list(lists.pop()) if len(lists) == 1 else None
+    y, labels = np.concatenate(given), np.full(len(parts), -1)
+    trained, held = (set(map(str, np.unique(y[rows]))) for rows in (parts == 0, parts != 0))
+    blank = class_names.placeholders(held, trained)
+    kept = ~np.isin(y.astype(str), list(blank)) if blank else np.ones(len(y), bool)
+    if not kept.any():
+        raise MuskoxError("No image has a label. Give one label for each image.")
+    if blank:
+        class_names.warn_of_unlabelled(int((~kept).sum()))
+    values, positions = np.unique(y[kept], return_inverse=True)
+    classes = [str(value) for value in values]
+    if names is not None:
+        positions, classes = _named(values, names)[positions], names
+    elif values.dtype.kind == "U":
+        found, classes = classes, class_names.ordered(class_names.spellings(classes).values())
+        positions = np.array(class_names.positions(found, classes))[positions]
+    labels[kept] = positions
+    return labels, classes
+
+
+def _by_name(piece: Piece) -> Array:
+    assert piece.labels is not None
+    if piece.class_names is None:
+        raise MuskoxError(
+            f"{piece.name} has no class names, and the others name theirs differently."
+        )
+    return np.array([*piece.class_names, ""])[piece.labels]
+
+
+def _named(values: Array, names: list[str]) -> Indices:
+    """The position of each label among the names."""
+    if len(set(names)) < len(names):
+        raise MuskoxError("class_names holds a name twice. Give each class its own.")
+    if values.dtype.kind == "U":
+        if missing := sorted(set(values.tolist()) - set(names)):
+            raise MuskoxError(f"class_names lacks the labels {some(missing)}. Add them.")
+        return np.array([names.index(value) for value in values])
+    if len(values) == len(names):
+        return np.arange(len(names))
+    if values[0] >= 1 and values[-1] < len(names):
+        warn(
+            f"The labels run from {values[0]} to {values[-1]} and class_names has {len(names)} "
+            f"names, so they could count from 0 or from 1. Counting from 0, label {values[0]} is "
+            f"'{names[values[0]]}'. If it is '{names[values[0] - 1]}', subtract 1 from the labels."
+        )
+    for first in (0, 1):
+        if values[0] >= first and values[-1] < first + len(names):
+            return values.astype(np.int64) - first
+    raise MuskoxError(
+        f"class_names has {len(names)} names, but the labels take {len(values)} values from "
+        f"{values[0]} to {values[-1]}, so they cannot be matched. Number the labels from 0."
+    )

@@ -1,0 +1,1 @@
+"""Tables that label the pictures in a folder."""

@@ -1,0 +1,261 @@
+"""A torch Dataset or DataLoader, or a Hugging Face data set, read an image at a time."""
+
+import sys
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from muskox import rng
+from muskox.data import class_names
+from muskox.data.decoders import image_files, windowing
+from muskox.data.decoders.windowing import Window
+from muskox.data.images import Part, at_once
+from muskox.data.readers import array_checks, pieces
+from muskox.data.readers.array_checks import Array, as_array
+from muskox.data.readers.pieces import Piece, Shape
+from muskox.data.readers.tables import columns
+from muskox.data.request import Request
+from muskox.errors import MuskoxError, some
+from muskox.events import warn
+
+Item = dict[str, Any]  # by role. "file" is the image
+
+
+def is_one(value: object) -> bool:
+    hub = sys.modules.get("datasets")
+    kinds = [getattr(hub, name, None) for name in ("Dataset", "IterableDataset")]
+    return isinstance(value, (torch_data.Dataset, torch_data.DataLoader, *filter(None, kinds)))
+
+
+def pieces_of(name: str, dataset: Any, request: Request) -> Iterator[Piece]:
+    """Each data set in a concatenation may number its classes in its own way."""
+    if isinstance(dataset, torch_data.ConcatDataset):
+        yield from (piece for each in dataset.datasets for piece in pieces_of(name, each, request))
+    else:
+        yield _piece(name, dataset, request)
+
+
+def _piece(name: str, dataset: Any, request: Request) -> Piece:
+    stream = ItemReader(name, dataset, request)
+    found = {
+        role: array_checks.labels(f"The {role}s of {name}", as_array(name, values))
+        for role, values in stream.columns.items()
+    }
+    names = _class_names(dataset, request)
+    return Piece(
+        name, Part.TRAIN, stream, found.get("label"), found.get("site"), found.get("group"), names
+    )
+
+
+def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]:
+    """The images as they are, for a model that has no size of its own to fit them to.
+
+    Where the model and the data set both name their `classes`, labels are matched by name.
+    """
+    x, y = [], []
+    with rng.for_plugin(0):
+        for item in _items("x", dataset, Request()):
+            image = item["file"]
+            if isinstance(image, Image.Image):
+                image = image_files.of_image(
+                    image, _channels(image), image.size[::-1], image_files.AS_VIEWED
+                )
+            if "label" not in item:
+                raise MuskoxError("x gives images without labels. Give (image, label) pairs.")
+            x.append(as_array("x", image))
+            y.append(as_array("y", item["label"]))
+    labels, names = array_checks.labels("y", as_array("y", y)), _class_names(dataset, Request())
+    if (
+        not (classes and names)
+        or labels.dtype.kind == "U"
+        or not 0 <= labels.min() <= labels.max() < len(names)
+    ):
+        return x, labels
+    places = np.array(class_names.positions(names, classes))[labels]
+    if (places < 0).any() and len(names) != len(classes):
+        lacking = names[labels[places.argmin()]]
+        raise MuskoxError(f"The model has no class '{lacking}'. It has {some(list(classes))}.")
+    return x, labels if (places < 0).any() else places
+
+
+class ItemReader:
+    """It is read once to learn its labels and sizes, and again for its pixels."""
+
+    held_bytes = 0
+
+    def __init__(self, name: str, dataset: Any, request: Request) -> None:
+        self._name, self._dataset, self._request = name, dataset, request
+        self.columns: dict[str, list[Any]] = {}
+        self.window: Window | None = None
+        shapes = []
+        for item in self._items():
+            shapes.append(self._measured(item.pop("file")))
+            for role, value in item.items():
+                if value is None:
+                    raise MuskoxError(
+                        f"Item {len(shapes) - 1:,} of {name} has no {role}. Give each one."
+                    )
+                self.columns.setdefault(role, []).append(as_array(name, value).tolist())
+        if not shapes:
+            raise MuskoxError(f"{name} is empty.")
+        self._count, self.is_uniform = len(shapes), len(set(shapes)) == 1
+        height, width = np.median(shapes, axis=0)[1:]
+        self.shape: Shape = (max(shapes)[0], int(height), int(width))
+        self._warn_if_random()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def fitted(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
+        with closing(self._items()) as items:  # which hands the random state back
+            yield from self._chunks(items, shape, window)
+
+    def _chunks(
+        self, items: Iterator[Item], shape: Shape, window: Window | None
+    ) -> Iterator[Tensor]:
+        done = 0
+        window, labels = self.window and (window or self.window), self.columns.get("label", [])
+        while chunk := [
+            (self._fitted(item["file"], shape, window), as_array("", item["label"]).tolist())
+            for item in islice(items, at_once(shape))
+        ]:
+            if [label for _, label in chunk] != labels[done : done + len(chunk)]:
+                break
+            done += len(chunk)
+            yield torch.cat([image for image, _ in chunk])
+        if done != self._count:
+            raise MuskoxError(
+                f"{self._name} gives other items each time that it is read. Switch its shuffling "
+                "off."
+            )
+
+    def content(self) -> Iterator[bytes]:
+        return (as_array("", item["file"]).tobytes() for item in self._items())
+
+    def _items(self, seed: int = 0) -> Generator[Item, None, None]:
+        """Seeded, so that random transforms give the same images each time."""
+        with rng.for_plugin(seed):
+            yield from _items(self._name, self._dataset, self._request)
+
+    def _measured(self, image: Any) -> Shape:
+        name = f"An image of {self._name}"
+        if isinstance(image, Image.Image):
+            if image_files.is_deep(image):
+                own = windowing.nominal(
+                    windowing.span(np.asarray(image)), is_float=image.mode == "F"
+                )
+                self.window = windowing.widest([self.window, own])
+            return _channels(image), image.height, image.width
+        x = array_checks.channels_first(name, as_array(name, image)[None])
+        if window := pieces.window_of(x, has_window=self._request.has_window):
+            self.window = windowing.widest([self.window, window])
+        elif x.dtype.kind not in "iu":
+            array_checks.check_range(name, x)
+        return x.shape[1], x.shape[2], x.shape[3]
+
+    def _fitted(self, image: Any, shape: Shape, window: Window | None) -> Tensor:
+        if isinstance(image, Image.Image):
+            pixels = image_files.of_image(image, shape[0], shape[1:], image_files.Tones(window))
+            return torch.tensor(pixels)[None]
+        x = array_checks.channels_first(f"An image of {self._name}", as_array("", image)[None])
+        return pieces.fitted(x, shape, None if x.dtype == np.uint8 else window)
+
+    def _warn_if_random(self) -> None:
+        first, second = (
+            [as_array("", item["file"]) for item in islice(self._items(seed), 8)] for seed in (0, 1)
+        )
+        if not all(map(np.array_equal, first, second)):
+            warn(
+                f"{self._name} gives its images at random, and muskox reads each once. Take random "
+                "transforms out, and augment with training.shift, flip and jitter."
+            )
+
+
+def _channels(image: Image.Image) -> int:
+    return 1 if image.mode in {"1", "L", "LA"} or image_files.is_deep(image) else 3
+
+
+def _items(name: str, dataset: Any, request: Request) -> Iterator[Item]:
+    if not isinstance(dataset, torch_data.DataLoader):
+        is_stream = isinstance(dataset, torch_data.IterableDataset) or not hasattr(
+            dataset, "__len__"
+        )
+        every = dataset if is_stream else (dataset[row] for row in range(len(dataset)))
+        yield from (_roles(name, item, request) for item in every)
+    elif dataset.batch_sampler is None:
+        yield from (_roles(name, item, request) for item in _in_order(dataset))
+    else:
+        for batch in (_roles(name, each, request) for each in _in_order(dataset)):
+            yield from (
+                dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)
+            )
+
+
+def _in_order(loader: Any) -> Iterable[Any]:
+    """Each of its images once: no shuffle, no resampling, and the short last batch too."""
+    if isinstance(loader.dataset, torch_data.IterableDataset):
+        whole: Iterable[Any] = loader
+        return whole
+    batches = loader.batch_sampler
+    rows = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    if rows is None:
+        rows = [row for batch in batches for row in batch]
+    elif isinstance(rows, torch_data.WeightedRandomSampler):
+        rows = rows.weights.nonzero()[:, 0]
+    elif isinstance(rows, torch_data.RandomSampler):
+        rows = range(len(rows.data_source))
+    return torch_data.DataLoader(
+        loader.dataset,
+        batch_size=None if loader.batch_sampler is None else 1,
+        sampler=sorted({int(row) for row in rows}),
+        collate_fn=loader.collate_fn,
+    )
+
+
+def _roles(name: str, item: Any, request: Request) -> Item:
+    if isinstance(item, Mapping):
+        headers = [*map(str, item)]
+        found = columns.roles(headers, request, name)
+        images = [n for n in columns.candidates("file", headers) if not _is_plain(item[headers[n]])]
+        if not images and "file" not in columns.given(headers, request, name):
+            raise MuskoxError(
+                f"No column of {name} is known to hold images. It has {some(headers, 12)}. Name "
+                "one with data.columns=file=NAME."
+            )
+        if images and _is_plain(item[headers[found["file"]]]):
+            found["file"] = images[0]
+        return {role: item[headers[n]] for role, n in found.items() if role != "part"}
+    if isinstance(item, tuple | list):
+        return dict(zip(("file", "label"), item, strict=False))
+    return {"file": item}
+
+
+def _is_plain(value: object) -> bool:
+    """A file's name or an id, which is no image."""
+    return isinstance(value, str | int) or (isinstance(value, list) and isinstance(value[0], str))
+
+
+def _class_names(dataset: Any, request: Request) -> list[str] | None:
+    while isinstance(dataset, torch_data.DataLoader | torch_data.Subset):
+        dataset = dataset.dataset
+    if isinstance(dataset, torch_data.ConcatDataset):
+        first, *others = (_class_names(each, request) for each in dataset.datasets)
+        if any(each != first for each in others):
+            raise MuskoxError(
+                "The data sets in this ConcatDataset number their classes differently. Give them "
+                "the same classes; or, to train, pass the ConcatDataset by itself."
+            )
+        return first
+    names = getattr(dataset, "classes", None)
+    if isinstance(features := getattr(dataset, "features", None), Mapping):
+        column = columns.roles(list(features), request, "The data set").get("label")
+        names = None if column is None else getattr([*features.values()][column], "names", None)
+    is_relabelled = getattr(dataset, "target_transform", None) is not None
+    return [*map(str, names)] if isinstance(names, list | tuple) and not is_relabelled else None

@@ -1,0 +1,1 @@
+"""Scoring a model that muskox did not train."""

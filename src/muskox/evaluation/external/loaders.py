@@ -1,0 +1,150 @@
+"""A model that no run of ours trained: a plug-in, or a timm network with a file of weights."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter, signature
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from muskox import plugin_loader, rng
+from muskox.config.options import Signature
+from muskox.core import Tensors
+from muskox.data.decoders.windowing import Window
+from muskox.errors import MuskoxError
+from muskox.evaluation.threat import Logits
+from muskox.events import warn
+from muskox.models import timm_models
+from muskox.store import tensor_files
+
+_FILLED = ("shape", "classes", "num_classes")
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExternalModel:
+    """What it does not say about itself is taken from the data."""
+
+    name: str
+    version: str  # tells it from another model of that name
+    build: Callable[[Shape, int], Logits]  # for images of this shape, and the data's classes
+    channels: int | None = None
+    size: tuple[int, int] | None = None
+    largest: tuple[int, int] | None = None  # larger pictures are shrunk to this
+    classes: Sequence[str] = ()
+    window: Window | None = None
+    normalisation: tuple[list[float], list[float]] = ([0.0], [1.0])
+
+
+def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> ExternalModel:
+    """A module, whatever makes one, or a function from images to logits."""
+    found, weights = plugin_loader.load(name), _weights(file) if file else None
+    if not callable(found):
+        raise MuskoxError(f"{name} must be a module, a class or a function, not {found!r}.")
+
+    def build(shape: Shape, classes: int) -> Logits:
+        made = found
+        if not isinstance(found, nn.Module) and (isinstance(found, type) or _makes(found, options)):
+            takes = Signature(found)
+            known = dict(zip(_FILLED, (shape, classes, classes), strict=True))
+            asked = {key: value for key, value in known.items() if key in takes.named}
+            arguments = takes.bound(asked | options, "model", name)
+            try:
+                with rng.borrowed(0):
+                    made = found(**arguments)
+            except Exception as error:  # it is the user's code, and may raise anything
+                raise MuskoxError(f"Cannot build {name}. {plugin_loader.told(error)}") from error
+        if weights is not None:
+            _load(made, weights, name)
+        elif made is not found:
+            warn(f"{name} is scored with the weights that it gives itself. --weights loads others.")
+        model: Logits = made
+        return model
+
+    shape = getattr(found, "input_shape", None)
+    code = plugin_loader.digests([name])[name]
+    return ExternalModel(
+        name=name,
+        version=repr((code, options, weights and tensor_files.weights_hash(weights))),
+        build=build,
+        channels=shape[0] if shape else None,
+        size=(shape[1], shape[2]) if shape else None,
+        classes=[*map(str, getattr(found, "class_names", ()))],
+    )
+
+
+def _makes(function: Callable[..., object], options: dict[str, object]) -> bool:
+    """A function that needs an argument which we cannot fill takes images."""
+    kinds = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    needed = {
+        each.name
+        for each in signature(function).parameters.values()
+        if each.default is each.empty and each.kind in kinds
+    }
+    return needed <= {*_FILLED, *options}
+
+
+def of_timm(typed: str, file: Path | None) -> ExternalModel:
+    import timm
+
+    name = timm_models.canonical_name(typed)
+    if file is None:
+        raise MuskoxError(f"{name} is a timm model. Give its trained weights with --weights FILE.")
+    weights, config = _weights(file), timm.models.get_pretrained_cfg(name)
+    assert config is not None
+    first, last = (
+        weights.get(f"{layer if isinstance(layer, str) or not layer else layer[0]}.weight")
+        for layer in (config.first_conv, config.classifier)
+    )
+    if last is None:
+        raise MuskoxError(f"{file} has no {config.classifier}.weight, so it is not for {name}.")
+    channels, size = 3 if first is None else first.shape[1], config.input_size[1:]
+
+    def build(shape: Shape, classes: int) -> Logits:
+        sized = {"img_size": shape[1:]} if config.fixed_input_size else {}
+        with rng.borrowed(0):
+            network = timm.create_model(name, num_classes=len(last), in_chans=channels, **sized)  # type: ignore[arg-type]
+        _load(network, weights, name)
+        return network
+
+    mean, std = (
+        list(each) if len(each) == channels else [sum(each) / len(each)]
+        for each in (config.mean, config.std)
+    )
+    return ExternalModel(
+        name=f"{name} from {file.name}",
+        version=tensor_files.weights_hash(weights),
+        build=build,
+        channels=channels,
+        size=size if config.fixed_input_size else None,
+        largest=size,
+        normalisation=(mean, std),
+    )
+
+
+def _weights(file: Path) -> Tensors:
+    if not file.is_file():
+        raise MuskoxError(f"--weights is {file}, which is not a file.")
+    try:
+        stored = load_file(file)
+    except (OSError, SafetensorError):
+        raise MuskoxError(
+            f"{file} is not a safetensors file. muskox unpickles nothing, so convert a .pt or .pth "
+            "file with safetensors.torch.save_file(torch.load(...), ...)."
+        ) from None
+    # DataParallel and torch.compile each put a word of their own in front.
+    return {re.sub(r"^(?:(?:module|_orig_mod)\.)+", "", k): v for k, v in stored.items()}
+
+
+def _load(model: object, weights: dict[str, Tensor], name: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise MuskoxError(f"{name} is a function, so --weights cannot be loaded into it.")
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise MuskoxError(f"The weights do not fit {name}: {reason}") from None

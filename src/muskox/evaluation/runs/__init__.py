@@ -1,0 +1,1 @@
+"""Scoring the model of a run folder."""

@@ -1,1 +1,0 @@
-"""Secure aggregation, and the private comparison of class names."""

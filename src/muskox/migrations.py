@@ -1,0 +1,91 @@
+"""Every change to a stored format, as a function from the older content to today's.
+
+Each takes plain JSON or TOML content, and holds its own constants: today's defaults may change.
+"""
+
+from typing import Any
+
+Content = dict[str, Any]
+
+# What the first release did, before these were settings.
+_FIRST_MODEL: Content = {"enlarge": 1.0, "patch": 1, "stages": 4, "freeze": [], "config": "none"}
+_FIRST_SETTINGS = {f"model.{name}": value for name, value in _FIRST_MODEL.items()} | {
+    "data.columns": [],
+    "data.classes": [],
+    "data.window": "none",
+    "data.labelled": True,
+    "training.steps": 0,
+    "hostile.kind": "none",
+    "privacy.secure_aggregation": False,
+    "privacy.epsilon": "none",
+    "evaluation.alone": False,
+    "report.tensorboard": False,
+}
+
+
+def settings(values: Content) -> Content:
+    """In any file that holds them. `edition` was a setting, and each `config.toml` had it."""
+    return {key: value for key, value in values.items() if key != "edition"}
+
+
+def with_settings(content: Content, version: int) -> Content:
+    """A site's consent, or a sweep's note of a training."""
+    return content | {"settings": settings(content["settings"])}
+
+
+def run_record(content: Content, version: int) -> Content:
+    if version > 1:
+        return content
+    stored = _FIRST_SETTINGS | settings(content["settings"])
+    if is_first := content["settings"].get("edition", 1) == 1:
+        # It looked for no table of labels and for no patients.
+        stored |= {
+            k: "none" for k in ("data.labels", "data.group") if stored.get(k, "auto") == "auto"
+        }
+    return content | {"settings": stored, "read_by_first_release": is_first or None}
+
+
+def model_card(content: Content, version: int) -> Content:
+    return content | {"model": _FIRST_MODEL | content["model"]}
+
+
+def summary(content: Content, version: int) -> Content:
+    """An earlier round may hold its figures alone. It was scored as the last one was."""
+    shared = ("on", "augment", "surrogate", "suite", "images", "samples", "eps", "norm")
+    terms = {k: v for k, v in (content["evaluation"] or {}).items() if k in shared}
+    return content | {
+        "earlier_rounds": [
+            terms | each | {"rounds": each["round"], "attacks": each["attacks"] or []}
+            for each in content.get("earlier_rounds", [])
+        ]
+    }
+
+
+def site_scores(content: Content, version: int) -> Content:
+    """Format 1 kept each site's whole reply."""
+    if version > 1:
+        return content
+
+    def evaluation(score: Content) -> Content:
+        return score | (score["robustness"] or {}) | _warnings(score)
+
+    scores = {site: reply["score"] for site, reply in content["sites"].items()}
+    return content | {"sites": {site: each and evaluation(each) for site, each in scores.items()}}
+
+
+def sweep_scores(content: Content, version: int) -> Content:
+    """Format 1 kept each round's figures in percent, by the names of their columns."""
+    if version > 1:
+        return content
+
+    def evaluation(score: Content) -> Content:
+        shares = {name: figure / 100 for name, figure in score["figures"].items()}
+        own = {"clean": shares.pop("Clean"), "robust": shares.pop("Robust", None)}
+        rows = [{"name": k, "kind": "", "accuracy": v, "alone": True} for k, v in shares.items()]
+        return score | own | {"attacks": rows} | _warnings(score)
+
+    return content | {"rounds": {r: evaluation(score) for r, score in content["rounds"].items()}}
+
+
+def _warnings(score: Content) -> Content:
+    return {"warnings": [{"code": code} for code in score["warnings"]]}

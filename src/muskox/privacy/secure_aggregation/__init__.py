@@ -1,0 +1,1 @@
+"""Masked sums, after Bonawitz et al. (2017)."""

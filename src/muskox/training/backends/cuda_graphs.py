@@ -1,0 +1,174 @@
+"""Clients side by side on a GPU, each replaying its whole step, attack included, as a CUDA graph.
+
+A small model leaves a GPU waiting for kernel launches. A graph launches the step at once, and a
+stream for each client lets those steps overlap.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from muskox.core import Backend, ClientResult, State, Steps, Task, Tensors, advance
+from muskox.errors import first_line
+from muskox.events import note
+from muskox.training.client.trainer import Step, Trainer
+from muskox.training.job import Job
+
+# Each size of last batch needs a graph of its own. Past this many, a new size runs eagerly.
+MOST_GRAPHS = 32
+
+Replay = Callable[[], Tensors]
+
+
+class Stream:
+    """Every CUDA call that this backend makes, for one stream and its memory pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._main = torch.cuda.current_stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            yield
+
+    def wait_for_main(self) -> None:
+        self._stream.wait_stream(self._main)
+
+    def hand_to_main(self, tensors: Sequence[Tensor]) -> None:
+        self._main.wait_stream(self._stream)
+        for tensor in tensors:
+            tensor.record_stream(self._main)
+
+    def capture(self, work: Replay) -> Replay:
+        """Records `work` without running it. Each replay overwrites the last one's results."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            results = work()
+
+        def replay() -> Tensors:
+            graph.replay()
+            return results
+
+        return replay
+
+
+def obstacle(job: Job) -> str | None:
+    """Why the step cannot be captured. The `meta` device refuses whatever syncs with the host."""
+    if not job.capturable:  # a graph would freeze its random numbers, and whatever Python computes
+        return "the model, objective or attack is your own, and does not say `capturable = True`"
+    meta = torch.device("meta")
+    settings = job.settings.model_copy(update={"precision": "float32"})
+    x = torch.empty(2, *job.model.input_shape, device=meta)
+    try:
+        dry = replace(job, settings=settings, model=copy.deepcopy(job.model), device=meta)
+        Trainer(dry, tuned=False).step(x, torch.empty(2, dtype=torch.long, device=meta), x, 2)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return first_line(error)
+    return None
+
+
+class Permission:
+    """Whether to go on capturing. The first refusal is reported, and holds for every client."""
+
+    granted = True
+
+    def refuse(self, reason: str) -> None:
+        if self.granted:
+            note(f"Training without CUDA graphs, since the step cannot be captured: {reason}.")
+        self.granted = False
+
+
+class GraphedStep:
+    """A step that runs eagerly the first time it meets a batch's size, and from a graph later.
+
+    That first step is the warm-up that capturing needs, so no state has to be put back.
+    """
+
+    def __init__(self, step: Step, stream: Stream, permission: Permission) -> None:
+        self._step, self._stream, self._permission = step, stream, permission
+        self._warm: set[tuple[int, int]] = set()
+        self._graphs: dict[tuple[int, int], tuple[list[Tensor], Replay]] = {}
+
+    def __call__(self, x: Tensor, y: Tensor, noise: Tensor, attacked: int) -> Tensors:
+        key = (len(x), attacked)
+        wanted = key in self._warm and key not in self._graphs and len(self._graphs) < MOST_GRAPHS
+        if wanted and self._permission.granted:
+            fixed = [x.clone(), y.clone(), noise.clone()]
+            try:
+                work = self._stream.capture(
+                    lambda: self._step(fixed[0], fixed[1], fixed[2], attacked)
+                )
+                self._graphs[key] = fixed, work
+            except RuntimeError as error:
+                self._permission.refuse(first_line(error))
+        if not self._permission.granted:
+            # A failed capture frees its stream's cuBLAS workspace, whose address the earlier graphs
+            # hold. PyTorch deals out streams from a pool, so any lane may share that stream.
+            self._graphs.clear()
+        if key not in self._graphs:
+            self._warm.add(key)
+            return self._step(x, y, noise, attacked)
+        fixed, replay = self._graphs[key]
+        torch._foreach_copy_(fixed, [x, y, noise])
+        return replay()
+
+
+@dataclass(eq=False)
+class _Lane:
+    stream: Stream
+    trainer: Trainer
+    step: GraphedStep
+
+
+@dataclass(eq=False)
+class _Client:
+    lane: _Lane
+    steps: Steps
+    result: ClientResult | None = None
+
+
+@contextmanager
+def backend(job: Job) -> Iterator[Backend]:
+    permission = Permission()
+    if reason := obstacle(job):
+        permission.refuse(reason)
+    # A graph keeps the address of the generator's state, which concurrent replays would share.
+    count = 1 if job.model.has_randomness else job.settings.workers
+    lanes = []
+    for _ in range(count):
+        stream, trainer = Stream(job.device), Trainer(job, tuned=True)
+        lanes.append(_Lane(stream, trainer, GraphedStep(trainer.step, stream, permission)))
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield lambda state, tasks: _interleave(lanes, state, tasks)
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def _interleave(lanes: list[_Lane], state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
+    """Launches a step for each lane in turn. A client keeps its lane, and so its graphs."""
+    running: deque[_Client] = deque()
+    started = 0
+    while running or started < len(tasks):
+        while started < len(tasks) and len(running) < len(lanes):
+            lane = lanes[started % len(lanes)]
+            lane.stream.wait_for_main()
+            running.append(_Client(lane, lane.trainer.run(state, tasks[started], lane.step)))
+            started += 1
+        for client in running:
+            if client.result is None:
+                with client.lane.stream.current():
+                    client.result = advance(client.steps)
+        while running and (result := running[0].result):
+            stream = running.popleft().lane.stream
+            update = result.update
+            sent = (update.weights, update.stats, update.sums)
+            stream.hand_to_main([value for tensors in sent for value in tensors.values()])
+            yield result

@@ -1,0 +1,20 @@
+"""Plain PyTorch, one client at a time. The fast paths are tested against this one."""
+
+from collections.abc import Iterator, Sequence
+
+from muskox.core import Backend, ClientResult, State, Task, advance
+from muskox.training.client import trainers
+from muskox.training.job import Job
+
+
+def backend(job: Job) -> Backend:
+    trainer = trainers.for_job(job, tuned=False)
+
+    def run(state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
+        for task in tasks:
+            steps = trainer.run(state, task)
+            while (result := advance(steps)) is None:
+                pass
+            yield result
+
+    return run

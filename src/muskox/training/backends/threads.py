@@ -1,0 +1,129 @@
+"""Clients side by side on the CPU's cores.
+
+A worker trains one batch, then turns to whichever client has most left to do. Unequal clients then
+end together, which handing out whole clients cannot achieve. PyTorch releases the GIL while it
+computes, and threads share the images and need no pickling.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from muskox.core import Backend, ClientResult, State, Steps, Task, advance
+from muskox.training.client.trainer import Trainer
+from muskox.training.client.trainers import for_job
+from muskox.training.job import Job
+
+# Updates are summed in client order, so those that end early wait. These bound how many do.
+_MOST_WAITING = 64
+_WAITING_BYTES = 2**27
+
+
+@contextmanager
+def backend(job: Job) -> Iterator[Backend]:
+    workers = job.settings.workers
+    # Starting a few more clients than there are workers is what lets the load even out.
+    at_once = min(len(job.shards), 1 if workers == 1 else 2 * workers + 1)
+    trainers = [for_job(job, tuned=True) for _ in range(at_once)]
+    update_bytes = sum(value.nbytes for value in job.model.state_dict().values())
+    window = max(at_once, min(_MOST_WAITING, _WAITING_BYTES // update_bytes))
+    rounds: list[_Round] = []
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of giving
+    # their pages back after each pass. That spares the CNN a thousand page faults a step.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
+
+    def run(state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
+        rounds[:] = [_Round(job, state, tasks, list(trainers), window)]
+        for _ in range(workers):
+            pool.submit(rounds[0].work)
+        return rounds[0].updates()
+
+    # Denormal gradients are common in a confident model, and many times slower to multiply.
+    with ThreadPoolExecutor(workers, "muskox", torch.set_flush_denormal, (True,)) as pool:
+        try:
+            yield run
+        finally:
+            for current in rounds:
+                current.stop()
+
+
+@dataclass(eq=False)
+class _Turn:
+    task: Task
+    work_left: float
+    steps: Steps | None = None
+    trainer: Trainer | None = None
+    busy: bool = False
+    update: ClientResult | None = None
+
+
+class _Round:
+    def __init__(
+        self, job: Job, state: State, tasks: Sequence[Task], idle: list[Trainer], window: int
+    ) -> None:
+        self._job, self._state, self._idle, self._window = job, state, idle, window
+        self._clients = [_Turn(task, job.steps(task) * job.step_cost(task)) for task in tasks]
+        self._delivered = 0
+        self._stopped = False
+        self._error: BaseException | None = None
+        lock = threading.Lock()
+        self._work_ready, self._update_ready = threading.Condition(lock), threading.Condition(lock)
+
+    def updates(self) -> Iterator[ClientResult]:
+        for client in self._clients:
+            with self._update_ready:
+                while client.update is None and self._error is None:
+                    self._update_ready.wait(timeout=1)  # Windows delivers Ctrl-C between waits
+                if self._error is not None:
+                    raise self._error
+                update, client.update = client.update, None
+                self._delivered += 1
+                self._work_ready.notify_all()
+            assert update is not None
+            yield update
+
+    def stop(self, error: BaseException | None = None) -> None:
+        with self._work_ready:
+            self._stopped, self._error = True, self._error or error
+            self._work_ready.notify_all()
+            self._update_ready.notify()
+
+    def work(self) -> None:
+        try:
+            while client := self._claim():
+                assert client.steps is not None
+                self._release(client, advance(client.steps))
+        except BaseException as error:
+            self.stop(error)
+
+    def _claim(self) -> _Turn | None:
+        with self._work_ready:
+            while not self._stopped and self._delivered < len(self._clients):
+                near = self._clients[self._delivered : self._delivered + self._window]
+                if free := [c for c in near if not c.busy and (c.steps or self._idle)]:
+                    client = max(free, key=lambda c: c.work_left)
+                    if client.steps is None:
+                        client.trainer = self._idle.pop()
+                        client.steps = client.trainer.run(self._state, client.task)
+                    client.busy = True
+                    return client
+                self._work_ready.wait()
+        return None
+
+    def _release(self, client: _Turn, update: ClientResult | None) -> None:
+        with self._work_ready:
+            if update is None:
+                client.work_left -= self._job.step_cost(client.task)
+                client.busy = False
+                if client.work_left < 0.5:  # only its update is left, which frees a trainer
+                    client.work_left = float("inf")
+            else:
+                assert client.trainer is not None
+                self._idle.append(client.trainer)
+                client.update = update  # it stays busy, so that nobody claims it again
+                self._update_ready.notify()
+            self._work_ready.notify()

@@ -1,0 +1,1 @@
+"""A client's round: its batches, its attack and its optimiser."""

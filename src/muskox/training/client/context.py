@@ -1,0 +1,95 @@
+"""`muskox.plugins.Context`: what an objective is told about the client that it trains."""
+
+import copy
+from functools import cached_property
+
+import torch
+
+from muskox.core import State, Task, Tensors, under
+from muskox.errors import MuskoxError
+from muskox.models.classifier import Classifier
+from muskox.models.networks.embedder import Embedder
+from muskox.plugins import Model
+from muskox.training.client import poisoning
+from muskox.training.client.model_view import TrainingView
+from muskox.training.job import Job
+
+KEPT = "objective"  # where `kept` lies among a client's tensors
+
+
+class ClientContext:
+    """One serves client after client. Its tensors stay where they are, for a CUDA graph's sake.
+
+    The global weights and model are copied only for an objective that asks for them.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job, state = job, job.first_state()
+        self.client, self.clients, self.round = 0, job.settings.clients, 1
+        self.lr, self.steps, self.settings = 0.0, 1, job.visible_settings
+        self.prior = torch.ones(job.model.classes, device=job.device)
+        self.shared: Tensors = {}
+        self.kept: Tensors = {}
+        self._began, self._seed = state.weights, 0
+        self._weights: Tensors = {}
+        self._teacher: tuple[Classifier, TrainingView] | None = None
+        self._refill(self.shared, state.shared)
+
+    def enter(self, state: State, task: Task, weights: Tensors) -> None:
+        """`weights` are those that the client begins the round with."""
+        self.client, self.round, self.lr = task.client, task.round, task.lr
+        self.steps, self._began, self._seed = self._job.steps(task), weights, task.seed
+        labels = self._job.shard(task).labels
+        if task.client in self._job.hostile:
+            labels = poisoning.labels(self._job.settings.hostile, labels, len(self.prior))
+        self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels))).div_(len(labels))
+        self._refill(self.shared, state.shared)
+        self.kept = {}
+        self._refill(self.kept, under(KEPT, state.clients.get(task.client, {})))
+        for name in self._weights.keys() & weights.keys():
+            self._weights[name].copy_(weights[name])
+        if self._teacher:
+            self._teacher[0].load_state_dict(weights, strict=False)
+            self._teacher[1].start(self.prior, self._seed)
+
+    @property
+    def weights(self) -> Tensors:
+        if not self._weights:
+            every = self._job.model.named_parameters()
+            self._refill(self._weights, {k: self._began.get(k, v.detach()) for k, v in every})
+        return self._weights
+
+    @property
+    def global_model(self) -> Model:
+        if self._teacher is None:
+            job = self._job
+            model = copy.deepcopy(job.model).requires_grad_(False)
+            model.load_state_dict(self._began, strict=False)
+            model.to(job.device)
+            if job.settings.backend != "eager":
+                model.tune()
+            view = TrainingView(model.eval(), job.settings, job.device, calibrated=False)
+            view.start(self.prior, self._seed)
+            self._teacher = model, view
+        return self._teacher[1]
+
+    @cached_property
+    def original_model(self) -> Model:
+        job = self._job
+        if not isinstance(network := job.model.network, Embedder):
+            raise MuskoxError("This objective is for a face model. Use `muskox faces harden`.")
+        frozen = copy.deepcopy(network)
+        frozen.tuned = frozen.original
+        model = Classifier(frozen, job.model.input_shape, job.model.class_names).to(job.device)
+        if job.settings.backend != "eager":
+            model.tune()
+        return TrainingView(model, job.settings, job.device, calibrated=False)
+
+    def _refill(self, held: Tensors, new: Tensors) -> None:
+        for name in held.keys() - new.keys():
+            del held[name]
+        for name, value in new.items():
+            if name in held and (held[name].shape, held[name].dtype) == (value.shape, value.dtype):
+                held[name].copy_(value)
+            else:
+                held[name] = value.to(self._job.device, copy=True)

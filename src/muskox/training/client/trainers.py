@@ -1,0 +1,51 @@
+"""Which client step a job takes, and what `privacy.*` asks of its methods."""
+
+from dataclasses import replace
+
+import torch
+
+from muskox import extras
+from muskox.config.settings import Settings
+from muskox.data.images import Images
+from muskox.errors import MuskoxError
+from muskox.methods.registry import Methods
+from muskox.plugins import Objective
+from muskox.training import server_step
+from muskox.training.client.trainer import Trainer
+from muskox.training.job import Job
+
+
+def for_job(job: Job, *, tuned: bool) -> Trainer:
+    if not job.settings.privacy.adds_noise:
+        return Trainer(job, tuned=tuned)
+    from muskox.privacy.dp_sgd import PrivateTrainer  # Opacus is slow to load
+
+    return PrivateTrainer(job, tuned=tuned)
+
+
+def check_gradients(job: Job) -> None:
+    if job.settings.privacy.adds_noise:
+        from muskox.privacy.dp_sgd import PrivateTrainer
+
+        pixels = torch.zeros(2, *job.model.input_shape, dtype=torch.uint8)
+        blank = Images(pixels, torch.arange(2), torch.arange(2, device=job.device))
+        PrivateTrainer(replace(job, shards=[blank]), tuned=False).check()
+
+
+def check_methods(settings: Settings, methods: Methods) -> None:
+    if settings.privacy.secure_aggregation and server_step.needs_single_updates(methods.rule):
+        raise MuskoxError(
+            f"The server rule {settings.server.aggregator} needs each site's own update, which "
+            "privacy.secure_aggregation hides. Use a rule that works on sums, as the default does."
+        )
+    if not settings.privacy.adds_noise:
+        return
+    extras.require("privacy")
+    sends = type(methods.objective).send is not Objective.send
+    for kind, method in (("objective", methods.objective), ("attack", methods.attack)):
+        if method is not None and (not method.per_example or (sends and kind == "objective")):
+            raise MuskoxError(
+                f"privacy.epsilon cannot cover the {kind} {method.label}: it sends sums of its "
+                "own, or does not say that it treats each image by itself (`per_example`). Use "
+                f"another {kind}."
+            )

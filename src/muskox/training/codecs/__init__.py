@@ -1,0 +1,1 @@
+"""What a client sends, and how the server reads the sum."""

@@ -1,0 +1,137 @@
+"""What stays the same from round to round."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from muskox import rng
+from muskox.config import keys
+from muskox.config.resolved import Resolved
+from muskox.core import State, Task, Tensors
+from muskox.data.images import Images
+from muskox.errors import MuskoxError, some, suggestion
+from muskox.methods import schedules
+from muskox.methods.functions import checked_tensors
+from muskox.methods.registry import Methods
+from muskox.models import catalogue
+from muskox.models.classifier import Classifier
+from muskox.plugins import Attack
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Resolved
+    model: Classifier
+    methods: Methods
+    shards: list[Images]  # those on this machine: every client's, a site's own, or none
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.local, self.hostile  # noqa: B018  # a wrong name or number is refused before the run begins
+
+    def shard(self, task: Task) -> Images:
+        return self.shards[task.client if len(self.shards) > 1 else 0]
+
+    def steps(self, task: Task) -> int:
+        return self.steps_on(len(self.shard(task)), task.round)
+
+    def steps_on(self, images: int, round_: int) -> int:
+        training = self.settings.training
+        epochs = self.methods.objective.local_epochs(training.epochs, round_)
+        if not isinstance(epochs, int) or epochs < 1:
+            raise MuskoxError(f"`local_epochs` gave {epochs!r}. It must be 1 or more, and whole.")
+        return training.steps or len(schedules.batch_sizes(images, training.batch_size)) * epochs
+
+    def step_cost(self, task: Task) -> float:
+        """Roughly the passes through the model that a step of this task takes."""
+        return 1.5 + task.adversarial_ratio * self.settings.attack.steps
+
+    @property
+    def attack(self) -> Attack:
+        assert self.methods.attack is not None, "resolved settings name one"
+        return self.methods.attack
+
+    @property
+    def state_device(self) -> torch.device:
+        """Where updates are summed, which takes float64. Apple's GPUs have none."""
+        return torch.device("cpu") if self.device.type == "mps" else self.device
+
+    @cached_property
+    def visible_settings(self) -> Mapping[str, Any]:
+        """What a method may read. Runs that differ in any other setting count as the same."""
+        flat = keys.binding(keys.table(self.settings))
+        return MappingProxyType({k: v for k, v in flat.items() if not keys.is_short_option(k)})
+
+    @cached_property
+    def capturable(self) -> bool:
+        """Whether every part says that its step may be recorded once, and replayed."""
+        is_ours = not catalogue.is_own(self.settings.model.name)
+        model = is_ours or bool(getattr(self.model.network, "capturable", False))
+        return model and self.methods.objective.capturable and self.attack.capturable
+
+    @cached_property
+    def local(self) -> frozenset[str]:
+        """The weights that each client keeps to itself."""
+        objective, every = self.methods.objective, self.model.state_dict()
+        local = frozenset(objective.local(self.model))
+        if unknown := sorted(local - every.keys()):
+            raise MuskoxError(
+                f"{objective.label} keeps {some(unknown, 3)} at the clients, but the model has no "
+                f"such weight. {suggestion(unknown[0], every)}"
+            )
+        return local - self.frozen
+
+    @cached_property
+    def hostile(self) -> frozenset[int]:
+        options, classes = self.settings.hostile, self.model.classes
+        if options.kind != "none" and options.clients > self.settings.clients:
+            raise MuskoxError(
+                f"hostile.clients is {options.clients}, and there are only {self.settings.clients}."
+            )
+        if options.kind == "backdoor" and options.target >= classes:
+            raise MuskoxError(
+                f"hostile.target is {options.target}, but the classes are 0 to {classes - 1}."
+            )
+        return frozenset(schedules.hostile(self.settings))
+
+    @cached_property
+    def frozen(self) -> frozenset[str]:
+        """The weights that never change. They live in `model`, and no `State` holds them."""
+        return self.model.frozen_weights()
+
+    def frozen_weights(self) -> Tensors:
+        return {k: v for k, v in self.model.state_dict().items() if k in self.frozen}
+
+    def trained(self, weights: Tensors) -> Tensors:
+        return {name: value for name, value in weights.items() if name not in self.frozen}
+
+    def sent(self, weights: Tensors) -> Tensors:
+        """Those of the weights that pass between the clients and the server."""
+        return {
+            name: value for name, value in self.trained(weights).items() if name not in self.local
+        }
+
+    def seeded(self, *purpose: str | int) -> AbstractContextManager[None]:
+        """For a method's hook, which may draw from any global generator."""
+        return rng.for_plugin(rng.derive(self.settings.seed, "hook", *purpose), self.state_device)
+
+    def first_state(self) -> State:
+        objective, model = self.methods.objective, self.model
+        with self.seeded("start"):
+            shared = objective.start(model, model.classes, model.feature_count)
+        return State(
+            0, self.trained(model.state_dict()), checked_tensors(shared, "What `start` returns")
+        )
+
+    def placed(self, state: State) -> State:
+        """A copy, on the device where it is worked on. What clients keep stays on the CPU."""
+        weights, shared, server = (
+            {name: value.to(self.state_device, copy=True) for name, value in tensors.items()}
+            for tensors in (state.weights, state.shared, state.server)
+        )
+        return State(state.round, weights, shared, server, state.clients)

@@ -1,0 +1,64 @@
+"""The points of the learning curves. They choose nothing, and change nothing in training."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from muskox import cpu, machine, rng
+from muskox.core import State
+from muskox.data.images import Images
+from muskox.evaluation import gradient_attacks
+from muskox.evaluation.runs.held_out import HeldOut
+from muskox.evaluation.threat import Threat
+from muskox.models.classifier import Classifier
+from muskox.store.records import Point
+from muskox.training import server_step
+from muskox.training.job import Job
+
+_CLEAN_IMAGES = 1000
+_ATTACKED_IMAGES = 200
+_STEPS = 5
+
+
+def passes(watched: HeldOut) -> int:
+    """Of one image through the model, for one point."""
+    images = len(watched.images)
+    return min(images, _CLEAN_IMAGES) + (2 * _STEPS + 1) * min(images, _ATTACKED_IMAGES)
+
+
+@dataclass(frozen=True)
+class LearningCurves:
+    job: Job
+    watched: HeldOut | None
+
+    def point(self, state: State) -> Point:
+        if self.watched is None:
+            return Point()
+        self._model.load_state_dict(server_step.delivered(state), strict=False)
+        self._model.eval()
+        images = self.watched.images
+        with rng.borrowed(0, self.job.device), machine.threads(cpu.cores()):
+            return Point(
+                on=self.watched.name,
+                clean=self._accuracy(images.take(slice(_CLEAN_IMAGES)), attacked=False),
+                pgd=self._accuracy(images.take(slice(_ATTACKED_IMAGES)), attacked=True),
+            )
+
+    @cached_property
+    def _model(self) -> Classifier:
+        model = copy.deepcopy(self.job.model).to(self.job.device).requires_grad_(False)
+        model.tune()
+        return model
+
+    def _accuracy(self, images: Images, *, attacked: bool) -> float:
+        settings, model, right = self.job.settings, self._model, 0
+        norm, eps = self.job.attack.threat or ("linf", settings.attack.eps)
+        threat = Threat(eps, norm)
+        for x, y in images.batches(max(64, settings.training.batch_size), self.job.device):
+            if attacked:
+                x = gradient_attacks.pgd(model, x, y, threat, steps=_STEPS, step=eps * 0.4)
+            with torch.no_grad():
+                right += int((model(x).argmax(1) == y).sum())
+        return right / len(images)

@@ -1,0 +1,97 @@
+"""The one round loop."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from muskox.core import Backend, ClientResult, State, Task, size
+from muskox.methods import schedules
+from muskox.privacy.accountant import Accountant
+from muskox.store.records import ClientRow, Point, RoundRecord
+from muskox.training import backends, server_step
+from muskox.training.job import Job
+from muskox.training.learning_curves import LearningCurves
+from muskox.training.server_step import SPENT, Summed
+
+
+class Clients(Protocol):
+    """Those on other machines come and go, so a task may bring no result."""
+
+    @property
+    def left_out(self) -> dict[str, str] | None:
+        """The sites that the last round went without, and why."""
+
+    def plan(self, round_: int) -> list[Task]: ...
+
+    def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult] | Summed: ...
+
+    def watch(self, state: State) -> Point: ...
+
+
+@dataclass(frozen=True)
+class LocalClients:
+    job: Job
+    backend: Backend
+    monitor: LearningCurves
+    accounts: Accountant
+    left_out: None = None
+
+    def plan(self, round_: int) -> list[Task]:
+        return schedules.plan(self.job.settings, round_)
+
+    def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
+        if self.job.settings.privacy.adds_noise:
+            return self.accounts.paid_for(self.job, tasks, partial(self.backend, state))
+        return self.backend(state, tasks)
+
+    def watch(self, state: State) -> Point:
+        return self.monitor.point(state)
+
+
+@contextmanager
+def on_this_machine(
+    job: Job, monitor: LearningCurves, accounts: Accountant
+) -> Iterator[LocalClients]:
+    with backends.started(job) as backend:
+        yield LocalClients(job, backend, monitor, accounts)
+
+
+def rounds(job: Job, state: State, clients: Clients) -> Iterator[tuple[State, RoundRecord]]:
+    last, every = job.settings.rounds, job.settings.evaluation.every
+    while state.round < last:
+        started, tasks = time.perf_counter(), clients.plan(state.round + 1)
+        result = server_step.step(job, state, clients.train(state, tasks))
+        sent = {
+            "bytes_down": len(tasks) * size(state.weights, state.shared),
+            "bytes_up": result.bytes_up,
+        }
+        state, line = result.state, record(tasks, result.stats, result.by_client, started)
+        is_watched = every and (state.round % every == 0 or state.round == last)
+        point = clients.watch(state) if is_watched else Point()
+        yield state, line.changed(left_out=clients.left_out, **sent, **dict(point))
+
+
+def record(
+    tasks: Sequence[Task],
+    stats: dict[str, float],
+    by_client: dict[int, dict[str, float]],
+    started: float,
+) -> RoundRecord:
+    clients = [
+        ClientRow(
+            client=task.client,
+            loss=round(own["loss"], 5) if "loss" in own else None,
+            epsilon=own.get(SPENT),
+            attacked=round(own["attacked"], 5),
+            corrupted=task.corrupted,
+        )
+        for task in tasks
+        if (own := by_client.get(task.client))
+    ]
+    seconds = round(time.perf_counter() - started, 3)
+    return RoundRecord.model_validate(
+        stats | {"round": tasks[0].round, "lr": tasks[0].lr, "clients": clients, "seconds": seconds}
+    )

@@ -1,0 +1,181 @@
+"""What `auto` becomes in a new run. A setting that the user gave is never changed.
+
+Each function gives one section, from the sections that it depends on.
+"""
+
+import math
+from typing import Literal
+
+import torch
+
+from muskox import cpu, machine
+from muskox.config import keys
+from muskox.config.recipes import Recipe
+from muskox.config.resolved import Resolved
+from muskox.config.settings import (
+    AttackSettings,
+    DataSettings,
+    Settings,
+    TrainingSettings,
+    replace,
+)
+from muskox.config.values import AUTO, pick
+from muskox.data.images import Survey
+from muskox.data.readers import builtin_datasets
+from muskox.data.transforms import STRENGTHS
+from muskox.errors import MuskoxError
+from muskox.methods import registry
+from muskox.methods.registry import Methods
+from muskox.models import catalogue
+from muskox.training import server_step
+from muskox.training.setup import auto_model, checks
+from muskox.training.setup.run_data import ClientCounts
+from muskox.training.setup.warm_start import Start
+
+_FEWEST_STEPS = 12  # for an average client in a round
+_MOST_IN_TURN = 10  # clients. With more, some would hardly get a turn
+_EPOCHS_FOR_EACH = 0.6  # of the clients, in a turn: 18 passes over the images in 30 rounds
+_MOST_GPU_STREAMS = 8
+
+
+def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start | None) -> Settings:
+    """All but the settings that depend on the number of images, or on the machine."""
+    given = auto_model.from_start(checks.enforced(recipe.settings, methods), start)
+    given = replace(given, data=_data(given.data, survey), clients=_clients(given, survey))
+    given = auto_model.with_network(given, survey, start.file if start else None)
+    side = max(pick(given.image_size, [0]))
+    settings = replace(
+        _with_turns(given, methods),
+        attack=_attack(given, _usual_eps(given)),
+        corruption=replace(
+            given.corruption,
+            strength=pick(given.corruption.strength, STRENGTHS.get(given.corruption.kind, 1.0)),
+        ),
+    )
+    settings = replace(settings, training=_training(settings, side))
+    return registry.with_options_stated(with_scoring_threat(settings, recipe))
+
+
+def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) -> Resolved:
+    """The rest. A run that resumes has all of it but `workers`."""
+    training, model, sampled = settings.training, settings.model.name, settings.schedule.sampled
+    steps = math.ceil(counts.training_images / counts.clients / training.batch_size)
+    # bfloat16 gains nothing on the CNN, and a user's model may not be ready for it.
+    may_mix = model != "cnn" and not catalogue.is_own(model) and not settings.privacy.adds_noise
+    at_once, cores = (
+        min(sampled if isinstance(sampled, int) else counts.clients, counts.here),
+        cpu.cores(),
+    )
+    threads = pick(
+        settings.threads, cores if settings.backend == "eager" else max(1, cores // at_once)
+    )
+    room = _MOST_GPU_STREAMS if device.type == "cuda" else max(1, cores // threads)
+    return keys.resolved(
+        replace(
+            settings,
+            clients=counts.clients,
+            training=replace(
+                training, epochs=pick(training.epochs, math.ceil(_FEWEST_STEPS / steps))
+            ),
+            precision=pick(
+                settings.precision,
+                "bfloat16" if may_mix and machine.has_bfloat16(device) else "float32",
+            ),
+            threads=threads,
+            workers=pick(settings.workers, min(at_once, room)),
+        )
+    )
+
+
+def _data(data: DataSettings, survey: Survey) -> DataSettings:
+    return replace(
+        data,
+        channels=pick(data.channels, survey.channels),
+        window=pick(data.window, list(survey.window) if survey.window else "none"),
+        split=pick(
+            data.split, "folders" if survey.sites else "dirichlet" if data.labelled else "iid"
+        ),
+    )
+
+
+def _clients(given: Settings, survey: Survey) -> int:
+    clients = pick(given.clients, survey.sites or 5)
+    if survey.sites and clients != survey.sites:
+        raise MuskoxError(
+            f"clients is {clients}, but the data has {survey.sites} sites. Set clients=auto."
+        )
+    return clients
+
+
+def _with_turns(given: Settings, methods: Methods) -> Settings:
+    """One client a round, unless something needs several: privacy, the rule or the schedule."""
+    schedule, clients = given.schedule, pick(given.clients, 1)
+    if schedule.sampled != AUTO:
+        return given
+    needs_several = (
+        given.privacy.secure_aggregation
+        or given.privacy.adds_noise  # its budget is planned for a client that trains every round
+        or server_step.needs_single_updates(methods.rule)
+        or given.hostile.kind != "none"
+        or schedule.n_a not in ("all", 0, 1)
+    )
+    if needs_several or not 1 < clients <= _MOST_IN_TURN:
+        return replace(given, schedule=replace(schedule, sampled="all"))
+    epochs = pick(given.training.epochs, round(_EPOCHS_FOR_EACH * clients))
+    return replace(
+        given,
+        schedule=replace(schedule, sampled=1),
+        training=replace(given.training, epochs=epochs),
+    )
+
+
+def _training(given: Settings, side: int) -> TrainingSettings:
+    training, model = given.training, given.model
+    fine_tunes = model.pretrained is True or (model.start != "none" and model.name != "cnn")
+    optimizer: Literal["auto", "sgd", "adamw"] = pick(
+        training.optimizer, "adamw" if fine_tunes else "sgd"
+    )
+    return replace(
+        training,
+        optimizer=optimizer,
+        lr=pick(training.lr, 1e-3 if optimizer == "adamw" else 0.03),
+        weight_decay=pick(training.weight_decay, 0.1 if optimizer == "adamw" else 0.0),
+        shift=pick(training.shift, side // 16),
+    )
+
+
+def _usual_eps(settings: Settings) -> float:
+    side = max(pick(settings.image_size, [0]))
+    return builtin_datasets.usual_eps(builtin_datasets.CONVENTIONS.get(settings.data.source), side)
+
+
+def _attack(given: Settings, usual_eps: float) -> AttackSettings:
+    attack, model = given.attack, given.model
+    is_cheap = model.name != "cnn" and pick(attack.eps, usual_eps) <= 8 / 255
+    one_step = "nfgsm" if model.pretrained and given.data.channels == 3 else "ffgsm"
+    name = pick(attack.name, one_step if is_cheap and attack.steps == AUTO else "pgd")
+    method = registry.training_attack(replace(given, attack=replace(attack, name=name)))
+    assert method is not None
+    eps = pick(attack.eps, method.usual_eps(usual_eps))
+    steps = pick(attack.steps, 1 if "attack.steps" in method.ignores else 6 if eps > 0.2 else 3)
+    step = pick(attack.step, min(0.999, method.usual_step(eps, steps)))
+    return replace(attack, name=name, eps=eps, steps=steps, step=step)
+
+
+def with_scoring_threat(settings: Settings, recipe: Recipe) -> Settings:
+    """`evaluation.eps` stays `auto` where that means `attack.eps`."""
+    scoring, attack = settings.evaluation, registry.training_attack(settings)
+    assert attack is not None
+    if (scoring.eps, scoring.norm) != (AUTO, "linf"):
+        return settings
+    names_a_norm = "evaluation.norm" in recipe.typed and "evaluation.eps" not in recipe.typed
+    names_attacks = scoring.attacks or scoring.suite in {"fatcc", "flats"}
+    usual = _usual_eps(settings)
+    if attack.threat and not (names_a_norm or names_attacks):
+        scoring = replace(scoring, norm=attack.threat[0], eps=attack.threat[1])
+    elif (
+        recipe.settings.attack.eps == AUTO
+        and settings.attack.eps == attack.usual_eps(usual) != usual
+    ):
+        scoring = replace(scoring, eps=usual)
+    return replace(settings, evaluation=scoring)

@@ -1,0 +1,138 @@
+"""What `model.*` and `image_size` become where they are `auto`."""
+
+from muskox.config import names, recipes
+from muskox.config.settings import ModelSettings, Settings, replace
+from muskox.config.values import AUTO, SMALL_SIDE, pick
+from muskox.data.images import Survey
+from muskox.data.readers import builtin_datasets
+from muskox.errors import MuskoxError
+from muskox.events import warn
+from muskox.models import catalogue, hub_models, timm_models
+from muskox.models.networks import cnn
+from muskox.training.setup.warm_start import Start
+
+_BACKBONE_SIDE, _HUB_SIDE = 64, 112  # a pretrained model sees images at least this large
+
+
+def from_start(given: Settings, start: Start | None) -> Settings:
+    """A model that starts from another run's weights has that run's shape."""
+    if start is None:
+        return given
+    model, card = given.model, start.card
+    if model.name == AUTO and card is None:
+        raise MuskoxError("model.start is a file of weights alone. Set model.name to its model.")
+    if card is None:
+        return given
+    if model.name == AUTO and card.model.name == names.OWN:
+        raise MuskoxError(
+            "The run in model.start trained a module that was passed in Python, so pass it "
+            "again: muskox.train(model=...)."
+        )
+    model = replace(model, **{name: getattr(card.model, name) for name, v in model if v == AUTO})
+    if model.name == card.model.name:
+        model = replace(model, options=card.model.options | model.options)
+    channels, *size = card.input_shape
+    data = replace(
+        given.data,
+        channels=pick(given.data.channels, channels),
+        window=pick(given.data.window, list(card.window)) if card.window else given.data.window,
+    )
+    return replace(given, model=model, data=data, image_size=pick(given.image_size, size))
+
+
+def with_network(given: Settings, survey: Survey, file: str | None) -> Settings:
+    """`file` holds published weights that the run starts from."""
+    given = _with_photo_preset(given)
+    model = given.model
+    is_photo = given.data.channels == 3 and max(pick(given.image_size, [*survey.size])) > SMALL_SIDE
+    usual = "resnet18" if is_photo or model.pretrained is True else "cnn"
+    name = catalogue.canonical_name(pick(model.name, usual))
+    size = pick(given.image_size, _image_size(name, survey))
+    model = replace(model, name=name, pretrained=_is_pretrained(model, name))
+    mean, std = _normalisation(model, given, file)
+    model = replace(_backbone(model, max(size), file), mean=mean, std=std)
+    return replace(given, model=model, image_size=size)
+
+
+def _with_photo_preset(given: Settings) -> Settings:
+    """Colour images get it, unless a setting speaks of another model."""
+    model = given.model
+    is_open = model.name == model.widths == model.small_stem == AUTO
+    if not (is_open and given.data.channels == 3 and model.pretrained):
+        return given
+    filled = recipes.filled_from(recipes.PHOTOS, given)
+    if model.pretrained == AUTO and not _can_fetch(filled.model.name):
+        return replace(given, model=replace(model, pretrained=False))
+    if given.data.source == "svhn":  # a mirrored digit is another, or none
+        return replace(filled, training=replace(filled.training, flip=given.training.flip))
+    return filled
+
+
+def _is_pretrained(model: ModelSettings, name: str) -> bool:
+    if not catalogue.is_published(name):
+        if model.pretrained is True:
+            raise MuskoxError(f"{name} has no pretrained weights. Set model.pretrained=false.")
+        return False
+    if model.pretrained != AUTO or model.small_stem is True:
+        return model.pretrained is True
+    return _can_fetch(name) if model.name == AUTO else bool(catalogue.pretrained_weights(name))
+
+
+def _can_fetch(name: str) -> bool:
+    try:
+        catalogue.pretrained_weights(name)
+    except MuskoxError:
+        warn(
+            f"The pretrained weights {name} cannot be downloaded from huggingface.co, so the "
+            "model starts from scratch, and will be much less accurate. Connect, and give "
+            "another --out; or set model.pretrained=false to train from scratch unwarned."
+        )
+        return False
+    return True
+
+
+def _image_size(model: str, survey: Survey) -> list[int]:
+    if model == "cnn" and min(survey.size) < cnn.MIN_SIDE:
+        return [28, 28]
+    if max(survey.size) <= SMALL_SIDE or (survey.uniform and catalogue.is_own(model)):
+        return list(survey.size)
+    return [32, 32] if model == "cnn" else [64, 64]
+
+
+def _has_published_weights(model: ModelSettings, file: str | None) -> bool:
+    return catalogue.is_published(model.name) and bool(model.pretrained or file)
+
+
+def _normalisation(
+    model: ModelSettings, given: Settings, file: str | None
+) -> tuple[list[float], list[float]]:
+    known = builtin_datasets.CONVENTIONS.get(given.data.source)
+    usual = (known.mean, known.std) if known else ([0.5], [0.25])
+    if catalogue.is_own(model.name):
+        usual = [0.0], [1.0]
+    elif AUTO in (model.mean, model.std) and _has_published_weights(model, file):
+        usual = catalogue.normalisation(model.name, file) or usual
+    mean, std = (
+        each if len(each) in (1, given.data.channels) else [round(sum(each) / len(each), 3)]
+        for each in usual
+    )
+    return pick(model.mean, mean), pick(model.std, std)
+
+
+def _backbone(model: ModelSettings, side: int, file: str | None) -> ModelSettings:
+    is_trained, is_from_hub = _has_published_weights(model, file), hub_models.is_name(model.name)
+    least = _HUB_SIDE if is_from_hub else _BACKBONE_SIDE
+    config = model.config
+    if config == AUTO:
+        config = hub_models.architecture(model.name, file) if is_from_hub else "none"
+    is_small_resnet = model.name in {"resnet18", "resnet34"} and side <= SMALL_SIDE
+    return replace(
+        model,
+        small_stem=pick(model.small_stem, is_small_resnet and not is_trained),
+        head=pick(model.head, "linear"),
+        widths=pick(model.widths, [16, 32, 120, 80]),
+        enlarge=pick(model.enlarge, min(32, max(1, least / side)) if is_trained else 1),
+        stages=pick(model.stages, timm_models.STAGES),
+        config=config,
+        patch=catalogue.patch(model.name, config) if model.patch == AUTO else model.patch,
+    )

@@ -1,0 +1,56 @@
+"""Settings that must agree with each other, in a new run, a resumed one and a site's alike."""
+
+from muskox.config import keys
+from muskox.config.settings import Settings, replace
+from muskox.config.values import AUTO
+from muskox.errors import MuskoxError
+from muskox.methods.registry import Methods
+from muskox.models.networks import embedder
+
+
+def enforced(settings: Settings, methods: Methods) -> Settings:
+    """With what the methods, differential privacy and `model.start` require."""
+    for typed, (value, method) in methods.requires.items():
+        ((key, wanted),) = keys.normalised({typed: value}).items()
+        now = keys.table(settings).get(key, AUTO)
+        if now != wanted and (now == AUTO or (key, now) == ("model.head", "unit")):  # a preset's
+            settings = keys.build(keys.given(settings) | {key: wanted})
+        elif now != wanted:
+            raise MuskoxError(
+                f"{method} needs {key}={str(value).lower()}, and it is {str(now).lower()}. "
+                "Set it so."
+            )
+    if settings.privacy.adds_noise:  # the prior would tie each image's gradient to all the labels
+        settings = replace(settings, objective=replace(settings.objective, prior=False))
+    if settings.model.start != "none":
+        settings = replace(settings, model=replace(settings.model, pretrained=False))
+    return settings
+
+
+def check(settings: Settings, clients: int) -> None:
+    """Once the model and the number of clients are known."""
+    schedule, corruption = settings.schedule, settings.corruption
+    if settings.data.labelled == (settings.model.name == embedder.NAME):
+        raise MuskoxError(
+            "A classifier needs labels, and a face model is hardened without. For a face "
+            "model, use `muskox faces harden`. Otherwise leave data.labelled on."
+        )
+    sampled = schedule.sampled if isinstance(schedule.sampled, int) else clients
+    everyone = ("clients", clients)
+    limits = [
+        ("schedule.sampled", sampled, everyone),
+        (
+            "schedule.n_a",
+            schedule.n_a,
+            ("schedule.sampled", sampled) if schedule.method == "I" else everyone,
+        ),
+        ("corruption.clients", corruption.clients * (corruption.kind != "none"), everyone),
+    ]
+    for key, count, (limit, most) in limits:
+        if isinstance(count, int) and count > most:
+            raise MuskoxError(f"{key} is {count}, but {limit} is only {most}. Lower {key}.")
+    is_a_share = corruption.kind in {"resolution", "eyes"}
+    if is_a_share and corruption.strength != AUTO and corruption.strength > 1:
+        raise MuskoxError(
+            f"For '{corruption.kind}', corruption.strength is a share of the side, like 120/224."
+        )

@@ -1,0 +1,46 @@
+"""The model that a run begins with."""
+
+from torch import nn
+
+from muskox import rng
+from muskox.config.resolved import Resolved
+from muskox.errors import MuskoxError
+from muskox.events import warn
+from muskox.models import catalogue, timm_models
+from muskox.models.classifier import Classifier
+from muskox.training.setup import warm_start
+
+
+def build(
+    settings: Resolved,
+    classes: list[str],
+    own: nn.Module | None,
+    start: warm_start.Start | None,
+    *,
+    is_new: bool,
+) -> Classifier:
+    """Unless it `is_new`, its weights are about to be replaced, so none are fetched."""
+    options, start = settings.model, start if is_new else None
+    file = start.file if start and catalogue.is_published(options.name) else None
+    if is_new and options.pretrained:
+        file = catalogue.pretrained_weights(options.name)
+    with rng.borrowed(rng.derive(settings.seed, "weights")):
+        model = catalogue.build(options, settings.input_shape, classes, own=own, weights=file)
+    if start and not file:
+        warm_start.load_into(model, start)
+    if is_new and catalogue.is_own(options.name):
+        _warn_of_lost_pixels(model)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise MuskoxError(
+            "The model has no parameter to train. Freeze less, or call model.requires_grad_(True)."
+        )
+    return model
+
+
+def _warn_of_lost_pixels(model: Classifier) -> None:
+    side, (height, width) = timm_models.patch_of(model.network), model.inner_size
+    if height % side or width % side:
+        warn(
+            f"The model cuts images of {height}x{width} into patches of {side} px, and never sees "
+            f"the pixels past the last whole one. Set model.patch={side}, or another image_size."
+        )

@@ -1,0 +1,132 @@
+"""What a run says before its first round."""
+
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from muskox import events
+from muskox.config.recipes import Recipe
+from muskox.config.resolved import Resolved
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO, UNLABELLED, show_radius
+from muskox.core import State, size
+from muskox.data.decoders import windowing
+from muskox.errors import counted, some
+from muskox.events import note, warn
+from muskox.methods import registry
+from muskox.models import catalogue, timm_models
+from muskox.store.records import RunRecord
+from muskox.training.job import Job
+from muskox.training.setup import time_estimate
+from muskox.training.setup.run_data import RunData
+
+
+def announce(
+    job: Job, record: RunRecord, run_data: RunData, recipe: Recipe, done: int, out: Path
+) -> None:
+    settings = job.settings
+    note(_data_line(record, settings.clients))
+    if picked := _picked(recipe.settings, settings):
+        note(f"Picked: {picked}. Change any with --set.")
+    if settings.privacy.adds_noise:
+        _mention_privacy(settings, run_data)
+    if not done:
+        _mention_untrained_classes(settings, record)
+        if not record.site and (idle := job.methods.idle & registry.unusual(recipe.typed).keys()):
+            note(f"These have no effect under {record.method}, as it is set: {some(sorted(idle))}.")
+        where = f" on {job.device}" * bool(run_data.shards)
+        note(f"Training {record.method}{where} into {out}.")
+    elif done < settings.rounds:
+        note(f"Resuming {out} after round {done} of {settings.rounds}.")
+    else:
+        note(f"{out} has finished its {done} rounds.")
+
+
+def _picked(given: Settings, settings: Resolved) -> str:
+    """The main choices that were left to muskox."""
+    model, data, training, attack = (
+        settings.model,
+        settings.data,
+        settings.training,
+        settings.attack,
+    )
+    height, width = settings.image_size
+    split = f"Dirichlet {data.dirichlet:g}" if data.split == "dirichlet" else data.split
+    window, scored, epochs = windowing.of_setting(data.window), settings.evaluation.eps, ""
+    if settings.schedule.sampled == 1 != given.schedule.sampled:
+        epochs = f"one client a round, for {training.epochs} epochs"
+    elif training.epochs != 1 and not training.steps:
+        epochs = f"{training.epochs} epochs a round, as clients are small"
+    choices = [
+        (given.model.name, f"model {model.name}" + ", pretrained" * model.pretrained),
+        (
+            given.model.stages,
+            f"its first {model.stages} stages" * (model.stages < timm_models.STAGES),
+        ),
+        (given.model.enlarge, f"enlarged {model.enlarge:.3g} times inside" * (model.enlarge != 1)),
+        (given.image_size, f"image size {height}x{width}"),
+        (given.data.window, f"window {windowing.show(window)}" if window else ""),
+        (given.data.split, f"split {split.replace('folders', 'by site')}"),
+        (given.attack.eps, f"eps {show_radius(attack.eps)}"),
+        (given.evaluation.eps, "" if scored == AUTO else f"scored at {show_radius(scored)}"),
+        (given.attack.name, f"attack {attack.name}"),
+        (given.training.epochs, epochs),
+    ]
+    said = [text for asked, text in choices if text and asked == AUTO]
+    return "; ".join(said + ["mirroring"] * (training.flip > given.training.flip))
+
+
+def _mention_privacy(settings: Resolved, run_data: RunData) -> None:
+    privacy, most = settings.privacy, max(map(len, run_data.shards), default=0)
+    note(
+        f"Differential privacy: up to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}. "
+        "The class prior and BatchNorm's updates are off, and no loss is reported."
+    )
+    if privacy.delta * most > 1:
+        warn(f"privacy.delta is over 1 in {most:,}, a client's images, which is weak. Lower it.")
+    if settings.training.batch_size < min(128, most // 8):
+        note("Noise swamps small batches. `muskox presets private-fashion` shows what works.")
+
+
+def _mention_untrained_classes(settings: Resolved, record: RunRecord) -> None:
+    counts = [*map(sum, zip(*record.data.class_counts, strict=True))]
+    lacking = [name for name, count in zip(record.classes, counts, strict=False) if not count]
+    if lacking and settings.model.start != "none":
+        note(
+            f"Keeping the classes {some(lacking)} of model.start, which this data lacks. The "
+            "model forgets them as it trains, so train briefly, or add some of their images."
+        )
+
+
+def announce_cost(job: Job, state: State, run_data: RunData) -> None:
+    if not catalogue.is_published(job.settings.model.name):
+        return
+    sent = decimal(size(job.sent(state.weights), state.shared))
+    note(f"Each round sends {sent} to each client that trains, and as much back.")
+    if (
+        events.are_shown()
+        and run_data.shards
+        and job.capturable
+        and not job.settings.privacy.adds_noise
+        and job.device.type == "cpu"
+    ):
+        note(time_estimate.line(job, state, run_data))
+
+
+def _data_line(record: RunRecord, clients: int) -> str:
+    data, classes = record.data, counted(len(record.classes), "class", "classes")
+    if record.classes == [UNLABELLED]:
+        return f"Data: {data.train:,} images, without labels."
+    if record.site:
+        held = sum(count > 0 for count in data.class_counts[0])
+        where = f"of {held:,} of the federation's {classes}"
+    elif record.holdings:
+        where = (
+            f"at {counted(len(record.holdings), 'site')}, of {classes}: {some(record.classes, 12)}"
+        )
+    else:
+        where = f"of {classes}, across {counted(clients, 'site' if data.sites else 'client')}"
+    return (
+        f"Data: {data.train:,} training images {where}; {data.validation:,} for validation, "
+        f"{data.test:,} for testing."
+    )

@@ -1,0 +1,189 @@
+"""Resuming: a run goes on from the settings in its `run.json`. Only what was typed is checked."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import safetensors.torch
+
+from muskox import plugin_loader
+from muskox.config import keys, names, recipes
+from muskox.config.recipes import Recipe
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO
+from muskox.documents import digest
+from muskox.errors import MuskoxError, some
+from muskox.evaluation.runs import rescoring
+from muskox.events import note
+from muskox.methods import registry
+from muskox.methods.functions import Loss
+from muskox.models import catalogue
+from muskox.store import tensor_files
+from muskox.store.records import RunRecord, ScheduleChange
+from muskox.store.run_folder import RunFolder
+from muskox.training.setup import auto, checks
+
+NO_PRESET = "none"
+_OF_THE_MACHINE = ("device", "backend", "workers")  # each command has its own
+# They tell presets apart, in a run that did not record which it had.
+_OF_A_PRESET = ("data.source", "objective.name", "schedule.n_a", "privacy.epsilon")
+
+
+def continued(
+    folder: RunFolder, recipe: Recipe, loss: Loss | None = None, *, is_default: bool = False
+) -> Recipe:
+    """The recipe with the stored run's settings, if there is one. Another run is refused.
+
+    In the command's `default` folder, rounds and scoring that are no longer typed go back to usual.
+    """
+    if (stored := folder.record()) is None:
+        return recipe
+    if stored.outside:
+        raise MuskoxError(
+            f"{folder.path} holds the scores of {stored.outside}. Choose another --out."
+        )
+    if stored.site:
+        raise MuskoxError(f"{folder.path} holds a site's part of a run. Choose another --out.")
+    if recipe.preset and stored.preset not in (None, recipe.preset):
+        raise other_run(folder, [f"the preset is {stored.preset} there and {recipe.preset} here"])
+    asked, before = keys.table(recipe.settings), keys.table(stored.settings)
+    implied = [*_OF_THE_MACHINE, *_OF_A_PRESET * bool(recipe.preset and not stored.preset)]
+    implied += [key for key in stored.typed if is_default and key not in _fixed(asked | before)]
+    typed = {key: asked[key] for key in implied if key in asked} | recipe.typed
+    settings = _overlaid(stored, typed)
+    _refuse_changes(folder, stored, settings, loss)
+    if typed.get("evaluation.eps") == AUTO:
+        settings = auto.with_scoring_threat(settings, recipe)
+    kept = [k for k in _fixed(before) if k in stored.typed and before[k] != asked.get(k) != AUTO]
+    if unsaid := [f"{key}={before[key]}" for key in kept if key not in typed]:
+        note(f"{folder.path} keeps the settings that it began with: {some(unsaid, 8)}.")
+    return Recipe(settings, recipe.typed, recipe.preset)
+
+
+def _overlaid(stored: RunRecord, typed: keys.Flat) -> Settings:
+    """A setting that is typed as `auto` is whatever the run made of it."""
+    is_free = (*_OF_THE_MACHINE, "evaluation.", "report.")
+    changes = {k: v for k, v in typed.items() if v != AUTO or k.startswith(is_free)}
+    if "model.name" in changes:
+        changes["model.name"] = catalogue.canonical_name(changes["model.name"])
+    return keys.build(rescoring.overlaid(stored.settings, changes))
+
+
+def _refuse_changes(
+    folder: RunFolder, stored: RunRecord, settings: Settings, loss: Loss | None
+) -> None:
+    idle: frozenset[str] = frozenset()
+    if _methods(settings) == _methods(stored.settings):  # or else another's code would be loaded
+        methods = registry.of(settings, loss)
+        idle, settings = methods.idle, checks.enforced(settings, methods)
+    before, after = (
+        _fixed(registry.option_defaults() | keys.table(each))
+        for each in (stored.settings, settings)
+    )
+    if differences := [
+        f"{key} is {before.get(key, 'not set')} there and {after[key]} here"
+        for key in after
+        if before.get(key) != after[key] and key not in idle
+    ]:
+        raise other_run(folder, differences)
+
+
+def _methods(settings: Settings) -> list[str]:
+    return [name for key, name in names.chosen(settings) if key != names.SCORING]
+
+
+def _fixed(flat: keys.Flat) -> keys.Flat:
+    return {key: value for key, value in keys.binding(flat).items() if key != "rounds"}
+
+
+def other_run(folder: RunFolder, differences: Sequence[str]) -> MuskoxError:
+    return MuskoxError(
+        f"{folder.path} holds a different run: {some([*differences], 6)}. Nothing was changed. "
+        "Choose another --out, or give the same settings and data to resume it."
+    )
+
+
+def refuse_other_inputs(
+    folder: RunFolder, earlier: RunRecord, now: RunRecord, *, same_code: bool
+) -> None:
+    """The data, the code and the first weights, which no setting holds."""
+    if earlier.site or now.site or earlier.outside:  # a site's coordinator compares the rest
+        if earlier.federation != now.federation:
+            raise MuskoxError(f"{folder.path} holds another run. Choose another --out.")
+        return
+    differences = []
+    if earlier.data.fingerprint != now.data.fingerprint:
+        differences.append(f"the data differs ({_data(earlier)} there, {_data(now)} here)")
+    elif earlier.data.class_counts != now.data.class_counts:
+        differences.append("its images are now divided in another way")
+    if differences and earlier.read_by_first_release:
+        raise MuskoxError(
+            f"The run in {folder.path} cannot go on: {differences[0]}. The first release of muskox "
+            "began it, and read data in another way: it kept `Normal` apart from `normal`, ordered "
+            "10 before 2, and passed over DICOM files. Nothing was changed. Train a new run with "
+            f"another --out. If this one has a model, model.start={folder.path} starts from it."
+        )
+    differences += [
+        f"the source of {name} has changed"
+        for name, version in now.code.items()
+        if earlier.code.get(name, version) != version and not same_code
+    ]
+    if len({earlier.start_weights, now.start_weights} - {None}) > 1:
+        differences.append("model.start now holds other weights")
+    if differences:
+        raise other_run(folder, differences)
+    if now.own and not same_code and (not now.own_code or earlier.own_code != now.own_code):
+        raise MuskoxError(
+            f"{folder.path} may hold a different run: muskox cannot tell that it had this "
+            f"{' and '.join(now.own)}. Nothing was changed. Give another out. If you know that the "
+            "code is the same, pass same_code=True."
+        )
+
+
+def code(settings: Settings) -> dict[str, str]:
+    """The plug-ins that decide the weights."""
+    plugins = names.plugins_in(settings)
+    return plugin_loader.digests(name for key, name in plugins if key != names.SCORING)
+
+
+def start_hash(start: str) -> str | None:
+    """None where there is no start, or it is gone."""
+    path = Path(start) if Path(start).is_file() else Path(start, "model.safetensors")
+    with suppress(OSError, safetensors.SafetensorError):
+        return (
+            tensor_files.weights_hash(safetensors.torch.load_file(path))
+            if path.is_absolute()
+            else None
+        )
+    return None
+
+
+def default_folder(root: Path, label: str, recipe: Recipe, data: str) -> Path:
+    """The same command finds the same folder again, and another command gets its own."""
+    # Typing a default still switches off what the preset for photos would set.
+    overruled = recipe.typed.keys() & keys.given(recipes.load(recipes.PHOTOS)).keys()
+    flat = _fixed(keys.table(recipe.settings))
+    given = registry.unusual(flat)
+    if recipe.settings.model.name == AUTO and recipe.settings.data.source != "sample":
+        given |= {key: flat[key] for key in overruled & flat.keys() if flat[key] != AUTO}
+    return root / "runs" / f"{label}-{digest([given, data, code(recipe.settings)])[:6]}"
+
+
+def unused(folder: Path) -> Path:
+    numbered = (folder.with_name(f"{folder.name}-{number}") for number in count(2))
+    return next(path for path in numbered if not path.exists()) if folder.exists() else folder
+
+
+def _data(record: RunRecord) -> str:
+    return f"{record.data.images:,} images with fingerprint {record.data.fingerprint[:8]}"
+
+
+def schedule_changes(earlier: RunRecord, done: int, rounds: int) -> list[ScheduleChange]:
+    if rounds < done:
+        raise MuskoxError(
+            f"This run has already finished {done} rounds, but rounds is {rounds}. Set "
+            f"rounds to {done} or more, or choose another --out."
+        )
+    change = ScheduleChange(after_round=done, before=earlier.settings.rounds, to=rounds)
+    return [*earlier.schedule_changes, *[change] * (change.before != rounds)]

@@ -1,0 +1,172 @@
+"""A run's data. A simulation, a coordinator and a site each have a provider of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO
+from muskox.data import class_names, partitions, splits
+from muskox.data.decoders import windowing
+from muskox.data.images import Images, Indices, Pool, Source, Survey
+from muskox.errors import MuskoxError
+from muskox.evaluation.runs.held_out import HeldOut, held_out_parts, scored_part
+from muskox.evaluation.runs.surrogates import TrainOther
+from muskox.store.records import DataRecord, FederationRecord, Item, Split
+
+
+@dataclass(frozen=True)
+class DataLayout:
+    """How the images are to be read and divided."""
+
+    settings: Settings  # all but those that depend on the number of images, or on the machine
+    channels: int
+    size: tuple[int, int]
+    clients: int
+    kept_classes: list[str]  # those of the run that it starts from
+
+    @classmethod
+    def of(cls, settings: Settings, kept_classes: Sequence[str] = ()) -> "DataLayout":
+        channels, size, clients = settings.data.channels, settings.image_size, settings.clients
+        if channels == AUTO or size == AUTO or clients == AUTO:
+            raise MuskoxError("The settings do not say how to read and divide the images.")
+        return cls(settings, channels, (size[0], size[1]), clients, [*kept_classes])
+
+    def load(self, source: Source) -> Pool:
+        return source.load(
+            self.channels, self.size, windowing.of_setting(self.settings.data.window)
+        )
+
+    def classes(self, found: list[str]) -> list[str]:
+        """Fine-tuning keeps the classes that the new data lacks, unless it is another task."""
+        kept = self.kept_classes
+        places = class_names.positions(found, kept)
+        if len(set(places) - {-1}) in (0, len(kept)) or self.settings.data.classes:
+            return found
+        return kept + [name for name, place in zip(found, places, strict=True) if place < 0]
+
+
+@dataclass(frozen=True)
+class ClientCounts:
+    clients: int
+    training_images: int
+    here: int  # how many of the clients may train on this machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunData:
+    classes: list[str]
+    count: ClientCounts
+    record: DataRecord
+    federation: FederationRecord | None = None
+    shards: list[Images] = field(default_factory=list)
+    held_out: dict[str, HeldOut] = field(default_factory=dict)  # by `evaluation.on`
+    train_other: TrainOther | None = None
+    split: Split | None = None
+    groups: torch.Tensor | None = None  # a hash of each that is trained or tuned on
+
+    @classmethod
+    def of(
+        cls, pool: Pool, division: splits.Division, classes: list[str] | None = None
+    ) -> "RunData":
+        """`classes` are the model's, where it has more than the pool."""
+        fingerprint, pool = pool.fingerprint(), pool.relabelled(classes or pool.classes)
+        train, clients = sum(map(len, division.shards)), len(division.shards)
+        record = DataRecord(
+            fingerprint=fingerprint,
+            images=len(pool.labels),
+            train=train,
+            validation=len(division.validation),
+            test=len(division.test),
+            skipped=pool.skipped,
+            sites=pool.site_names,
+            groups=pool.group_count,
+            class_counts=[
+                np.bincount(pool.labels[rows], minlength=len(pool.classes)).tolist()
+                for rows in division.shards
+            ],
+        )
+        return cls(
+            classes=pool.classes,
+            count=ClientCounts(clients, train, clients),
+            record=record,
+            shards=[pool.select(rows) for rows in division.shards],
+            held_out=held_out_parts(pool, division),
+            split=_split(pool, division),
+            groups=pool.group_hashes(np.concatenate([*division.shards, division.validation])),
+        )
+
+    def with_owners(self) -> "RunData":
+        """Held-out images that are no site's own are dealt out, in each client's mix of classes."""
+        names, held = self.record.sites or client_names(len(self.shards)), {}
+        for part, each in self.held_out.items():
+            labels, given = each.images.labels.numpy(), each.images.sites
+            sites = np.full(len(labels), -1) if given is None else given.numpy().copy()
+            sites[sites < 0] = partitions.owners(labels[sites < 0], self.record.class_counts)
+            images = replace(each.images, sites=torch.from_numpy(sites * (len(names) > 1)))
+            held[part] = replace(each, images=images, sites=names)
+        return replace(self, held_out=held)
+
+    @property
+    def watched(self) -> HeldOut | None:
+        """The images of the learning curves."""
+        return self.held_out.get("validation") or self.held_out.get("test")
+
+    def scored(self, part: str) -> HeldOut:
+        return scored_part(self.held_out, part)
+
+    def on(self, device: torch.device) -> list[Images]:
+        """Pixels stay on the GPU where they take under a quarter of its free memory."""
+        if not self.shards:
+            return []
+        pixels = self.shards[0].pixels
+        if device.type == "cuda" and 4 * pixels.nbytes < torch.cuda.mem_get_info(device)[0]:
+            pixels = pixels.to(device)
+        return [
+            replace(s, pixels=pixels, rows=s.rows.to(pixels.device), labels=s.labels.to(device))
+            for s in self.shards
+        ]
+
+
+class DataProvider(Protocol):
+    def survey(self) -> Survey: ...
+
+    def provide(self, layout: DataLayout) -> RunData: ...
+
+
+@dataclass(frozen=True)
+class SimulatedData:
+    """One source, divided among the clients."""
+
+    source: Source
+    train_other: TrainOther | None = None
+
+    def survey(self) -> Survey:
+        return self.source.survey()
+
+    def provide(self, layout: DataLayout) -> RunData:
+        pool, settings = layout.load(self.source), layout.settings
+        division = splits.divide(pool, settings.data, layout.clients, settings.seed)
+        run_data = RunData.of(pool, division, layout.classes(pool.classes))
+        if settings.data.labelled:
+            run_data.scored(settings.evaluation.on)  # refused now, and not after hours of training
+        return replace(run_data, train_other=self.train_other)
+
+
+def client_names(count: int) -> list[str]:
+    return [f"Client {index}" for index in range(count)]
+
+
+def _split(pool: Pool, division: splits.Division) -> Split:
+    def items(rows: Indices) -> list[Item]:
+        return [pool.files[row] if pool.files else row for row in np.sort(rows).tolist()]
+
+    names = pool.site_names or [*map(str, range(len(division.shards)))]
+    return Split.model_construct(
+        clients={name: items(rows) for name, rows in zip(names, division.shards, strict=True)},
+        validation=items(division.validation),
+        test=items(division.test),
+    )

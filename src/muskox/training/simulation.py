@@ -1,0 +1,166 @@
+"""`muskox.train`: a run whose clients all train on this machine."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from muskox import events, plugin_loader
+from muskox.config import keys, names, recipes
+from muskox.config.recipes import Recipe
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO
+from muskox.data.readers import python_objects
+from muskox.data.readers.pieces import Piece
+from muskox.data.request import Request
+from muskox.data.sources import open_source
+from muskox.errors import MuskoxError
+from muskox.methods import registry
+from muskox.methods.functions import Loss
+from muskox.models import custom_models
+from muskox.store.records import Summary
+from muskox.store.run_folder import RunFolder
+from muskox.training import local_baseline, result
+from muskox.training.result import Run
+from muskox.training.run import NO_OBJECTS, TrainingRun, UserObjects, within_memory
+from muskox.training.setup import resume
+from muskox.training.setup.run_data import SimulatedData
+
+
+def train(
+    recipe: str | PathLike[str] | None = None,
+    *,
+    data: Any = None,
+    out: str | PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+    objective: Loss | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
+    progress: bool = True,
+    same_code: bool = False,
+) -> Run:
+    """Trains a federation and scores the result. The same call again resumes it.
+
+    Args:
+        recipe: A preset's name or a TOML file. Without one, the tuned defaults apply.
+        data: A data set's name, a folder, an `.npz` or a CSV; arrays, as `(x, y)`, as
+            `(x, y, client_ids)`, as `(x_train, y_train, x_test, y_test)` or as a dict with those
+            names; a Dataset, a DataLoader or a Hugging Face data set; a dict of those by part; or
+            a list of clients, or a dict of them by name.
+        out: The run folder. By default, one under `runs/` named after the settings.
+        settings: Changes to the recipe, such as `{"rounds": 10, "attack.eps": "8/255"}`.
+        model: Your own module, from float [N,C,H,W] in [0, 1] to logits. A copy is trained.
+        objective: Your own loss: `(model, x, y, perturb, context) -> (loss, stats)`.
+        on_round: Called with each round's line of `metrics.jsonl`, once the round is saved.
+        progress: Show notes and a progress bar on standard error.
+        same_code: Your word that the run in `out` had this `model`, `objective` and plug-ins.
+            Without it, a resume compares hashes of them.
+    """
+    own = UserObjects(
+        None if model is None else custom_models.own_copy(model), objective, same_code
+    )
+    arrays = not (data is None or isinstance(data, str | PathLike))
+
+    asked = _recipe(recipe, settings, recipes.NO_DATA if arrays else data, own)
+    with (
+        events.shown(progress),
+        plugin_loader.permitting(plugin_loader.named_in(asked.settings)),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        pieces = list(python_objects.pieces(data, Request.of(asked.settings))) if arrays else []
+        label = Path(recipe or ("arrays" if arrays else asked.settings.data.source)).stem
+        folder = (
+            _default_folder(label, asked, pieces, own) if out is None else Path(out).expanduser()
+        )
+        with start(folder, asked, own, pieces, is_default=out is None) as run:
+            run.train(on_round=(lambda line: on_round(line.plain())) if on_round else None)
+            summary = finish(run)
+    for warning in summary.evaluation.warnings if summary.evaluation else ():
+        events.warn(warning.message)
+    return result.of(run.folder, summary)
+
+
+@contextmanager
+def start(
+    out: Path,
+    recipe: Recipe,
+    own: UserObjects = NO_OBJECTS,
+    pieces: Sequence[Piece] = (),
+    *,
+    is_default: bool = False,
+) -> Iterator[TrainingRun]:
+    """Starts or resumes the run in `out`, and holds its lock. `pieces` are images from Python."""
+    folder = RunFolder(out)
+    with folder.locked(), within_memory():
+        if (stored := folder.record()) and not stored.outside:
+            _refuse_missing_objects(stored.settings, own)
+        recipe = resume.continued(folder, recipe, own.loss, is_default=is_default)
+        source = open_source([*pieces] or recipe.settings.data.source, Request.of(recipe.settings))
+        run = TrainingRun(
+            folder, recipe, SimulatedData(source, partial(train_other, pieces=pieces)), own
+        )
+        run.begin()
+        yield run
+
+
+def finish(run: TrainingRun) -> Summary:
+    run.save_model()
+    evaluation, earlier = run.score()
+    return run.finish(evaluation, earlier, local_baseline.by_site(run, evaluation))
+
+
+def train_other(out: Path, settings: Settings, pieces: Sequence[Piece] = ()) -> None:
+    """A run that another needs, such as a surrogate."""
+    with start(out, Recipe.of(settings), pieces=pieces) as run:
+        run.train()
+        finish(run)
+
+
+def _default_folder(label: str, recipe: Recipe, pieces: list[Piece], own: UserObjects) -> Path:
+    known_as = recipe.settings.data.source
+    if pieces:
+        with warnings.catch_warnings(action="ignore"), events.shown(False):
+            source = open_source(pieces, Request.of(recipe.settings))
+            survey = source.survey()
+            known_as = source.load(survey.channels, survey.size).fingerprint()
+    known_as += recipe.settings.data.labels.removeprefix(AUTO)
+    folder = resume.default_folder(Path(), label, recipe, known_as)
+    # An object may read what no hash covers, so only an `out` asks for a resume.
+    return resume.unused(folder) if own.names else folder
+
+
+def _recipe(
+    recipe: str | PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
+    source: object,
+    own: UserObjects,
+) -> Recipe:
+    flat = keys.flatten(overrides or {})
+    if source is not None:
+        flat["data.source"] = source
+    if own.model is not None:
+        flat = {"model.pretrained": False} | flat | {"model.name": names.OWN}
+    if own.loss is not None:
+        if not callable(own.loss):
+            raise MuskoxError(
+                "objective must be a function. Choose one by name, or a plug-in of yours, with "
+                "settings={'objective.name': ...}."
+            )
+        flat["objective.name"] = names.OWN
+    found = recipes.read(recipe, flat)
+    registry.check_short_options(found.settings)
+    _refuse_missing_objects(found.settings, own)
+    return found
+
+
+def _refuse_missing_objects(settings: Settings, own: UserObjects) -> None:
+    for kind, name in (("model", settings.model.name), ("objective", settings.objective.name)):
+        if name == names.OWN and kind not in own.names:
+            raise MuskoxError(f"{kind}.name is 'custom', so pass yours: muskox.train({kind}=...).")

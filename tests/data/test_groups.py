@@ -1,0 +1,183 @@
+"""Patients stay on one side of every split, and the classes of a folder are the ones meant."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muskox import MuskoxError, MuskoxWarning
+from muskox.config import keys
+from muskox.data import partitions, splits
+from muskox.data.images import Pool
+from muskox.evaluation.runs.stored_run import evaluate_run
+from muskox.training.simulation import train_other
+from tests.support import clinics
+from tests.support.clinics import are_apart, read, sides
+from tests.support.common import blobs, write_folder
+
+BY_NAME = "{label}/{patient}_{view}.png"
+
+
+def patient(file):
+    return Path(file).name[:4]
+
+
+@pytest.mark.parametrize("place", [BY_NAME, "{label}/{patient}x_{view}.png"])
+def test_names_that_suggest_patients_give_a_warning_whose_advice_separates_them(train, place):
+    clinics.write("d", place, views=4)
+    with pytest.warns(MuskoxWarning, match="such as E000x? each begin several files") as caught:
+        assert not are_apart(sides(train(data="d"), patient))
+    advice = str(caught[0].message).split("data.group='")[1].split("'")[0]
+    assert are_apart(sides(train({"data.group": advice}, data="d"), patient))
+
+
+@pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
+@pytest.mark.parametrize(
+    ("place", "group"),
+    [
+        (BY_NAME, r"([A-Z]\d+)_"),
+        (BY_NAME, r"^\w{4}"),
+        ("{label}/{patient}/{patient}x{view}.png", "folder"),
+        ("{patient}/{label}/{patient}x{view}.png", 1),
+        ("{label}/{patient}/day{view}/{patient}.png", 2),
+    ],
+)
+def test_a_group_comes_from_a_pattern_or_a_folder_level(train, place, group):
+    clinics.write("d", place)
+    assert are_apart(sides(train({"data.group": group}, data="d"), patient))
+
+
+@pytest.mark.parametrize(
+    ("group", "message"),
+    [
+        ("patient", "no table of labels has such a column"),
+        ("(", "not a regular"),
+        ("Z(.)", "gives no group"),
+    ],
+)
+def test_a_group_that_cannot_be_found_is_refused(group, message):
+    clinics.write("d", BY_NAME)
+    with pytest.raises(MuskoxError, match=message):
+        read("d", group=group)
+
+
+@pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
+@pytest.mark.parametrize("name", ["IMG_{n}", "n0{c}_{n}", "{n}", "Ann Lee{n}_{n}"])
+def test_ordinary_names_suggest_no_groups(name):
+    for n in range(40):
+        clinics.save(f"d/class{n % 5}/{name.format(n=n, c=n % 5)}.png", np.full((8, 8), n))
+    assert read("d").groups is None
+
+
+def test_a_patient_who_is_in_the_test_folder_is_not_trained_on(train):
+    clinics.write("d/train", BY_NAME, {"east": 12})
+    clinics.save("d/test/normal/E001_9.png", np.zeros((16, 16)))
+    with pytest.warns(MuskoxWarning, match="Left out 3 images whose group is in the test"):
+        assert are_apart(sides(train({"data.group": "(.*)_"}, data="d"), patient))
+
+
+@given(
+    seed=st.integers(0, 99),
+    split=st.sampled_from(["iid", "dirichlet", "shards", "quantity", "folders"]),
+    share=st.sampled_from([0.6, 1.0]),
+)
+def test_no_group_is_on_two_sides_whatever_its_labels_and_sites(seed, split, share):
+    generator = np.random.default_rng(seed)
+    groups, by_site = generator.integers(-1, 90, 400), split == "folders"
+    pool = Pool(
+        torch.zeros(400, 1, 1, 1, dtype=torch.uint8),
+        generator.integers(0, 3, 400),
+        np.zeros(400, np.int64),
+        list("abc"),
+        sites=generator.integers(0, 3, 400) if by_site else None,
+        site_names=list("xyz") * by_site,
+        groups=groups,
+    )
+    division = splits.divide(
+        pool, keys.build({"data.split": split, "data.share": share}).data, 3, seed
+    )
+    shards = [np.concatenate(division.shards)] if by_site else division.shards
+    parts = [*shards, division.validation, division.test]
+    assert are_apart([set(groups[rows]) - {-1} for rows in parts])
+    used = np.concatenate(parts)
+    assert len(set(used)) == len(used)
+    assert (len(used) == 400) == (share == 1)
+    assert 50 < len(division.test) < 110
+
+
+@given(clients=st.integers(1, 20), each=st.integers(1, 3), seed=st.integers(0, 99))
+def test_label_shards_are_equal_complete_and_hold_few_classes(clients, each, seed):
+    labels = np.arange(clients * each * 6) % (clients * each)
+    dealt = partitions.label_shards(labels, clients, each, np.random.default_rng(seed))
+    assert sorted(np.concatenate(dealt)) == list(range(len(labels)))
+    assert {(len(rows), len(set(labels[rows]))) for rows in dealt} == {(6 * each, each)}
+
+
+def test_a_split_by_quantity_skews_the_sizes_and_not_the_classes(train):
+    x, y = blobs(3000, side=16)
+    split = train(
+        {"data.split": "quantity", "data.dirichlet": 1, "rounds": 1, "training.steps": 1},
+        data=(x, y),
+    ).split()
+    sizes = sorted(map(len, split["clients"].values()))
+    assert sizes[-1] > 2 * sizes[0]
+    largest = max(split["clients"].values(), key=len)
+    assert np.bincount(y[largest]) / len(largest) == pytest.approx([1 / 3] * 3, abs=0.04)
+    assert sorted(sum(split["clients"].values(), split["validation"] + split["test"])) == [
+        *range(3000)
+    ]
+
+
+def test_one_class_in_two_cases_is_one_but_letters_are_two():
+    write_folder("d/east", ["normal", "A", "a"])
+    write_folder("d/west", ["Normal", "tumour"], seed=1)
+    assert read("d", split="folders").classes == ["A", "a", "normal", "tumour"]
+
+
+def test_numbered_classes_go_by_their_value():
+    numbers = [*map(str, range(12))]
+    assert read(write_folder("d", numbers, 1, side=24)).classes == numbers
+
+
+def test_data_classes_orders_the_outputs_and_leaves_other_classes_out(train):
+    with pytest.warns(MuskoxWarning, match="data.classes lacks bee"):
+        run = train({"data.classes": "Cat, ant"}, data=write_folder("d"))
+    assert run.summary["classes"] == ["Cat", "ant"]
+    assert not any("bee" in file for files in sides(run, str) for file in files)
+
+
+@pytest.mark.parametrize("folder", ["test/-1", "test/unknown", "test/images"])
+def test_a_test_part_without_labels_is_left_out_and_another_is_held_out(train, folder):
+    write_folder("d/train")
+    clinics.save(f"d/{folder}/a.png", np.zeros((16, 16)))
+    with pytest.warns(MuskoxWarning, match="1 test image without a label"):
+        run = train(data="d")
+    assert run.summary["classes"] == ["ant", "bee", "cat"]
+    assert run.summary["evaluation"]["images"] == 5
+
+
+def test_a_hidden_folder_of_pictures_is_named():
+    write_folder("d", ["ant", "bee", ".22 rifle", ".thumbnails"])
+    Path("d/.config").mkdir()
+    with pytest.warns(MuskoxWarning, match=r"Left out \.22 rifle in"):
+        assert read("d").classes == ["ant", "bee"]
+
+
+def test_a_picture_in_two_classes_is_named_and_left_out():
+    shutil.copy(write_folder("d") / "ant/0.png", "d/bee/copy.png")
+    with pytest.warns(
+        MuskoxWarning, match="ant/0.png and bee/copy.png.*An image has one label here"
+    ):
+        assert len(clinics.labels(read("d"))) == 23
+
+
+def test_scoring_other_pictures_of_the_training_patients_gives_a_warning(train):
+    clinics.write("d", BY_NAME, views=2)
+    clinics.write("later", BY_NAME, {"west": 10})
+    run = train({"data.group": "(.*)_"}, data="d")
+    with pytest.warns(MuskoxWarning, match="of patients or groups with the same names"):
+        evaluate_run(run, "later", {"evaluation.suite": "none"}, train_other)

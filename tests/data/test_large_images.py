@@ -1,0 +1,122 @@
+"""Data that is too large for memory once resized, and data that is not found."""
+
+import errno
+import mmap
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from muskox import MuskoxError, files
+from muskox.data.readers import arrays
+from muskox.data.readers.arrays import Arrays
+from muskox.data.readers.folder import reader
+from muskox.data.request import PLAIN
+from muskox.data.sources import open_source
+from tests.support.common import blobs, write_folder
+
+
+def source(count=12, **shape):
+    x, y = blobs(count, **shape)
+    return Arrays({"x_train": x[4:], "y_train": y[4:], "x_test": x[:4], "y_test": y[:4]})
+
+
+def cached():
+    return [path for path in files.data_home().glob("decoded/*") if not path.suffix]
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    for module in (arrays, reader):
+        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
+
+
+@pytest.fixture(params=["arrays", "folder"])
+def load(request, tmp_path, little_memory):
+    if request.param == "arrays":
+        return lambda: source().load(1, (32, 32))
+    root = write_folder(tmp_path / "pictures")
+    return lambda: open_source(str(root), PLAIN).load(1, (32, 32))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_mapped_pixels_are_those_held_in_memory(request, channels):
+    x = torch.from_numpy(blobs(12, channels=channels)[0]).roll(-4, 0) / 255
+    resized = functional.interpolate(x, (40, 23), mode="bilinear", antialias=True)
+    held = source(channels=channels).load(3, (40, 23))
+    assert torch.equal(held.pixels, (resized * 255).round().byte().expand(-1, 3, -1, -1))
+    assert not cached()
+    request.getfixturevalue("little_memory")
+    assert source(channels=channels).load(3, (40, 23)).fingerprint() == held.fingerprint()
+    assert cached()
+
+
+def test_the_cache_follows_the_pixels_and_the_size(little_memory):
+    source().load(1, (16, 16))
+    assert not cached()
+    for seed, size in [(0, (32, 20)), (0, (32, 20)), (1, (32, 20)), (0, (20, 32))]:
+        source(seed=seed).load(1, size)
+    assert len(cached()) == 3
+
+
+def test_the_cache_is_reused_unless_it_was_cut_short(load):
+    whole = load().fingerprint()
+    (path,) = cached()
+    written = path.stat().st_ino
+    assert (load().fingerprint(), path.stat().st_ino) == (whole, written)
+    path.write_bytes(path.read_bytes()[: 32 * 32])
+    assert load().fingerprint() == whole
+
+
+def test_a_small_disk_is_found_before_anything_is_written(monkeypatch, load):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(MuskoxError, match=r"images of 32x32 take .* Lower image_size"):
+        load()
+    assert not list(files.data_home().glob("decoded/*"))
+
+
+def test_a_limit_on_virtual_memory_gets_a_plain_message(monkeypatch, load):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(MuskoxError, match=r"Cannot allocate memory\. Lower image_size"):
+        load()
+
+
+LARGEST_SIZE = """
+import numpy as np
+from muskox.data.arrays import Arrays
+
+def peak():
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1024
+
+x, before = np.random.default_rng(0).integers(0, 256, (520, 8, 8), dtype=np.uint8), peak()
+pool = Arrays({"x_train": x, "y_train": np.arange(520) % 2}).load(1, (1024, 1024))
+pool.fingerprint()
+pool.select(np.arange(256)).hashes()
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
+def test_520_mib_of_the_largest_images_are_never_in_memory_at_once():
+    assert int(subprocess.check_output([sys.executable, "-c", LARGEST_SIZE])) < 400
+    (path,) = cached()
+    path.unlink()
+
+
+@pytest.mark.parametrize("name", ["femnist", "cinic10", "zzz"])
+def test_an_unknown_data_set_says_how_to_bring_ones_own(name):
+    with pytest.raises(MuskoxError, match=r"(Did you mean|choices).*CLASS/picture.*\.npz"):
+        open_source(name, PLAIN)
+
+
+def test_that_hint_loads_no_pytorch():
+    script = "import sys, muskox.data.hints; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

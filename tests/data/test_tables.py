@@ -1,0 +1,344 @@
+"""Labels in a CSV, in the layouts and spellings that people have."""
+
+import json
+import shutil
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import muskox
+from muskox import MuskoxError, MuskoxWarning
+from muskox.data.images import Part
+from muskox.data.readers.folder import file_tree, layout
+from muskox.data.request import PLAIN
+from muskox.evaluation.runs.stored_run import evaluate_run
+from muskox.training.simulation import train_other
+from tests.support import clinics
+from tests.support.clinics import labels, read, table
+from tests.support.common import write_folder
+
+FLAT = "{patient}v{view}.png"
+pytestmark = pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
+
+
+def truth(rows):
+    return {row["file"]: row["label"] for row in rows}
+
+
+@pytest.fixture
+def rows():
+    return clinics.write("d", FLAT)
+
+
+def test_flat_parts_take_their_labels_from_tables_and_are_never_classes():
+    train = clinics.write("d", "train/" + FLAT, {"east": 6})
+    test = clinics.write("d", "test/" + FLAT, {"east": 0, "west": 3}, views=1)
+    for row in test:
+        clinics.save(Path("d", row["file"]), np.full((16, 16), int(row["patient"][1:])))
+    with pytest.raises(MuskoxError, match=r"test, train are parts, not classes.*CSV"):
+        read("d")
+    table("d/train.csv", [row | {"file": Path(row["file"]).stem} for row in train])
+    table("d/sample_submission.csv", [row | {"label": "0"} for row in test])
+    with pytest.warns(MuskoxWarning, match="3 test images without a label"):
+        assert labels(read("d")) == truth(train)
+    table("d/test.csv", [row | {"file": Path(row["file"]).name} for row in test])
+    pool = read("d")
+    assert labels(pool) == truth(train + test)
+    assert np.bincount(pool.parts).tolist() == [18, 0, 3]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda row: row["file"],
+        lambda row: Path(row["file"]).name,
+        lambda row: Path(row["file"]).stem,
+        lambda row: row["file"].removesuffix(".png"),
+        lambda row: "C:\\Export\\" + row["file"].replace("/", "\\").upper(),
+        lambda row: f" ./{row['file'].replace('.png', '.dcm')} ",
+    ],
+)
+def test_patients_folders_get_the_tables_labels_and_stay_on_one_side(train, spelling):
+    rows = clinics.write("d", "{patient}/" + FLAT)
+    table("d/labels.csv", [row | {"file": spelling(row)} for row in rows])
+    assert labels(read("d")) == truth(rows)
+    assert clinics.are_apart(clinics.sides(train(data="d"), lambda file: file[:4]))
+
+
+@pytest.mark.parametrize("columns", [("file", "patient", "label"), ("patient", "label")])
+def test_files_of_one_name_are_told_apart_by_their_patient(columns):
+    rows = clinics.write("d", "{patient}/{view}.png")
+    table("d/labels.csv", [row | {"file": row["view"]} for row in rows], columns)
+    pool = read("d")
+    assert (labels(pool), pool.group_count) == (truth(rows), 30)
+
+
+def test_a_name_that_could_be_several_files_is_refused_and_another_patients_is_not_taken():
+    rows = clinics.write("d", "{patient}/scan{view}.png")
+    table("d/labels.csv", [row | {"file": f"scan{row['view']}.png"} for row in rows])
+    with pytest.raises(MuskoxError, match="could be several files"):
+        read("d")
+    clinics.save("d/E000/extra.png", np.zeros((16, 16)))
+    table("d/labels.csv", [*rows, {"file": "E001/extra.png", "label": "normal"}])
+    with pytest.warns(MuskoxWarning) as caught:
+        assert labels(read("d")) == truth(rows)
+    assert "1 row of labels.csv without a file: E001/extra.png" in str(caught[0].message)
+    assert "1 picture without a label in labels.csv: E000/extra.png" in str(caught[1].message)
+
+
+@given(
+    delimiter=st.sampled_from(",;\t"),
+    before=st.sampled_from(["", "Scans, all sites; 2026\r\n\r\n", "sep=;\n", ";;;\n,,\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "cp1252"]),
+    headers=st.sampled_from(
+        [("file", "label"), ("FILE NAME", " Diagnosis "), ("Image_ID", "Class")]
+    ),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    order=st.permutations(range(3)),
+)
+def test_a_table_as_people_save_it_gives_the_same_data(
+    rows, delimiter, before, encoding, headers, ending, order
+):
+    noted = [row | {"note": 'café, "left"; see\nabove'} for row in rows]
+    noted.insert(4, dict.fromkeys(noted[0], ""))
+    columns, headers = (
+        [each[n] for n in order] for each in (("file", "label", "note"), (*headers, "Note"))
+    )
+    options = {"delimiter": delimiter, "lineterminator": ending, "quoting": 1}
+    table("d/labels.csv", noted, columns, headers, before=before, encoding=encoding, **options)
+    assert labels(read("d")) == truth(rows)
+
+
+def test_a_table_without_a_header_and_numbers_that_a_spreadsheet_rewrote():
+    for number in range(12):
+        clinics.save(f"d/{number:05}.png", np.full((16, 16), number))
+    wanted = {f"{number:05}.png": str(number % 2) for number in range(12)}
+    Path("d/labels.csv").write_text("".join(f"{file},{n}\n" for file, n in wanted.items()))
+    assert labels(read("d")) == wanted
+    Path("d/labels.csv").write_text(
+        ",age,id,label\n" + "".join(f"{11 - n},3,{n},{n % 2}.0\n" for n in range(12))
+    )
+    assert labels(read("d")) == wanted
+
+
+def test_columns_give_the_site_the_part_and_the_group(rows, train):
+    for row in rows:
+        row["part"] = "Test" if row["patient"].endswith(("0", "1")) else "training"
+    columns = ("file", "label", "site", "part", "patient")
+    table("elsewhere.csv", rows, columns, ("Bild", "Befund", "Haus", "Teil", "Nummer"))
+    with pytest.raises(MuskoxError, match=r"data.columns=label=NAME"):
+        read("d", labels="elsewhere.csv")
+    asked = {
+        "labels": "elsewhere.csv",
+        "columns": "label=Befund, site=haus, part=Teil",
+        "group": "Nummer",
+    }
+    run = train({"data": asked, "clients": "auto"}, data="d")
+    assert list(run.split()["clients"]) == ["east", "north", "west"]
+    assert run.split()["test"] == sorted(row["file"] for row in rows if row["part"] == "Test")
+    assert clinics.are_apart(clinics.sides(run, lambda file: file[:4]))
+    with pytest.warns(MuskoxWarning, match="own sites are mixed"):
+        assert read("d", split="iid", **asked).sites is None
+
+
+def test_each_site_may_keep_its_own_table_and_its_own_spelling():
+    rows = clinics.write("d", "{site}/images/" + FLAT)
+    for site, spell in zip(clinics.SITES, (str.lower, str.title, str.upper), strict=True):
+        own = [
+            r | {"file": Path(r["file"]).name, "label": spell(r["label"])}
+            for r in rows
+            if r["site"] == site
+        ]
+        table(f"d/{site}/labels.csv", own)
+    pool = read("d", split="folders")
+    assert (labels(pool), pool.site_names) == (truth(rows), list(clinics.SITES))
+
+
+def test_a_column_for_each_class_is_read_and_the_table_may_be_given_as_the_data(rows):
+    marked = [
+        row | {name: float(row["label"] == name) for name in ("normal", "tumour")} for row in rows
+    ]
+    table("d/truth.csv", marked, ("file", "normal", "tumour"))
+    assert labels(read("d/truth.csv")) == truth(rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\nE000v0,a\nE000v0,b\n", "An image has one label here"),
+        ("file,label\nE000v0,mass|effusion\n", "An image has one label here"),
+        ("file,label\nE000v0,aa\nE000v1,bb\nE000v2,aa;bb\n", "An image has one label here"),
+        ("file,mass,effusion\nE000v0,1,1\n", "An image has one label here"),
+        ("file,label\nE000v0,a\nE000v1,b\n", "That is most of them"),
+        ("file,label,split\nE000v0,a,train\nE000v1,b,holdout\n", "train, val or test"),
+        ("file,grade,size\nE000v0,a,3\n", "which column is the label"),
+        ("file,label\nE000v0,b\xe9nin\n".encode("cp1252"), "not UTF-8"),
+        ("file,label\nE000v0,a\n".encode("utf-16"), "not UTF-8"),
+        pytest.param("a," * 2**22, "limit", id="long"),
+    ],
+)
+def test_a_table_that_cannot_be_used_says_why(rows, text, message):
+    Path("d/labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(MuskoxError, match=message):
+        read("d")
+
+
+def test_other_tables_leave_class_folders_as_they_were(train):
+    before = read(write_folder("d")).fingerprint()
+    Path("d/prices.csv").write_text("item,cost\nlens,3\n")
+    Path("d/labels.csv").write_text("id,class\nant,Formica\nbee,Apis\ncat,Felis\n")
+    assert read("d").fingerprint() == before
+    Path("d/labels.csv").write_text(
+        "file,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(24))
+    )
+    assert read("d", group="none").classes == ["0", "1"]
+    assert read("d", labels="none").fingerprint() == before
+
+
+def test_a_run_of_the_first_release_passes_over_a_table_as_it_did(train):
+    write_folder("d")
+    first = train({"data.labels": "none"}, data="d")
+    record = json.loads((first.path / "run.json").read_text())
+    del record["settings"]["data.labels"]
+    (first.path / "run.json").write_text(json.dumps(record | {"format": 1}))
+    rows = [f"{path.relative_to('d')},{n % 2}" for n, path in enumerate(Path("d").rglob("*.png"))]
+    Path("d/labels.csv").write_text("\n".join(["file,label", *rows]))
+    assert train(data="d").summary["classes"] == ["0", "1"]
+    assert train({"rounds": 3}, data="d", out=first.path).summary["classes"] == [
+        "ant",
+        "bee",
+        "cat",
+    ]
+
+
+def test_a_run_whose_data_now_reads_otherwise_opens_and_scores_but_does_not_go_on(train):
+    first = train({"data.classes": ["10", "2"]}, data=write_folder("d", ["2", "10"]))
+    record = json.loads((first.path / "run.json").read_text())
+    del record["settings"]["data.classes"]
+    (first.path / "run.json").write_text(json.dumps(record | {"format": 1}))
+    with pytest.raises(MuskoxError, match=r"cannot go on.*first release.*10 before 2"):
+        train({"rounds": 3}, data="d", out=first.path)
+    assert muskox.load_model(first).class_names == ["10", "2"]
+    with pytest.warns(MuskoxWarning, match="which training used"):
+        (score,) = evaluate_run(first, None, {"evaluation.attacks": "fgsm"}, train_other)
+    assert score.clean == first.clean
+
+
+def test_tiny_imagenet_is_read_as_it_unpacks():
+    rows = clinics.write("d", "train/{label}/images/" + FLAT, {"east": 6})
+    for number in range(4):
+        clinics.save(f"d/val/images/val_{number}.png", np.full((16, 16), number))
+        clinics.save(f"d/test/images/test_{number}.png", np.full((16, 16), 9 + number))
+    held = {f"val_{n}.png": ("normal", "tumour")[n % 2] for n in range(4)}
+    Path("d/val/val_annotations.txt").write_text(
+        "".join(f"{k}\t{v}\t0\t1\t6\t7\n" for k, v in held.items())
+    )
+    with pytest.warns(MuskoxWarning, match="4 test images without a label"):
+        pool = read("d")
+    assert labels(pool) == truth(rows) | {f"val/images/{k}": v for k, v in held.items()}
+    assert (pool.parts == Part.VALIDATION).sum() == 4
+
+
+def indexed(count):
+    """The time and the memory that a manifest of so many rows takes. No picture is needed."""
+    shutil.rmtree("d", ignore_errors=True)
+    Path("d").mkdir()
+    listing = file_tree.Listing(
+        Path("d"), [f"P{n // 4:07}/{n % 4}.png" for n in range(count)], ["labels.csv"]
+    )
+    rows = (f"{n % 4}.png,P{n // 4:07},{n // 4 % 2},{'long notes ' * 100}\n" for n in range(count))
+    Path("d/labels.csv").write_text("file,patient,label,notes\n" + "".join(rows))
+    tracemalloc.start()
+    started = time.process_time()
+    assert len(layout.indexed(listing, PLAIN).used) == count
+    seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak
+
+
+def test_a_manifest_costs_time_in_proportion_and_memory_for_its_index_alone():
+    (few_seconds, few_bytes), (seconds, peak) = indexed(3000), indexed(18_000)
+    assert seconds < 12 * few_seconds
+    assert (peak - few_bytes) / 15_000 < 400  # a row of the file has 1,100 bytes
+
+
+@pytest.mark.parametrize("title", ["Name,Study 1\n", "Hospital:,St Mary\n", "Site,Class,Year\n"])
+def test_a_title_with_a_known_word_is_no_header(rows, title):
+    table("d/labels.csv", rows, ("file", "patient", "label"), before=title)
+    pool = read("d")
+    assert (labels(pool), pool.group_count, pool.sites) == (truth(rows), 30, None)
+
+
+def test_a_column_of_row_numbers_or_of_places_is_not_the_file_or_the_label():
+    rows = [
+        {"id": n + 1, "image_id": 12 - n, "x": n, "y": n % 3, "label": str(n % 2)}
+        for n in range(12)
+    ]
+    for row in rows:
+        clinics.save(f"d/{row['image_id']}.png", np.full((16, 16), row["id"]))
+    table("d/labels.csv", rows, ("id", "image_id", "label"))
+    assert labels(read("d")) == {f"{row['image_id']}.png": row["label"] for row in rows}
+    table("d/labels.csv", rows, ("image_id", "x", "y", "label"), ("image", "x", "y", "species"))
+    with pytest.raises(MuskoxError, match="which column is the label"):
+        read("d")
+
+
+def test_another_column_of_a_test_table_never_passes_for_its_labels(rows):
+    table("d/train.csv", rows[:60], ("file", "view", "label"))
+    table("d/test.csv", rows[60:], ("file", "view"))
+    with pytest.warns(MuskoxWarning, match="30 .* without a label"):
+        assert labels(read("d")) == truth(rows[:60])
+
+
+@pytest.mark.parametrize("columns", [("file",), ("file", "label")])
+def test_lists_give_the_parts_and_no_later_table_undoes_them(rows, columns):
+    table("d/train.csv", rows[:60], columns)
+    table("d/test.csv", rows[60:], columns)
+    table("d/labels.csv", rows, ("file", "patient", "label"))
+    table("d/whole.csv", rows)
+    pool = read("d")
+    assert (np.bincount(pool.parts).tolist(), pool.group_count) == ([60, 0, 30], 30)
+
+
+def test_a_test_part_in_class_folders_needs_no_table():
+    rows = clinics.write("d", "train/{label}/" + FLAT)
+    table("d/train.csv", rows)
+    clinics.save("d/test/Tumour/a.png", np.zeros((16, 16)))
+    assert labels(read("d"))["test/Tumour/a.png"] == "tumour"
+
+
+def test_a_stray_table_does_not_overrule_class_folders():
+    write_folder("d")
+    Path("d/metadata.csv").write_text(
+        "file,category\n" + "".join(f"{n}.png,in{n % 2}\n" for n in range(24))
+    )
+    with pytest.warns(MuskoxWarning, match="The folders are used"):
+        assert read("d").classes == ["ant", "bee", "cat"]
+
+
+def test_a_site_with_a_parts_word_in_its_name_is_a_site_whatever_its_case():
+    rows = clinics.write("d", "{site}/" + FLAT, {"Mayo": 6, "Val de Grace": 6})
+    rows[1] |= {"site": "MAYO", "patient": "m000"}
+    table("d/labels.csv", rows, ("file", "site", "patient", "label"))
+    pool = read("d")
+    assert (pool.site_names, pool.group_count, pool.parts.max()) == (
+        ["Mayo", "Val de Grace"],
+        12,
+        0,
+    )
+
+
+def test_patients_are_found_above_their_studies_and_under_an_unknown_header():
+    rows = clinics.write("d", "{patient}/study{patient}-{view}/scan.png")
+    table("d/labels.csv", rows)
+    assert read("d").group_count == 30
+    table(
+        "e.csv", clinics.write("e", FLAT), ("file", "patient", "label"), ("file", "Akte", "label")
+    )
+    with pytest.warns(MuskoxWarning, match="data.group='Akte'"):
+        read("e", labels="e.csv")

@@ -1,0 +1,94 @@
+"""Scoring a run folder."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+import muskox
+from muskox import MuskoxError, MuskoxWarning
+from muskox.evaluation import gradient_attacks, target
+from muskox.evaluation.runs.stored_run import evaluate_run
+from muskox.training.simulation import train_other
+from tests.support.common import blobs, write_folder
+
+CHEAP = {"evaluation.attacks": "fgsm"}
+
+
+def test_a_run_has_the_figures_that_evaluate_gives(train):
+    x, y = blobs(30, seed=1)
+    run = train(CHEAP, data=(*blobs(), x, y))
+    with pytest.warns(MuskoxWarning):
+        expected = muskox.evaluate(muskox.load_model(run), x, y, eps=0.05, attacks=["fgsm"])
+    assert (run.clean, run.robust) == (expected.clean, expected.robust)
+
+
+def test_a_test_part_that_repeats_training_images_is_flagged(train):
+    (x, y), (x_test, y_test) = blobs(), blobs(30, seed=1)
+    assert not train(data=(x, y, x_test, y_test)).summary["evaluation"]["warnings"]
+    x_test[:6] = x[:6]
+    with pytest.warns(MuskoxWarning, match="6 of the 30 test images are exact copies"):
+        run = train(data=(x, y, x_test, y_test))
+    assert run.summary["evaluation"]["warnings"][0]["code"] == "seen-in-training"
+
+
+def test_images_left_out_of_other_data_are_counted(train, tmp_path):
+    (x, y), (new, labels) = blobs(), blobs(30, seed=1)
+    run = train(data=(x, y, new, labels))
+    np.savez("other.npz", x_train=np.concatenate([x[:7], new]), y_train=np.r_[y[:7], labels])
+    with pytest.warns(MuskoxWarning, match="Left out 7 of 37"):
+        (result,) = evaluate_run(run, "other.npz", CHEAP, train_other)
+    assert (result.left_out, result.images) == (7, 30)
+
+
+def test_a_run_trained_on_arrays_says_what_it_needs(train, tmp_path):
+    run = train()
+    with pytest.raises(MuskoxError, match=r"trained on arrays.*--data"):
+        evaluate_run(run, None, CHEAP, train_other)
+    other = write_folder(tmp_path / "other", "012", seed=1)
+    with pytest.raises(MuskoxError, match=r"surrogate.*given as arrays.*evaluation\.surrogate"):
+        evaluate_run(run, str(other), {"evaluation.suite": "flats"}, train_other)
+
+
+def test_a_surrogate_whose_training_images_are_gone_is_refused(train, tmp_path):
+    run = train(data=write_folder(tmp_path / "pictures"))
+    shutil.rmtree(tmp_path / "pictures")
+    other = write_folder(tmp_path / "other", seed=1)
+    with pytest.raises(MuskoxError, match=r"surrogate.*pictures no longer exists"):
+        evaluate_run(run, str(other), {"evaluation.suite": "flats"}, train_other)
+
+
+def test_a_lengthened_run_that_has_not_finished_says_which_model_is_scored(train, tmp_path):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    data = write_folder(tmp_path / "pictures")
+    run = train(data=data)
+    with pytest.raises(KeyboardInterrupt):
+        train({"rounds": 5}, data=data, out=run.path, on_round=stop)
+    with pytest.warns(MuskoxWarning, match="set to 5 rounds, but its model is from round 2"):
+        assert evaluate_run(run, None, CHEAP, train_other)[0].rounds == 2
+
+
+def test_a_read_only_run_is_refused_at_once(train, tmp_path, monkeypatch):
+    run = train(data=write_folder(tmp_path / "pictures"))
+    # Permissions do not bind the superuser, as whom tests often run.
+    monkeypatch.setattr(os, "access", lambda path, mode, **_: mode != os.W_OK)
+    with pytest.raises(MuskoxError, match=r"read-only.*evaluate the copy"):
+        evaluate_run(run, None, CHEAP, train_other)
+
+
+@pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+def test_the_reports_examples_keep_to_the_memory_bound(train, monkeypatch):
+    sizes, pgd = set(), gradient_attacks.pgd
+    monkeypatch.setattr(target, "LARGEST_BATCH", 4)
+    monkeypatch.setattr(
+        gradient_attacks, "pgd", lambda m, x, *a, **k: sizes.add(len(x)) or pgd(m, x, *a, **k)
+    )
+    run = train(CHEAP | {"evaluation.suite": "quick"})
+    examples = load_file(run.path / "examples.safetensors")
+    assert max(sizes) == 4
+    assert {len(tensor) for tensor in examples.values()} == {6}
+    assert (examples["attacked"] - examples["clean"]).abs().max() == pytest.approx(0.05, abs=1e-6)

@@ -1,0 +1,155 @@
+"""`muskox faces harden`, as a simulation and across homes."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn import functional
+
+import muskox
+from muskox import MuskoxError
+from muskox.config import keys, recipes
+from muskox.faces import alignment, start_weights
+from muskox.faces.models import face_model, model_files
+from muskox.faces.networks.onnx_builder import INPUT, OnnxBuilder
+from muskox.federation.protocol import terms
+from muskox.models.networks import embedder
+from tests.support.common import flags, metrics, same, weights
+from tests.support.faces_support import CARD, command, foreign_model, portrait, saved
+
+SHORT = {
+    "rounds": 2,
+    "clients": 2,
+    "training.steps": 2,
+    "training.batch_size": 8,
+    "attack.ramp": 0,
+    "precision": "float32",
+    "threads": 1,
+}
+
+
+def crop(seed):
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((112, 112), Image.Resampling.BICUBIC)
+
+
+def batch(crops):
+    return torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2) / 255
+
+
+@pytest.fixture
+def call(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "cache"))
+    foreign_model(batch=1)
+    for number in range(24):
+        saved(crop(number), f"crops/{number}.png")
+    return partial(command, capsys)
+
+
+def test_a_hardened_model_is_a_model_like_any_other(call):
+    line = ("faces", "harden", "mine", "--data", "crops", "--out", "run")
+    dark = {"corruption.kind": "dark", "corruption.clients": 1, "schedule.abr": 0.5}
+    assert "muskox export run" in call(*line, *flags(SHORT | dark)).out
+    assert [0 < each["attacked"] < 1 for each in metrics("run")] == [True, True]
+    assert "has finished its 2 rounds" in call(*line, *flags(SHORT | dark)).err
+    call("export", "run", "--out", "door.onnx")
+    assert Path("door.onnx").stat().st_size < 200_000
+    call("faces", "enroll", "door.onnx", saved(portrait(), "ann.png"), "--name", "Ann")
+    assert "\tAnn\t" in call("faces", "recognize", "run", "ann.png").out
+    assert "face model" in call("predict", "door.onnx", "ann.png", status=2).err
+    call("faces", "harden", "run", "--data", "crops", "--out", "further", *flags(SHORT))
+    before, after = weights("run"), weights("further")
+    assert [after[k].equal(before[k]) for k in before if ".original." in k].count(False) == 0
+    assert not same(before, after)
+    assert "face model" in call("evaluate", "run", status=2).err
+
+
+def test_hardening_brings_attacked_embeddings_nearer_to_the_originals(call, train):
+    start, eps, x = (
+        start_weights.start_file(Path("mine")),
+        16 / 255,
+        batch([*map(crop, range(100, 164))]),
+    )
+    settings = SHORT | {"rounds": 6, "training.steps": 15, "training.batch_size": 12}
+    for number in range(24, 96):
+        saved(crop(number), f"crops/{number}.png")
+    changes = {"model.start": start, "model.enlarge": 1, "attack.eps": eps, "training.lr": 0.03}
+    run = muskox.train("harden", data="crops", settings=settings | changes, progress=False)
+    model = muskox.load_model(run)
+    targets = model.network.original(x)
+
+    def agreement(network):
+        def cosine(images):
+            found = network(images)
+            return functional.cosine_similarity(found - found.mean(0), targets - targets.mean(0))
+
+        point = x + eps * torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) / 4
+        for _ in range(8):
+            (slope,) = torch.autograd.grad(cosine(point.requires_grad_()).sum(), point)
+            point = (point.detach() - eps / 3 * slope.sign()).clamp(x - eps, x + eps)
+        return cosine(point).mean().item()
+
+    assert 1 - agreement(model) < 0.9 * (1 - agreement(model.network.original))
+
+
+@pytest.mark.parametrize("more", ["", 'colours = "BGR"'])
+def test_the_run_begins_at_the_published_model_in_its_own_alignment(call, more):
+    marks = "landmarks = [[9, 12], [23, 12], [16, 20], [10.2, 28.2], [21.8, 28.2]]\n"
+    path = foreign_model(card=CARD + marks + more, channels_last=bool(more))
+    model, source = face_model.open_face_model(path, 1), model_files.read(path)
+    own = batch([alignment.warped(crop(0), alignment.LANDMARKS, model.layout)])
+    _, network = start_weights._framed(*start_weights.in_pytorch(source, model), model.layout)
+    wanted = torch.from_numpy(model.run(own.numpy())[1])
+    assert functional.cosine_similarity(network.original(batch([crop(0)])), wanted) > 0.999
+
+
+def test_homes_harden_together_and_no_name_leaves(call, network):
+    shutil.rmtree("sites")
+    for home in ("east", "west"):
+        for number in range(10):
+            saved(crop(ord(home[0]) + number), f"sites/{home}/Grandma/{number}.png")
+    start = {"model.start": str(start_weights.start_file(Path("mine"))), "data.split": "folders"}
+    settings = keys.table(recipes.load("harden", SHORT | start))
+    network.join("east", "west")
+    network.serve({k: v for k, v in settings.items() if k != "data.split"})
+    alone = muskox.train("harden", data="sites", settings=SHORT | start, progress=False)
+    assert same(weights("run"), weights(alone))
+    assert same(weights("at-east"), weights(alone))
+    assert "Grandma" not in Path("run/run.json").read_text()
+
+
+def test_a_site_without_labels_refuses_a_run_that_needs_them():
+    asked = terms.outgoing(recipes.load(), recipes.load())
+    with pytest.raises(MuskoxError, match="They need labels"):
+        terms.accepted(asked, {"data.labelled": False})
+
+
+def test_mistakes_are_named(call):
+    def refusal(*arguments):
+        return call("faces", "harden", *arguments, status=2).err
+
+    saved(portrait(), "photos/ann.png")
+    assert "faces prepare" in refusal("mine", "--data", "photos")
+    assert "--data" in refusal("mine")
+    fare = flags({"objective.name": "fare", "objective.prior": False})
+    graph = OnnxBuilder(1, 3, 32, 32)
+    Path("mine/net.onnx").write_bytes(graph.serialised(graph.add("Erf", INPUT)))
+    assert "it uses Erf" in refusal("mine", "--data", "crops")
+    assert "faces harden" in call("train", "harden", "--data", "crops", status=2).err
+    assert "faces harden" in call("train", *fare, status=2).err
+
+
+def test_a_description_from_a_coordinator_can_name_no_code(call):
+    path = Path("mine")
+    config, _ = start_weights.in_pytorch(
+        model_files.read(path), face_model.open_face_model(path, 1)
+    )
+    described = json.loads(config.model_dump_json())
+    described["graph"]["nodes"][0]["operation"] = "os.system"
+    with pytest.raises(MuskoxError, match="cannot train"):
+        embedder.build(json.dumps(described), (3, 112, 112))

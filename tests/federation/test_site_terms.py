@@ -1,0 +1,348 @@
+"""A site has a say: its policy, its consent, its classes, and the records that it keeps."""
+
+import hashlib
+import json
+import re
+import shutil
+import stat
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import muskox
+from muskox import MuskoxError
+from muskox.federation.enrolment import invitation
+from muskox.federation.protocol import messages
+from muskox.federation.site import orders
+from muskox.federation.site.policy import Policy, of_file
+from muskox.federation.site.site_folder import SiteFolder
+from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation import primitives
+from muskox.report import writer
+from tests.support.common import same, weights, write_folder
+from tests.support.faces_support import command
+from tests.support.federation_processes import Federation
+from tests.support.federation_sites import CLASSES, SETTINGS, write_sites
+
+MASKED = {"privacy.secure_aggregation": True}
+WRITE_REPORT = writer.write_report
+
+
+class Killed(BaseException):
+    pass
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "audit.jsonl").read_text().splitlines()]
+
+
+def fingerprint(site):
+    return primitives.fingerprint(SiteFolder.named(site).identity)
+
+
+def stop_at(network, round_):
+    def meddle(site, order, reply):
+        if json.loads(order.header).get("task", {}).get("round") == round_:
+            network.meddle = lambda site, order, reply: reply
+            raise Killed
+        return reply
+
+    network.meddle = meddle
+
+
+@pytest.mark.parametrize(
+    ("terms", "changes", "message", "last_sent"),
+    [
+        ({"secure_aggregation": True}, {}, "secure_aggregation is off", None),
+        ({"max_epsilon": 3}, {}, "epsilon is none", None),
+        ({"max_epsilon": 3}, {"privacy.epsilon": 8}, "epsilon is 8.0, and may be 3", None),
+        ({"max_epsilon": 3}, {"privacy.epsilon": 3, "privacy.delta": 0.01}, "delta is 0.01", None),
+        ({"peers": []}, {}, "secure_aggregation is off", None),
+        ({"classes": ["ant"]}, {}, "does not list the classes", None),
+        ({"classes": ["Ant", "bee"]}, {"data.classes": "ant|P42,bee"}, "asks for p42", None),
+        (
+            {"min_images": 10},
+            {"training.steps": 4, "training.batch_size": 1},
+            "on 4 of its",
+            "compare",
+        ),
+        ({"min_images": 10}, {"data.share": 0.2}, "on [34] of its", "compare"),
+        ({"min_sites": 3}, {"schedule.sampled": 2}, "only 2 sites", "describe"),
+        ({"min_sites": 3}, MASKED | {"privacy.min_sites": 2}, "only 2 sites", "describe"),
+        ({"peers": ["0" * 40]}, MASKED, "is not pinned", "describe"),
+    ],
+)
+def test_a_site_refuses_a_run_that_breaks_its_policy(network, terms, changes, message, last_sent):
+    network.join("north", "west")
+    network.join("east", policy=Policy(**terms))
+    with pytest.raises(MuskoxError, match=f"policy refuses the run: .*{message}"):
+        network.serve(SETTINGS | {"rounds": 9} | changes)
+    sent = [line["what"] for line in log(SiteFolder.named("east").path) if line["event"] == "sent"]
+    assert sent[-1:] == ([last_sent] if last_sent else [])
+
+
+def test_a_policy_limits_plug_ins_that_are_otherwise_permitted(network):
+    shutil.copy(Path(__file__).parents[2] / "examples" / "median.py", "median.py")
+    network.plugins = ["median:median"]
+    network.join(*CLASSES, policy=Policy(plugins=[]))
+    with pytest.raises(MuskoxError, match="uses the plug-in median:median"):
+        network.serve(SETTINGS | {"server.aggregator": "median:median"})
+
+
+def test_a_run_that_meets_the_policy_trains_and_pictures_and_scores_stay_out(network):
+    pinned = ", ".join(f'"{fingerprint(site).upper()}"' for site in ("north", "west"))
+    Path("policy.toml").write_text(
+        f"Min-Sites = 3\npictures = false\nscores = false\npeers = [{pinned}]\n"
+    )
+    network.join("north", "west")
+    network.join("east", policy=of_file(Path("policy.toml")))
+    scored = {"evaluation.suite": "quick", "evaluation.attacks": "fgsm", "evaluation.every": 1}
+    summary = network.serve(SETTINGS | MASKED | scored)
+    assert [row["clean"] is None for row in summary["by_site"]] == [True, False, False]
+    assert [Path(f"at-{site}/examples.safetensors").exists() for site in CLASSES] == [
+        False,
+        True,
+        True,
+    ]
+    assert muskox.open_run("at-east").robust is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_epsilom = 3", "Did you mean 'max_epsilon'"),
+        ("max_epsilon = -1", "max_epsilon: -1"),
+        ('peers = ["east"]', "fingerprint"),
+    ],
+)
+def test_a_mistake_in_a_policy_is_refused(text, message):
+    Path("policy.toml").write_text(text)
+    with pytest.raises(MuskoxError, match=message):
+        of_file(Path("policy.toml"))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "out", "message"),
+    [({}, "other", "starting another"), ({"rounds": 9}, "run", "changed rounds")],
+)
+def test_a_site_moves_to_no_other_run_or_settings_unasked(network, restarts, changes, out, message):
+    network.join(*CLASSES)
+    stop_at(network, 2)
+    with pytest.raises(Killed):
+        network.serve(SETTINGS)
+    if restarts:
+        network.join(*CLASSES)
+    with pytest.raises(MuskoxError, match=f"{message}.*--new-run"):
+        network.serve(SETTINGS | changes, out=out)
+    for site in CLASSES:
+        network.join(site, is_new=True, out=f"at-{site}" if changes else f"new-{site}")
+    assert network.serve(SETTINGS | changes, out=out)["rounds"] == (SETTINGS | changes)["rounds"]
+
+
+def test_a_coordinator_cannot_change_a_runs_settings_its_rate_or_its_masking(network):
+    network.join(*CLASSES)
+    stop_at(network, 2)
+    with pytest.raises(Killed):
+        network.serve(SETTINGS | MASKED)
+    site, orders_ = network.online["east"], [json.loads(order.header) for order in network.sent]
+    prepare, train = (
+        next(o for o in orders_ if o["do"] == do) for do in ("prepare", "train-masked")
+    )
+    tensors = network.sent[orders_.index(train)].tensors
+    prepare["terms"]["settings"] |= {"training.batch_size": 1}
+    for order, message in [
+        (prepare, "changed training.batch_size"),
+        (train | {"task": train["task"] | {"lr": 5.0}}, "outside the agreed schedule"),
+        ({"do": "train", "task": train["task"], "counted": 0}, "does not mask as agreed"),
+        (train | {"task": train["task"] | {"seed": 5}}, "outside the agreed schedule"),
+        (train | {"task": train["task"] | {"eps_scale": 0.0}}, "outside the agreed schedule"),
+        ({"do": "watch", "round": 99, "counted": 0}, "to score outside"),
+        ({"do": "finish", "round": 1, "counted": 0}, "before the last round"),
+    ]:
+        with pytest.raises(MuskoxError, match=message):
+            site.answer(Packet(json.dumps(order).encode(), tensors))
+    for wrong, message in [(b"x", "damaged"), (messages.pack(), "not the agreed model")]:
+        with pytest.raises(MuskoxError, match=message):
+            site.answer(Packet(json.dumps(train).encode(), wrong))
+
+
+def test_retries_are_no_way_to_more_rounds_and_nor_is_a_restart_after_the_end(network):
+    def last(kind):
+        return next(o for o in network.sent[::-1] if json.loads(o.header)["do"] == kind)
+
+    def killed_at_the_end(site, order, reply):
+        if b'"finish"' in order.header and site == "east":
+            raise Killed
+        return reply
+
+    network.join(*CLASSES)
+    network.meddle = killed_at_the_end
+    with pytest.raises(Killed):
+        network.serve(SETTINGS | {"rounds": 1})
+    network.join("east")
+    for order, message in [("look", "starting another"), ("train", "after the run's end")]:
+        network.online["east"].answer(last("prepare"))
+        with pytest.raises(MuskoxError, match=message):
+            network.online["east"].answer(last(order))
+
+    network.join("east", is_new=True)
+    for order in ("prepare", *["train"] * 22):
+        network.online["east"].answer(last(order))
+    with pytest.raises(MuskoxError, match="22 trainings in a run of 1 round"):
+        network.online["east"].answer(last("train"))
+
+
+def test_a_site_that_caps_epsilon_sends_no_scores_unless_it_offers_them():
+    assert [
+        Policy(**terms).shares_scores
+        for terms in ({}, {"max_epsilon": 3}, {"max_epsilon": 3, "scores": True})
+    ] == [True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:data.classes lacks")
+def test_with_agreed_classes_and_aliases_no_other_name_leaves(network):
+    write_folder("sites/south", ["Ameise", "formica", "P0042", "P0043"], seed=7)
+    network.join(*CLASSES)
+    network.join("south", own={"data.classes": "ant|ameise"})
+    summary = network.serve(
+        SETTINGS | {"data.classes": {"dog": [], "ant": ["formica"], "bee": "", "cat": []}}
+    )
+    assert summary["classes"] == ["dog", "ant", "bee", "cat"]
+    assert json.loads(Path("at-south/run.json").read_text())["data"]["class_counts"] == [
+        [0, 12, 0, 0]
+    ]
+    assert not any(
+        word in reply.header for reply in network.replied if reply for word in (b"P004", b"meise")
+    )
+
+
+def test_a_site_that_shares_no_class_stops_before_it_sends_its_own(network):
+    write_folder("sites/south", ["P0042", "P0043"], seed=7)
+    network.join(*CLASSES, "south")
+    with pytest.raises(MuskoxError, match=r"No other site has any of the classes here \(P0042"):
+        network.serve(SETTINGS)
+    sent = b"".join(reply.header + reply.tensors for reply in network.replied if reply)
+    assert b"P0042" not in sent
+    network.join("south", own={"data.classes": "P0042,P0043"})
+    assert "P0042" in network.serve(SETTINGS)["classes"]
+
+
+def test_both_audit_logs_have_every_message_with_the_same_sizes_and_hashes(network):
+    network.join(*CLASSES)
+    network.serve(SETTINGS | MASKED)
+
+    def lines(folder, event, **wanted):
+        kept = (n for n in log(folder) if n["event"] == event and wanted.items() <= n.items())
+        return [
+            {k: v for k, v in n.items() if k.endswith(("_bytes", "_sha256", "what", "round"))}
+            for n in kept
+        ]
+
+    for site in CLASSES:
+        home = SiteFolder.named(site).path
+        assert lines(home, "asked") == lines(".", "asked", site=site)
+        assert lines(home, "sent") == lines(".", "received", site=site)
+    hashes = {line["header_sha256"] for line in lines(".", "received")}
+    assert hashes == {
+        hashlib.sha256(reply.header).hexdigest() for reply in network.replied if reply
+    }
+    assert all(datetime.fromisoformat(line["time"]).tzinfo for line in log("."))
+    assert "by_peer" not in (home / "audit.jsonl").read_text()
+
+
+def test_files_with_pictures_or_keys_are_private_to_their_owner(network, capsys, monkeypatch):
+    network.join(*CLASSES)
+    stop_at(network, 2)
+    with pytest.raises(Killed):
+        network.serve(SETTINGS | MASKED)
+    home = SiteFolder.named("east").path
+    monkeypatch.setattr(writer, "write_report", WRITE_REPORT)
+    monkeypatch.setattr("muskox.data.readers.folder.reader.IN_MEMORY_BYTES", 0)
+    command(capsys, "data", "sites/east")
+    muskox.train(
+        data="sites/east",
+        out="a",
+        settings=SETTINGS | {"evaluation.suite": "quick", "evaluation.attacks": "fgsm"},
+        progress=False,
+    )
+    (masks,), pixels = home.glob("masks-*"), next(home.parents[1].glob("decoded/*[!n]"))
+    private = ["contact-sheet.html", "a/report.html", "a/examples.safetensors", "a/split.json"]
+    for path in (*private, masks, pixels, home / "key.json", home / "audit.jsonl"):
+        assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600, path
+
+
+@pytest.mark.parametrize(("typed", "hours"), [("12h", 12), ("30 days", 720), ("2W", 336)])
+def test_an_expiry_as_people_type_it(typed, hours):
+    assert (
+        abs(invitation.expiry(typed) - datetime.now(UTC) - timedelta(hours=hours)).total_seconds()
+        < 5
+    )
+    for wrong in ("30", "2001-01-01", "0d", "soon"):
+        with pytest.raises(MuskoxError, match="such as 30d"):
+            invitation.expiry(wrong)
+
+
+def test_a_private_federation_from_dry_run_to_status_with_real_kills(capsys, monkeypatch):
+    call = partial(command, capsys, "federation")
+    write_sites("sites")
+    with closing(Federation()) as federation:
+        federation.invite("east", "north")
+        call("invite", "west", "--expires", "2d")
+        federation.home.invite("late", None, datetime.now(UTC) - timedelta(seconds=1))
+        pins = [call("fingerprint", f"{site}.invitation").out.strip() for site in ("north", "west")]
+        Path("policy.toml").write_text(
+            f"max_epsilon = 4\nmin_sites = 3\npeers = {json.dumps(pins)}\n"
+        )
+        Path("strict.toml").write_text("max_epsilon = 1\n")
+        settings = SETTINGS | MASKED | {"privacy.epsilon": 4, "rounds": 3}
+        coordinator = federation.serve(settings)
+        north, west = federation.join("north"), federation.join("west", {2: "stall"})
+        coordinator.says("Listening")
+        join = ["join", "east.invitation", "--data", "sites/east", "--out", "at-east"]
+        shown = call(*join, "--dry-run", "--policy", "policy.toml").out
+        for words in ("privacy.epsilon = 4", "class names ant, bee", "14 training", "masked, so"):
+            assert words in shown
+        assert (
+            "would refuse it" in call(*join, "--dry-run", "--policy", "strict.toml", status=2).err
+        )
+        assert "expired on" in call("join", "late.invitation", *join[2:4], status=2).err
+        assert not any(
+            line.get("site") == "east" and line["event"] != "invited" for line in log("federation")
+        )
+        assert not Path("at-east").exists()
+
+        east = federation.join("east", None, "--policy", "policy.toml")
+        west.says("Stalled in round 2")
+        found = json.loads(call("status", "--json").out)
+        assert (found["serving"], found["round"], found["budget"]) == (True, 1, 4)
+        assert 0 < found["sites"]["west"]["epsilon"] < 4
+        assert found["sites"]["late"]["state"] == "expired"
+        west.kill()
+        coordinator.kill()
+        assert "`serve` is not running" in call("status").out
+        coordinator, west = federation.serve(settings), federation.join("west")
+        assert "Privacy          epsilon" in coordinator.ends()
+        said = [site.ends() for site in (east, north, west)]
+        assert len({each.split("fingerprint is ")[1][:47] for each in said}) == 1
+        assert all(same(weights(f"at-{site}"), weights("run")) for site in CLASSES)
+
+    assert "has the final model; last in round 3; epsilon" in call("status").out
+    assert 3.9 < json.loads(call("status", "east.invitation", "--json").out)["epsilon"] <= 4
+    monkeypatch.setattr(orders, "PATIENCE_SECONDS", 0)
+    assert "The run has ended" in call(*join).err
+    call("revoke", "north")
+    assert [line["event"] for line in log("federation") if line.get("site") == "north"][
+        -1
+    ] == "revoked"
+
+
+def test_the_page_on_privacy_names_tests_that_exist():
+    root = Path(__file__).parents[2]
+    named = re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+){4,})`", (root / "docs/privacy.md").read_text())
+    source = "".join(path.read_text() for path in root.glob("tests/test_*.py"))
+    assert len(named) > 20
+    assert [name for name in named if f"def test_{name}(" not in source] == []

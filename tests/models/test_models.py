@@ -1,0 +1,196 @@
+import copy
+
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
+
+import muskox
+from muskox import MuskoxError, rng
+from muskox.config import keys
+from muskox.models import catalogue
+from muskox.models.classifier import Classifier
+from muskox.models.kernels import extension
+from muskox.models.networks.cnn import CNN
+from tests.support.common import blobs, resolved, weights
+
+BUILDS = extension.libraries()
+
+
+def build(name, shape, classes=10, **options):
+    fields = {"mean": 0.5, "std": 0.25, "widths": [10, 20, 120, 80]} | options
+    with rng.borrowed(0):
+        return catalogue.build(
+            resolved(keys.flatten({"model": {"name": name} | fields})).model,
+            shape,
+            [*map(str, range(classes))],
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "features", "parameters"),
+    [
+        ("cnn", (1, 28, 28), {}, 80, 260 + 5020 + 38520 + 9680 + 810),
+        ("resnet9", (3, 48, 48), {}, 256, 1_351_882),
+        ("resnet9", (1, 17, 40), {"head": "cosine"}, 256, None),
+        ("resnet18", (3, 32, 32), {"small_stem": True}, 512, 11_173_962),
+        ("resnet34", (3, 32, 32), {}, 512, 21_289_802),
+        ("alexnet", (1, 28, 28), {}, 4096, 20_329_162),
+        ("test_vit", (1, 32, 32), {}, 64, None),
+    ],
+)
+def test_models_expose_features_and_a_head(name, shape, options, features, parameters):
+    model, x = build(name, shape, **options), torch.rand(3, *shape)
+    assert model.features(x).shape == (3, features)
+    torch.testing.assert_close(model.head(model.features(x)), model(x))
+    assert parameters in (None, sum(p.numel() for p in model.parameters()))
+
+
+@pytest.mark.parametrize(("head", "is_stable"), [("linear", False), ("unit", True)])
+def test_a_resnet_survives_fatccs_logit_weight_only_on_unit_features(head, is_stable):
+    torch.manual_seed(0)
+    model, losses = build("resnet18", (3, 32, 32), head=head, small_stem=False).train(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(5):
+        x, y = torch.rand(16, 3, 32, 32), torch.randint(model.classes, (16,))
+        losses.append(loss := torch.nn.functional.cross_entropy(5.9 * model(x), y))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert (max(losses) < 1.5 * losses[0]) == is_stable
+
+
+def test_resnet9_refuses_images_that_it_would_pool_away():
+    with pytest.raises(MuskoxError, match="image_size of at least 16"):
+        build("resnet9", (3, 15, 48))
+
+
+def test_normalising_happens_inside():
+    model = Classifier(nn.Flatten(), (1, 1, 2), ["a", "b"], [0.5], [0.25])
+    assert model(torch.tensor([[[[0.0, 1.0]]]])).tolist() == [[-2, 2]]
+
+
+def test_the_kernels_were_compiled():
+    assert BUILDS, "install with a C compiler, or the CNN runs on its slower path"
+
+
+@pytest.mark.parametrize("libraries", [(), *((each,) for each in BUILDS)])
+@given(
+    shape=st.tuples(st.sampled_from([1, 3]), st.integers(16, 35), st.integers(16, 35)),
+    widths=st.tuples(st.integers(1, 12), st.integers(1, 21)),
+    images=st.integers(1, 40),
+    frozen=st.booleans(),
+)
+def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, widths, images, frozen):
+    monkeypatch.setattr(extension, "libraries", lambda: libraries)
+    with rng.borrowed(images):
+        plain, x = (
+            CNN(shape, [*widths, 12, 8], 5).requires_grad_(not frozen),
+            torch.rand(images, *shape),
+        )
+    x[:, :, :9] = 0  # a flat background makes the pooling choose among equals
+    tuned = copy.deepcopy(plain)
+    tuned.tuned = True
+
+    def results(model):
+        point = x.clone().requires_grad_()
+        logits = model(point)
+        wanted = [point] if frozen else [point, *model.parameters()]
+        return logits, *torch.autograd.grad(logits.sin().sum(), wanted)
+
+    for ours, theirs in zip(results(tuned), results(plain), strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-9
+
+
+@pytest.mark.parametrize("library", BUILDS)
+@pytest.mark.parametrize("flat", [10, 13, 15])
+def test_ties_beside_an_edge_only_move_gradient_within_the_flat_part(monkeypatch, library, flat):
+    monkeypatch.setattr(extension, "libraries", lambda: (library,))
+    with rng.borrowed(flat):
+        model, x = CNN((1, 28, 28), [6, 8, 12, 8], 5), torch.rand(9, 1, 28, 28)
+    x[..., :flat] = 0.25
+    x.requires_grad_()
+
+    def results():
+        logits = model(x)
+        pixels, *others = torch.autograd.grad(logits.sin().sum(), [x, *model.parameters()])
+        return logits, pixels[..., flat:], pixels[..., :flat].sum((1, 2, 3)), *others
+
+    plain = results()
+    model.tuned = True
+    for ours, theirs in zip(results(), plain, strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-9
+
+
+@pytest.mark.parametrize("library", BUILDS)
+def test_pixels_that_no_gradient_reaches_get_exactly_zero(monkeypatch, library):
+    """An attack takes the gradient's sign, so a rounding error there would be a whole step."""
+    monkeypatch.setattr(extension, "libraries", lambda: (library,))
+    with rng.borrowed(0):
+        model, x = CNN((1, 28, 30), [2, 2, 8, 8], 3), torch.rand(9, 1, 28, 30, requires_grad=True)
+    unreached = torch.autograd.grad(model(x).sum(), x)[0] == 0
+    model.tuned = True
+    assert 0.01 < unreached.float().mean() < 0.9
+    assert torch.equal(torch.autograd.grad(model(x).sum(), x)[0] == 0, unreached)
+
+
+def test_the_kernels_spread_nan_and_refuse_other_shapes():
+    model = CNN((1, 16, 16), [4, 4, 8, 8], 3)
+    model.tuned = True
+    x = torch.rand(2, 1, 16, 16)
+    x[0, 0, 8, 8] = torch.nan
+    assert model(x).isnan().all(1).tolist() == [True, False]
+    with pytest.raises(RuntimeError, match="do not fit"):
+        model(torch.rand(2, 3, 16, 16))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("resnett50", "Did you mean 'resnet50'"), ("hf-hub:a/resnet18", "neither")],
+)
+def test_an_unknown_model_is_refused(name, message):
+    with pytest.raises(MuskoxError, match=message):
+        catalogue.canonical_name(name)
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    def refuse(*_):
+        raise OSError("no connection")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+
+
+def test_weights_that_cannot_be_had_give_a_clear_error_and_no_folder(train, no_hub, tmp_path):
+    with pytest.raises(MuskoxError, match=r"weights for resnet34.*model\.pretrained=false"):
+        train({"model.name": "ResNet-34"}, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_we_picked_starts_from_scratch_offline(train, no_hub, capsys):
+    with pytest.warns(muskox.MuskoxWarning, match="starts from scratch"):
+        train({"rounds": 1, "clients": 1}, data=blobs(12, side=50, channels=3), progress=True)
+    notes = capsys.readouterr().err
+    assert "Picked: model resnet18; image size 64x64; split Dirichlet 0.5" in notes
+
+
+def test_pretrained_weights_are_used_and_not_needed_again(train, monkeypatch, tmp_path):
+    published = timm.create_model("test_resnet").state_dict()
+    save_file(published, tmp_path / "model.safetensors")
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *_: str(tmp_path / "model.safetensors")
+    )
+    changes = {
+        "model.name": "test_resnet",
+        "training.lr": 1e-9,
+        "rounds": 1,
+        "precision": "float32",
+    }
+    run = train(changes, data=blobs(24, channels=3))
+    torch.testing.assert_close(weights(run)["network.conv1.0.weight"], published["conv1.0.weight"])
+    monkeypatch.delattr("huggingface_hub.hf_hub_download")
+    train(changes | {"rounds": 2}, data=blobs(24, channels=3), out=run.path)
+    assert muskox.load_model(run)(torch.rand(1, 3, 16, 16)).shape == (1, 3)

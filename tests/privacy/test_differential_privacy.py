@@ -1,0 +1,290 @@
+"""Differential privacy: the step, the accounts, and an audit of the two together."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import dp_accounting
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+from torch.nn import functional
+
+from muskox import MuskoxError
+from muskox.config import keys
+from muskox.core import advance
+from muskox.data.images import Images
+from muskox.federation.protocol import messages
+from muskox.federation.site.policy import Policy
+from muskox.federation.site.site_folder import SiteFolder
+from muskox.federation.transport.interface import Packet
+from muskox.methods import schedules
+from muskox.privacy import dp_sgd
+from muskox.privacy.accountant import Accountant
+from muskox.privacy.dp_sgd import PrivateTrainer
+from muskox.store.run_folder import RunFolder
+from muskox.training.client.trainer import Trainer
+from tests.support.common import blobs, make_job, metrics, same, weights
+from tests.support.federation_sites import CLASSES, SETTINGS
+
+PRIVATE = {"privacy.epsilon": 3}
+PLAIN_SGD = {"steps": 1, "batch_size": 1000, "lr": 1, "momentum": 0, "clip": 0, "shift": 0}
+ONE_STEP = PRIVATE | keys.flatten({"clients": 1, "rounds": 1, "training": PLAIN_SGD})
+
+
+def stepped(trainer, state, task):
+    steps = trainer.run(state, task)
+    while (result := advance(steps)) is None:
+        pass
+    return result.update
+
+
+@pytest.fixture
+def noiseless(monkeypatch):
+    monkeypatch.setattr(dp_sgd, "secret_normal", lambda like: torch.zeros_like(like).double())
+
+
+@pytest.mark.parametrize("objective", ["fst", "fedpgd", "fedtrades", "mart", "fedalp"])
+def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypatch, objective):
+    """The oracle takes the images one at a time, through the plain step."""
+    monkeypatch.setattr(dp_sgd, "_MOST_GRADIENTS", 5000)
+    changes = ONE_STEP | {"objective.name": objective, "attack.eps": 0, "privacy.clip": 0.7}
+    job, state = make_job(changes, data=blobs(20))
+    (task,), shard = schedules.plan(job.settings, 1), job.shards[0]
+    found = stepped(PrivateTrainer(job, tuned=True), state, task).weights
+    total, clipped = dict.fromkeys(found, 0), 0
+    for row in range(len(shard)):
+        one = replace(job, shards=[shard.take(slice(row, row + 1))])
+        after = stepped(Trainer(one, tuned=False), state, task).weights
+        move = {name: after[name] - state.weights[name] for name in after}
+        norm = torch.cat([each.flatten() for each in move.values()]).norm()
+        total = {name: total[name] + move[name] * min(1, 0.7 / norm) for name in move}
+        clipped += norm > 0.7
+    assert clipped
+    for name in found:
+        assert torch.allclose(
+            found[name] - state.weights[name], total[name] / len(shard), atol=1e-5
+        )
+
+
+def test_images_are_sampled_each_by_its_own_lot_and_the_noise_is_normal():
+    job, _ = make_job(PRIVATE | {"clients": 1, "training.batch_size": 20}, data=blobs(280))
+    trainer, (task,), count = (
+        PrivateTrainer(job, tuned=False),
+        schedules.plan(job.settings, 1),
+        len(job.shards[0]),
+    )
+    sizes = [sum(len(batch.x) for batch in trainer._sampled(task, 0)) for _ in range(400)]
+    assert np.mean(sizes) == pytest.approx(20, abs=1.3)
+    assert np.var(sizes) == pytest.approx(20 * (1 - 20 / count), rel=0.45)
+    assert stats.kstest(dp_sgd.secret_normal(torch.zeros(50_000)), "norm").pvalue > 1e-9
+
+
+def test_nothing_that_the_coordinator_knows_gives_the_noise(train):
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        runs.append(weights(train(ONE_STEP)))
+    assert all((runs[0][name] != runs[1][name]).float().mean() > 0.9 for name in runs[0])
+
+
+@pytest.mark.parametrize("epsilon", [1, 8])
+def test_a_second_accountant_finds_no_more_spent(train, epsilon):
+    run = train({"privacy.epsilon": epsilon, "rounds": 3, "training.batch_size": 4})
+    charges, found = json.loads((run.path / "budget.json").read_text())["charges"], []
+    for client in range(3):
+        other = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-2)
+        for each in (c for c in charges if c["client"] == client):
+            noisy = dp_accounting.GaussianDpEvent(each["noise"])
+            other.compose(dp_accounting.PoissonSampledDpEvent(each["rate"], noisy), each["steps"])
+        found.append(other.get_epsilon(1e-5))
+    sizes = map(len, run.split()["clients"].values())
+    steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(3)]
+    assert steps == [3 * len(schedules.batch_sizes(size, 4)) for size in sizes]
+    assert 0.8 * epsilon < max(found) <= run.summary["privacy"]["epsilon"] <= epsilon
+
+
+def audited_epsilon(tmp_path):
+    """A lower bound, from how well a round's weights tell whether one odd image was there."""
+    trials, found = 250, []
+    for brightness in (0, 255):
+        x, y = np.zeros((10, 1, 4, 4), np.uint8), np.arange(10) % 2
+        x[:, 0, 0, 0], x[0, 0] = (
+            99,
+            brightness,
+        )  # a blank image has no gradient, as if it were absent
+        model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2, bias=False))
+        nn.init.zeros_(model[1].weight)
+        job, state = make_job(
+            ONE_STEP | {"objective.name": "fst", "privacy.epsilon": 2}, model, blobs(20, 2, 4)
+        )
+        job = replace(
+            job, shards=[Images(torch.from_numpy(x), torch.arange(10), torch.from_numpy(y))]
+        )
+        (task,) = schedules.plan(job.settings, 1)
+        (charge,) = Accountant(tmp_path / f"{brightness}.json").planned(job, [task])
+        task = replace(task, noise=charge.noise)
+        trainer = PrivateTrainer(job, tuned=False)
+        moved = (stepped(trainer, state, task).weights["network.1.weight"] for _ in range(trials))
+        found.append(np.array([float((each[0] - each[1])[1:].sum()) for each in moved]))
+    cut = (found[0].mean() + found[1].mean()) / 2
+    false, true = (
+        stats.binomtest(int((each > cut).sum()), trials).proportion_ci(0.9999) for each in found
+    )
+    return math.log(max(true.low - 1e-5, 1e-9) / false.high)
+
+
+def test_a_canary_cannot_be_found_more_surely_than_epsilon_allows(tmp_path):
+    assert audited_epsilon(tmp_path) < 2
+
+
+def test_that_audit_fails_once_the_noise_is_taken_out(tmp_path, noiseless):
+    assert audited_epsilon(tmp_path) > 2
+
+
+def test_an_image_that_gives_nan_does_not_show_in_the_weights():
+    class Trap(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1) / (x.flatten(1)[:, :1] != 77 / 255))
+
+    x, y = blobs(20)
+    x[::2, 0, 0, 0] = 77
+    job, state = make_job(ONE_STEP | {"objective.name": "fst"}, nn.Sequential(Trap(256, 3)), (x, y))
+    update = stepped(PrivateTrainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
+    assert all(value.isfinite().all() for value in update.weights.values())
+
+
+def test_priors_statistics_losses_and_counts_are_off_or_stay_at_the_site(network):
+    network.join(*CLASSES)
+    listed = {"data.classes": "ant,bee,cat,dog", "model.name": "resnet9", "training.steps": 1}
+    summary = network.serve(SETTINGS | PRIVATE | listed | {"rounds": 1})
+    replies = [reply for reply in network.replied if reply]
+    for sent in (messages.unpack(r.tensors) for r in replies if b'"examples"' in r.header):
+        assert (sent.keys(), sent["stats"].keys()) == ({"weights", "stats"}, {"attacked"})
+        assert all((v == 1).all() for k, v in sent["weights"].items() if k.endswith("running_var"))
+    headers = [json.loads(reply.header) for reply in replies]
+    assert {len(each["classes"]) for each in headers if "classes" in each} == {4}
+    assert [each["score"]["tallies"] for each in headers if "score" in each] == [None] * 3
+    assert RunFolder(Path("at-east")).record().settings["objective.prior"] is False
+    assert RunFolder(Path("at-east")).model()[1].population is None
+    assert 2.9 < summary["privacy"]["epsilon"] <= 3
+    assert "loss" not in metrics("run")[0]
+
+
+class Centred(nn.Linear):
+    def forward(self, x):
+        return super().forward((x - x.mean(0)).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({"objective.name": "fatcc"}, {}, "cannot cover the objective FatCC"),
+        ({"objective.name": "calfat"}, {}, "cannot cover the objective CalFAT"),
+        ({"server.aggregator": "sfat"}, {}, "sfat needs privacy.epsilon=none"),
+        (
+            {},
+            {"objective": lambda m, x, y, *_: (functional.cross_entropy(m(x), y), {})},
+            "per_example",
+        ),
+        ({}, {"model": Centred(256, 3)}, "depends on the other images|cannot find each image's"),
+    ],
+)
+def test_what_ties_images_together_is_refused(train, changes, arguments, message):
+    with pytest.raises(MuskoxError, match=message):
+        train(PRIVATE | changes, **arguments)
+
+
+def test_a_killed_round_is_paid_for_and_a_spent_run_takes_no_more_rounds(train, monkeypatch):
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "commit", killed)
+        with pytest.raises(KeyboardInterrupt):
+            train(PRIVATE | {"clients": 1}, out="a")
+    run = train(PRIVATE | {"clients": 1}, out="a")
+    first, *later = Accountant(run.path / "budget.json").ledger().charges
+    assert sum(each.steps for each in later) == 2 * first.steps
+    assert later[0].noise > 1.2 * first.noise
+    assert 2.9 < run.summary["privacy"]["epsilon"] <= 3
+    before = weights(run)
+    with pytest.raises(MuskoxError, match="leaves too little"):
+        train(PRIVATE | {"clients": 1, "rounds": 5000}, out="a")
+    assert same(weights(run), before)
+
+
+def test_a_sites_budget_outlives_restarts_and_runs_and_its_policy_caps_it(network):
+    def restart(site, order, reply):
+        if site == "east" and b'"examples"' in reply.header and not restarted:
+            restarted.append(site)
+            network.join(site, out="0-east", policy=policy)
+        return reply
+
+    restarted, policy, spent = [], Policy(max_epsilon=5), []
+    network.meddle = restart
+    for number in range(2):
+        for site in CLASSES:
+            network.join(site, out=f"{number}-{site}", policy=policy)
+        network.serve(SETTINGS | PRIVATE, out=f"run-{number}")
+        spent.append(Accountant(SiteFolder.named("east").ledger).spent(1e-5, ever=True))
+    assert 2.9 < spent[0] <= 3 < 4 < spent[1] <= 5
+    for site in CLASSES:
+        network.join(site, out=f"2-{site}", policy=policy)
+    with pytest.raises(MuskoxError, match=r"has spent epsilon 4\..*policy allows 5"):
+        network.serve(SETTINGS | PRIVATE, out="run-2")
+
+
+def test_a_round_that_is_killed_while_it_trains_costs_nothing(train, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PrivateTrainer, "run", killed)
+        with pytest.raises(KeyboardInterrupt):
+            train(PRIVATE | {"rounds": 1}, out="a")
+    assert 2.9 < train(PRIVATE | {"rounds": 1}, out="a").summary["privacy"]["epsilon"] <= 3
+
+
+def test_a_site_asked_again_sends_the_update_that_it_paid_for_or_sits_out(network):
+    def again(site, order, reply):
+        if site == "east" and b'"train"' in order.header:
+            network.join(site)
+            network.online[site].answer(next(o for o in network.sent if b'"prepare"' in o.header))
+            other = {k: v + 1 for k, v in messages.unpack(order.tensors)["weights"].items()}
+            for tensors in (order.tensors, messages.pack(weights=other)):
+                replies.append(network.online[site].answer(Packet(order.header, tensors)))
+            replies.append(reply)
+        return reply
+
+    replies, network.meddle = [], again
+    network.join(*CLASSES)
+    network.serve(SETTINGS | PRIVATE | {"rounds": 1})
+    repeated, for_another_model, first = replies
+    assert repeated == first
+    assert for_another_model.header == b'{"failed":"budget"}'
+    assert Accountant(SiteFolder.named("east").ledger).spent(1e-5, ever=True) <= 3
+
+
+def test_a_coordinator_cannot_turn_the_noise_down(network, monkeypatch):
+    plan = schedules.plan
+    monkeypatch.setattr(schedules, "plan", lambda *a: [replace(t, noise=0.0) for t in plan(*a)])
+    seen, run = [], PrivateTrainer.run
+    monkeypatch.setattr(
+        PrivateTrainer, "run", lambda s, state, t: seen.append(t.noise) or run(s, state, t)
+    )
+    network.join(*CLASSES)
+    network.serve(SETTINGS | PRIVATE | {"rounds": 1})
+    assert min(seen) >= 1
+
+
+def test_a_federation_whose_budgets_are_spent_says_how_to_end_it(network):
+    network.join(*CLASSES)
+    network.serve(SETTINGS | PRIVATE | {"rounds": 1})
+    network.join(*CLASSES)
+    with pytest.raises(MuskoxError, match=r"leaves no quorum\. To end the run here, set rounds=1"):
+        network.serve(SETTINGS | PRIVATE | {"rounds": 2})

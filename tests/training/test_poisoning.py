@@ -1,0 +1,66 @@
+"""Hostile clients in a simulation."""
+
+import pytest
+import torch
+
+import muskox
+from muskox import MuskoxError
+from muskox.methods import schedules
+from muskox.training.backends import eager
+from tests.support.common import TINY, flags, make_job, same
+from tests.support.faces_support import command
+from tests.support.federation_sites import CLASSES, SETTINGS
+
+NAME = "network.fc3.bias"
+
+
+def updates(changes):
+    job, state = make_job({"model.head": "linear"} | changes)
+    results = eager.backend(job)(state, schedules.plan(job.settings, 1))
+    return job, state.weights, [result.update.weights for result in results]
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("scaled", 3), ("flipped", -3)])
+def test_the_hostile_scale_their_change_and_the_others_train_as_ever(kind, factor):
+    _, began, honest = updates({})
+    job, _, found = updates({"hostile.kind": kind, "hostile.scale": 3, "hostile.clients": 2})
+    assert len(job.hostile) == 2
+    for client, (usual, sent) in enumerate(zip(honest, found, strict=True)):
+        change = (usual[NAME] - began[NAME]) * (factor if client in job.hostile else 1)
+        torch.testing.assert_close(sent[NAME] - began[NAME], change)
+
+
+def test_flipped_labels_are_as_if_the_client_held_those_labels():
+    job, _, found = updates({"hostile.kind": "labels"})
+    (client,), (plain, state) = job.hostile, make_job()
+    plain.shards[client].labels.copy_(2 - plain.shards[client].labels)
+    results = eager.backend(plain)(state, schedules.plan(plain.settings, 1))
+    assert all(map(same, found, (result.update.weights for result in results)))
+
+
+def test_a_backdoor_works_under_the_mean_and_krum_keeps_it_out(capsys):
+    usual = TINY | {"rounds": 6, "clients": 5, "data.share": 0.2, "data.split": "iid"}
+    usual |= {"model.widths": [8, 16, 32, 32], "objective.name": "fst", "training.shift": 0}
+    usual |= {"hostile.kind": "backdoor", "hostile.target": 1, "training.lr": 0.02}
+    usual |= {"training.epochs": 3, "training.lr_schedule": "constant"}
+    said = command(capsys, "train", *flags(usual), "--out", "mean").out
+    krum = muskox.train(settings=usual | {"server.aggregator": "krum"}, progress=False)
+    success = muskox.open_run("mean").summary["evaluation"]["backdoor"]
+    assert success > 0.7
+    assert krum.summary["evaluation"]["backdoor"] < 0.2
+    assert f"Backdoor         The trigger turns {success:.1%}" in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"hostile.clients": 4}, "there are only 3"), ({"hostile.target": 3}, "classes are 0 to 2")],
+)
+def test_more_clients_or_classes_than_there_are_is_refused(train, changes, message):
+    with pytest.raises(MuskoxError, match=message):
+        train({"hostile.kind": "backdoor"} | changes)
+
+
+def test_no_federation_has_hostile_clients_on_order(network):
+    network.join(*CLASSES)
+    with pytest.raises(MuskoxError, match="for simulations"):
+        network.serve(SETTINGS | {"hostile.kind": "labels"})
