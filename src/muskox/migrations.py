@@ -3,6 +3,8 @@
 Each takes plain JSON or TOML content, and holds its own constants: today's defaults may change.
 """
 
+import json
+from pathlib import Path
 from typing import Any
 
 Content = dict[str, Any]
@@ -89,3 +91,22 @@ def sweep_scores(content: Content, version: int) -> Content:
 
 def _warnings(score: Content) -> Content:
     return {"warnings": [{"code": code} for code in score["warnings"]]}
+
+
+def sweep_folder(content: Content, version: int) -> Content:
+    """Format 1 named an edition, which stood for the defaults and presets in `migrations.json`."""
+    if version > 1:
+        return content
+    released = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    first = released["first_release_presets"] if content.get("edition", 1) == 1 else {}
+    return {"defaults": released["defaults"], "presets": released["presets"] | first}
+
+
+def surrogate_keys(recipe: Content) -> list[Content]:
+    """What a sweep of format 1 may have hashed, to name the surrogate with these settings."""
+    usual = sweep_folder({}, 1)["defaults"]
+    second = {k: v for k, v in usual.items() if k.startswith("data.")} | recipe
+    added = ("labels", "columns", "group", "classes", "window", "shards", "labelled")
+    first = {k: v for k, v in second.items() if k.removeprefix("data.") not in added}
+    is_alike = all(second[f"data.{name}"] == usual[f"data.{name}"] for name in added)
+    return [second, second | {"edition": 1}, *[first] * is_alike]

@@ -36,6 +36,7 @@ class Recipe:
     settings: Settings
     typed: keys.Flat  # as flags, in a settings file or in Python, and not by a preset
     preset: str | None = None
+    photos: keys.Flat | None = None  # in place of today's preset for colour images, in a sweep
 
     @classmethod
     def of(cls, settings: Settings) -> "Recipe":
@@ -84,10 +85,9 @@ def load(
     return read(recipe, overrides).settings
 
 
-def filled_from(preset: str, settings: Settings) -> Settings:
+def filled_from(preset: keys.Flat, settings: Settings) -> Settings:
     """The preset's values, for the settings that were left out or left on `auto`."""
-    base, given = keys.given(load(preset)), keys.given(settings)
-    del base["data.source"]
+    base, given = {k: v for k, v in preset.items() if k != "data.source"}, keys.given(settings)
     return keys.build(given | {k: v for k, v in base.items() if given.get(k, AUTO) == AUTO})
 
 

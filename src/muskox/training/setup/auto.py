@@ -42,7 +42,7 @@ def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start |
     """All but the settings that depend on the number of images, or on the machine."""
     given = auto_model.from_start(checks.enforced(recipe.settings, methods), start)
     given = replace(given, data=_data(given.data, survey), clients=_clients(given, survey))
-    given = auto_model.with_network(given, survey, start.file if start else None)
+    given = auto_model.with_network(given, survey, start.file if start else None, recipe.photos)
     side = max(pick(given.image_size, [0]))
     settings = replace(
         _with_turns(given, methods),

@@ -1,6 +1,6 @@
 """What `model.*` and `image_size` become where they are `auto`."""
 
-from muskox.config import names, recipes
+from muskox.config import keys, names, recipes
 from muskox.config.settings import ModelSettings, Settings, replace
 from muskox.config.values import AUTO, SMALL_SIDE, pick
 from muskox.data.images import Survey
@@ -40,9 +40,11 @@ def from_start(given: Settings, start: Start | None) -> Settings:
     return replace(given, model=model, data=data, image_size=pick(given.image_size, size))
 
 
-def with_network(given: Settings, survey: Survey, file: str | None) -> Settings:
+def with_network(
+    given: Settings, survey: Survey, file: str | None, photos: keys.Flat | None
+) -> Settings:
     """`file` holds published weights that the run starts from."""
-    given = _with_photo_preset(given)
+    given = _with_photo_preset(given, photos)
     model = given.model
     is_photo = given.data.channels == 3 and max(pick(given.image_size, [*survey.size])) > SMALL_SIDE
     usual = "resnet18" if is_photo or model.pretrained is True else "cnn"
@@ -54,13 +56,13 @@ def with_network(given: Settings, survey: Survey, file: str | None) -> Settings:
     return replace(given, model=model, image_size=size)
 
 
-def _with_photo_preset(given: Settings) -> Settings:
+def _with_photo_preset(given: Settings, preset: keys.Flat | None) -> Settings:
     """Colour images get it, unless a setting speaks of another model."""
     model = given.model
     is_open = model.name == model.widths == model.small_stem == AUTO
     if not (is_open and given.data.channels == 3 and model.pretrained):
         return given
-    filled = recipes.filled_from(recipes.PHOTOS, given)
+    filled = recipes.filled_from(preset or keys.given(recipes.load(recipes.PHOTOS)), given)
     if model.pretrained == AUTO and not _can_fetch(filled.model.name):
         return replace(given, model=replace(model, pretrained=False))
     if given.data.source == "svhn":  # a mirrored digit is another, or none
