@@ -32,7 +32,7 @@ class Mirror:
 
 
 def built(**options):
-    return registry.of(keys.table(keys.build(keys.flatten({"objective": options})))).objective
+    return registry.of(keys.build(keys.flatten({"objective": options}))).objective
 
 
 def context(shared):

@@ -43,7 +43,7 @@ def test_fedprox_is_half_mu_times_the_squared_distance_from_the_global_weights()
     job, _ = make_job({"objective.proximal": 3})
     x, y = job.shards[0].batch(slice(8), job.device)
     trainer = Trainer(job, tuned=False)
-    trainer._model.network.fc3.bias.data += 2
+    trainer.model.network.fc3.bias.data += 2
     assert trainer.step(x, y, x, 0)["proximal"].item() == pytest.approx(3 / 2 * 3 * 2**2)
 
 

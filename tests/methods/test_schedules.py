@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muskox.methods import schedules
-from muskox.training.client.batches import batches
+from muskox.training.client.batches import shuffled_batches
 from tests.support.common import make_job, metrics, resolved
 
 FLATS = {"schedule.sampled": 4, "schedule.n_a": 1, "schedule.abr": 0.5}
@@ -75,7 +75,7 @@ def test_step_decay_falls_to_a_tenth_at_each_milestone():
 def test_local_steps_are_the_same_for_every_client_and_go_through_its_images_evenly(steps, batch):
     job, _ = make_job({"training.steps": steps, "training.batch_size": batch, "training.shift": 0})
     for task in schedules.plan(job.settings, 1):
-        images = [each.x for each in batches(job, task)]
+        images = [each.x for each in shuffled_batches(job, task)]
         assert len(images) == job.steps(task) == steps
         counts = torch.cat(images).unique(dim=0, return_counts=True)[1]
         assert counts.max() - counts.min() <= 1

@@ -121,4 +121,4 @@ def test_sites_give_the_simulations_weights(network, changes):
 
 def test_no_rival_takes_an_option_of_fatccs_for_its_own():
     for name, usual in (("dbfat", DBFAT()), ("feddynat", FedDynAT()), ("fedrbn", FedRBN())):
-        assert registry.of(keys.table(keys.build({"objective.name": name}))).objective == usual
+        assert registry.of(keys.build({"objective.name": name})).objective == usual

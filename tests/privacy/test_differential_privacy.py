@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from muskox import MuskoxError
 from muskox.config import keys
+from muskox.config.settings import PrivacySettings
 from muskox.core import advance
 from muskox.data.images import Images
 from muskox.federation.protocol import messages
@@ -24,8 +25,9 @@ from muskox.federation.transport.interface import Packet
 from muskox.methods import schedules
 from muskox.privacy import dp_sgd
 from muskox.privacy.accountant import Accountant
-from muskox.privacy.dp_sgd import PrivateTrainer
 from muskox.store.run_folder import RunFolder
+from muskox.training.client.batches import poisson_batches
+from muskox.training.client.privacy_budget import describe_round
 from muskox.training.client.trainer import Trainer
 from tests.support.common import blobs, make_job, metrics, same, weights
 from tests.support.federation_sites import CLASSES, SETTINGS
@@ -54,10 +56,11 @@ def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypat
     changes = ONE_STEP | {"objective.name": objective, "attack.eps": 0, "privacy.clip": 0.7}
     job, state = make_job(changes, data=blobs(20))
     (task,), shard = schedules.plan(job.settings, 1), job.shards[0]
-    found = stepped(PrivateTrainer(job, tuned=True), state, task).weights
+    found = stepped(Trainer(job, tuned=True), state, task).weights
     total, clipped = dict.fromkeys(found, 0), 0
+    plain = job.settings.model_copy(update={"privacy": PrivacySettings()})
     for row in range(len(shard)):
-        one = replace(job, shards=[shard.take(slice(row, row + 1))])
+        one = replace(job, settings=plain, shards=[shard.take(slice(row, row + 1))])
         after = stepped(Trainer(one, tuned=False), state, task).weights
         move = {name: after[name] - state.weights[name] for name in after}
         norm = torch.cat([each.flatten() for each in move.values()]).norm()
@@ -71,13 +74,10 @@ def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypat
 
 
 def test_images_are_sampled_each_by_its_own_lot_and_the_noise_is_normal():
-    job, _ = make_job(PRIVATE | {"clients": 1, "training.batch_size": 20}, data=blobs(280))
-    trainer, (task,), count = (
-        PrivateTrainer(job, tuned=False),
-        schedules.plan(job.settings, 1),
-        len(job.shards[0]),
-    )
-    sizes = [sum(len(batch.x) for batch in trainer._sampled(task, 0)) for _ in range(400)]
+    changes = {"clients": 1, "training.batch_size": 20, "training.steps": 400}
+    job, _ = make_job(PRIVATE | changes, data=blobs(280))
+    (task,), count = schedules.plan(job.settings, 1), len(job.shards[0])
+    sizes = [len(batch.x) for batch in poisson_batches(job, task)]
     assert np.mean(sizes) == pytest.approx(20, abs=1.3)
     assert np.var(sizes) == pytest.approx(20 * (1 - 20 / count), rel=0.45)
     assert stats.kstest(dp_sgd.secret_normal(torch.zeros(50_000)), "norm").pvalue > 1e-9
@@ -126,9 +126,9 @@ def audited_epsilon(tmp_path):
             job, shards=[Images(torch.from_numpy(x), torch.arange(10), torch.from_numpy(y))]
         )
         (task,) = schedules.plan(job.settings, 1)
-        (charge,) = Accountant(tmp_path / f"{brightness}.json").planned(job, [task])
+        (charge,) = Accountant(tmp_path / f"{brightness}.json").plan([describe_round(job, task)])
         task = replace(task, noise=charge.noise)
-        trainer = PrivateTrainer(job, tuned=False)
+        trainer = Trainer(job, tuned=False)
         moved = (stepped(trainer, state, task).weights["network.1.weight"] for _ in range(trials))
         found.append(np.array([float((each[0] - each[1])[1:].sum()) for each in moved]))
     cut = (found[0].mean() + found[1].mean()) / 2
@@ -154,7 +154,7 @@ def test_an_image_that_gives_nan_does_not_show_in_the_weights():
     x, y = blobs(20)
     x[::2, 0, 0, 0] = 77
     job, state = make_job(ONE_STEP | {"objective.name": "fst"}, nn.Sequential(Trap(256, 3)), (x, y))
-    update = stepped(PrivateTrainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
+    update = stepped(Trainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
     assert all(value.isfinite().all() for value in update.weights.values())
 
 
@@ -169,7 +169,7 @@ def test_priors_statistics_losses_and_counts_are_off_or_stay_at_the_site(network
     headers = [json.loads(reply.header) for reply in replies]
     assert {len(each["classes"]) for each in headers if "classes" in each} == {4}
     assert [each["score"]["tallies"] for each in headers if "score" in each] == [None] * 3
-    assert RunFolder(Path("at-east")).record().settings["objective.prior"] is False
+    assert RunFolder(Path("at-east")).record().settings.objective.prior is False
     assert RunFolder(Path("at-east")).model()[1].population is None
     assert 2.9 < summary["privacy"]["epsilon"] <= 3
     assert "loss" not in metrics("run")[0]
@@ -244,7 +244,7 @@ def test_a_round_that_is_killed_while_it_trains_costs_nothing(train, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(PrivateTrainer, "run", killed)
+        patch.setattr(Trainer, "run", killed)
         with pytest.raises(KeyboardInterrupt):
             train(PRIVATE | {"rounds": 1}, out="a")
     assert 2.9 < train(PRIVATE | {"rounds": 1}, out="a").summary["privacy"]["epsilon"] <= 3
@@ -273,9 +273,9 @@ def test_a_site_asked_again_sends_the_update_that_it_paid_for_or_sits_out(networ
 def test_a_coordinator_cannot_turn_the_noise_down(network, monkeypatch):
     plan = schedules.plan
     monkeypatch.setattr(schedules, "plan", lambda *a: [replace(t, noise=0.0) for t in plan(*a)])
-    seen, run = [], PrivateTrainer.run
+    seen, run = [], Trainer.run
     monkeypatch.setattr(
-        PrivateTrainer, "run", lambda s, state, t: seen.append(t.noise) or run(s, state, t)
+        Trainer, "run", lambda s, state, t: seen.append(t.noise) or run(s, state, t)
     )
     network.join(*CLASSES)
     network.serve(SETTINGS | PRIVATE | {"rounds": 1})

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from muskox import cpu, events, machine
+from muskox import events, machine
 from muskox.methods import schedules
 from muskox.training import server_step
 from muskox.training.backends import cuda_graphs, eager, threads
@@ -106,7 +106,7 @@ def test_three_equal_clients_share_two_workers_to_the_end(monkeypatch):
     "more", [{}, RESNET | {"training.optimizer": "adamw"}], ids=["cnn", "resnet"]
 )
 def test_the_step_never_syncs_with_the_host(name, more):
-    assert cuda_graphs.obstacle(make_job({"objective.name": name} | more)[0]) is None
+    assert cuda_graphs.find_obstacle(make_job({"objective.name": name} | more)[0]) is None
 
 
 class Branching(nn.Linear):
@@ -241,36 +241,3 @@ def test_a_run_moves_between_the_gpu_and_the_cpu_and_is_scored_on_either(train):
     scored = {"evaluation.suite": "quick", "evaluation.every": 1, "evaluation.samples": 8}
     first = train(scored | {"device": "cuda"})
     assert train(scored | {"rounds": 3}, out=first.path).summary["rounds"] == 3
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, [2]),
-        ("0::/", {"cpu.max": "50000 100000"}, [1]),
-        (
-            "4:cpu,cpuacct:/x\n3:memory:/x",
-            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
-            [3],
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_a_containers_cpu_limit_is_found(tmp_path, membership, files, expected):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert list(cpu.cgroup_limits(tmp_path / "membership", tmp_path)) == expected
-
-
-@pytest.mark.parametrize(
-    ("allowed", "quota", "expected"), [(1, [], (1, 1)), (16, [2], (2, 1)), (16, [], (3, 5))]
-)
-def test_workers_and_threads_follow_the_cores_that_may_be_used(
-    monkeypatch, allowed, quota, expected
-):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)), raising=False)
-    monkeypatch.setattr(cpu, "cgroup_limits", lambda *_: quota)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    chosen = make_job()[0].settings
-    assert (chosen.workers, chosen.threads) == expected

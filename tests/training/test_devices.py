@@ -16,7 +16,7 @@ from muskox.data.images import Images
 from muskox.evaluation import evaluator, library
 from muskox.evaluation.target import Target
 from muskox.evaluation.threat import Threat
-from muskox.training.backends.cuda_graphs import GraphedStep, Permission
+from muskox.training.backends.cuda_graphs import CaptureSwitch, GraphedStep
 
 CPU, CUDA, MPS = (torch.device(name) for name in ("cpu", "cuda", "mps"))
 OLD, GOOD = (6, 1), (8, 9)
@@ -284,7 +284,7 @@ def test_an_rnn_gets_the_gradient_that_cudnn_refuses():
 
 
 def test_no_graph_is_replayed_after_any_capture_has_failed():
-    permission, replays = Permission(), []
+    switch, replays = CaptureSwitch(), []
 
     def capture(work):
         if len(work()["x"]) == 3:
@@ -292,7 +292,7 @@ def test_no_graph_is_replayed_after_any_capture_has_failed():
         return lambda: replays.append(1) or work()
 
     first, second = (
-        GraphedStep(lambda x, *_: {"x": x}, SimpleNamespace(capture=capture), permission)
+        GraphedStep(lambda x, *_: {"x": x}, SimpleNamespace(capture=capture), switch)
         for _ in range(2)
     )
 

@@ -25,7 +25,7 @@ def test_equals_torch_optim_started_afresh_each_round(name, momentum, decay, cli
         else:
             reference = torch.optim.AdamW(theirs, lr, weight_decay=decay)
         for _ in range(4):
-            optimizer.minimise(loss(ours))
+            optimizer.step(list(torch.autograd.grad(loss(ours), ours)))
             reference.zero_grad()
             loss(theirs).backward()
             if clip:

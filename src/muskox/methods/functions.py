@@ -38,7 +38,7 @@ class LossFunction(_Function, Objective):
     def loss(
         self, model: Model, x: Tensor, y: Tensor, perturb: Perturb, context: Context
     ) -> tuple[Tensor, Tensors]:
-        total, stats = checked(self.function(model, x, y, perturb, context))
+        total, stats = check_loss(self.function(model, x, y, perturb, context))
         for name, value in stats.items():
             if value.ndim:
                 raise MuskoxError(
@@ -63,7 +63,7 @@ class AttackFunction(_Function, Attack):
         return attacked
 
 
-def checked(result: object) -> tuple[Tensor, Tensors]:
+def check_loss(result: object) -> tuple[Tensor, Tensors]:
     match result:
         case (Tensor(ndim=0, requires_grad=True) as loss, dict() as stats) if all(
             isinstance(name, str) and isinstance(value, Tensor) for name, value in stats.items()

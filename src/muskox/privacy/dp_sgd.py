@@ -1,43 +1,30 @@
-"""A client's round under differential privacy: DP-SGD (Abadi et al., 2016), on Opacus.
+"""The parts of DP-SGD (Abadi et al., 2016): Poisson sampling, clipping by image, and noise.
 
-Only the parameters are changed by the images, and only through a clipped, noised sum. Which images
-a step takes, and all else that is drawn, comes from the operating system and not from the seed.
+Samples and noise come from the operating system, and not from the run's seed. Opacus's own secure
+generator is no longer maintained, so only the clipping is left to it.
 """
 
-import copy
 import math
 import os
-import secrets
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
-from muskox import rng
-from muskox.core import State, Steps, Task
 from muskox.errors import MuskoxError, first_line
-from muskox.methods import proximal
-from muskox.training.client.batches import Batch, prepared
-from muskox.training.client.model_view import TrainingView
-from muskox.training.client.optimizers import Optimizer
-from muskox.training.client.trainer import Step, Trainer
-from muskox.training.job import Job
 
 _MOST_GRADIENTS = 2**22  # values, for all the images that are in a pass together
-_WITH_STATISTICS = nn.modules.batchnorm._BatchNorm
-
-# The images need no gradient of their own, which PyTorch remarks on for Opacus's hooks.
-warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 
-def sampling_rate(job: Job, task: Task) -> float:
-    return min(1.0, job.settings.training.batch_size / len(job.shard(task)))
+def sampling_rate(batch_size: int, images: int) -> float:
+    return min(1.0, batch_size / images)
+
+
+def poisson_sample(count: int, rate: float) -> Tensor:
+    """A mask that takes each of `count` items independently, as the accountant assumes."""
+    return secret_uniform(count) < rate
 
 
 def secret_uniform(count: int) -> Tensor:
@@ -52,130 +39,63 @@ def secret_normal(like: Tensor) -> Tensor:
     return noise.view(like.shape)
 
 
-class _Clipper(DPOptimizer):  # type: ignore[misc]
-    """Opacus's own secure generator is no longer maintained, so the noise is drawn here."""
+class ClippedSum:
+    """Adds up each image's clipped gradient. It hooks the model, and freezes its BatchNorm."""
 
-    def noisy_sums(self) -> list[Tensor]:
-        found = []
-        for parameter in self.params:
-            total = self.noise_multiplier * self.max_grad_norm * secret_normal(parameter)
-            if parameter.summed_grad is not None:  # a step may take no image
-                total += parameter.summed_grad.cpu()
-            found.append(total.float().to(parameter.device))
-            parameter.summed_grad = None
-        return found
+    def __init__(self, model: nn.Module, clip: float) -> None:
+        from opacus import GradSampleModule  # an extra, and slow to load
+        from opacus.optimizers import DPOptimizer
 
-
-class PrivateTrainer(Trainer):
-    def __init__(self, job: Job, *, tuned: bool) -> None:
-        super().__init__(job, tuned=False)  # the fast kernels bypass Opacus's hooks
-        for layer in self._model.modules():
-            if isinstance(layer, _WITH_STATISTICS):
+        # The images need no gradient of their own, which PyTorch remarks on for Opacus's hooks.
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
+        for layer in model.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.requires_grad_(False)
-            if getattr(layer, "inplace", False) is True:  # which those hooks do not allow
+            if getattr(layer, "inplace", False) is True:  # which the hooks do not allow
                 layer.inplace = False  # type: ignore[assignment]
-        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
-        if not self._parameters:
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        if not parameters:
             raise MuskoxError("privacy.epsilon freezes BatchNorm, and nothing else trains.")
-        self._optimizer = Optimizer(self._parameters, job.settings.training)
-        self._twin = copy.deepcopy(job.model).to(job.device).requires_grad_(False)
-        if tuned:
-            self._twin.tune()
-        self._twin_view = TrainingView(
-            self._twin.eval(), job.settings, job.device, calibrated=False
-        )
-        self._hooked = GradSampleModule(self._model, strict=False)
-        self._clipper = _Clipper(
-            torch.optim.SGD(self._parameters),
+        self.microbatch_size = max(1, _MOST_GRADIENTS // sum(p.numel() for p in parameters))
+        self._hooked = GradSampleModule(model, strict=False)
+        self._opacus = DPOptimizer(
+            torch.optim.SGD(parameters),
             noise_multiplier=1,
-            max_grad_norm=job.settings.privacy.clip,
+            max_grad_norm=clip,
             expected_batch_size=1,
         )
-        self._at_once = max(1, _MOST_GRADIENTS // sum(p.numel() for p in self._parameters))
 
-    def run(self, state: State, task: Task, step: Step | None = None) -> Steps:
-        job, task = self._job, replace(task, seed=secrets.randbits(62))
-        self._load(state, task)
-        self._twin_view.start(self._context.prior, task.seed)
-        buffers = {name: value.clone() for name, value in self._model.named_buffers()}
-        self._clipper.noise_multiplier = task.noise
-        expected = sampling_rate(job, task) * len(job.shard(task))
-        for number in range(job.steps(task)):
-            self._twin.load_state_dict(self._model.state_dict())
-            for part, batch in enumerate(self._sampled(task, number)):
-                with self._draws.seeded(task.seed, f"{number} {part}", kind=bool(batch.attacked)):
-                    self._add_clipped(batch)
-                for name, value in self._model.named_buffers():  # a layer may count what it sees
-                    value.copy_(buffers[name])
-            self._optimizer.descend(
-                self._pulled([g / expected for g in self._clipper.noisy_sums()])
-            )
-            yield
-        planned = task.adversarial_ratio * ("attack.name" not in job.methods.idle)
-        return self._result(task, {"attacked": torch.tensor(float(planned))}, {})
-
-    def _load(self, state: State, task: Task) -> None:
-        super()._load(state, task)
-        self._context.prior.fill_(1 / len(self._context.prior))  # the true one is of all the images
-
-    def _sampled(self, task: Task, number: int) -> Iterator[Batch]:
-        """Poisson sampling, as the accountant assumes. Each image is attacked by its own lot."""
-        job, shard = self._job, self._job.shard(task)
-        randomness = rng.generator(task.seed, "noise", number, device=job.device)
-        taken = (secret_uniform(len(shard)) < sampling_rate(job, task)).nonzero()[:, 0]
-        for rows in taken.split(self._at_once) if len(taken) else ():
-            is_clean = secret_uniform(len(rows)) >= task.adversarial_ratio
-            ordered = rows[is_clean.int().argsort()].to(shard.rows.device)
-            yield prepared(job, task, ordered, int((~is_clean).sum()), randomness)
-
-    def _add_clipped(self, batch: Batch) -> None:
-        self._loss(batch)[0].backward()
-        for gradients in self._gradients(len(batch.x)):
+    def add(self, loss: Tensor, images: int) -> None:
+        """`loss` is a mean over that many images."""
+        for gradients in self._backward(loss, images):
             gradients.nan_to_num_(0, 0, 0)  # a NaN would pass any clipping, and give its image away
-        self._clipper.clip_and_accumulate()
+        self._opacus.clip_and_accumulate()
         self._hooked.zero_grad(set_to_none=True)
 
-    def _gradients(self, images: int) -> Iterator[Tensor]:
-        """Each parameter's, with a row for each image."""
-        for parameter in self._clipper.params:
-            if parameter.grad is None:  # the loss does not use it
-                parameter.grad_sample = parameter.new_zeros(images, *parameter.shape)
-            found = parameter.grad_sample
-            if not isinstance(found, Tensor) or len(found) != images:
-                raise RuntimeError("a layer is not run once on the whole batch, in each pass")
-            parameter.grad_sample = found.contiguous()
-            yield parameter.grad_sample
+    def release(self, noise: float) -> list[Tensor]:
+        """The sum for each parameter, with `noise` times the clipping norm. It then starts anew."""
+        sums = []
+        for parameter in self._opacus.params:
+            total = noise * self._opacus.max_grad_norm * secret_normal(parameter)
+            if parameter.summed_grad is not None:  # a step may take no image
+                total += parameter.summed_grad.cpu()
+            sums.append(total.float().to(parameter.device))
+            parameter.summed_grad = None
+        return sums
 
-    def _pulled(self, gradients: list[Tensor]) -> list[Tensor]:
-        """FedProx's term depends on no image."""
-        if not (mu := self._job.settings.objective.proximal):
-            return gradients
-        pulls = torch.autograd.grad(proximal.pull(self._view, self._context, mu), self._parameters)
-        return [gradient + pull for gradient, pull in zip(gradients, pulls, strict=True)]
+    def check_independence(self, loss: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> None:
+        """Refuses a loss under which the rest of the batch `x` moves its first image's gradient."""
 
-    def _train_mode(self, images: int) -> None:
-        for layer in self._model.train().modules():
-            if isinstance(layer, _WITH_STATISTICS):
-                layer.eval()
+        def first_gradient(images: Tensor, labels: Tensor) -> Tensor:
+            each = self._backward(loss(images, labels), len(images))
+            gradient = torch.cat([gradients[0].flatten() for gradients in each])
+            self._hooked.zero_grad(set_to_none=True)
+            return gradient
 
-    @contextmanager
-    def _under_attack(self, images: int) -> Iterator[None]:
-        own, self._view = self._view, self._twin_view
+        y = torch.arange(len(x), device=x.device).clamp(max=1)
         try:
-            yield
-        finally:
-            self._view = own
-
-    def check(self) -> None:
-        """Refuses a model or an objective under which one image moves another's gradient."""
-        self._load(self._job.first_state(), Task(1, 0, 0.0, lr=0.0, seed=0))
-        x = torch.rand(3, *self._job.model.input_shape, generator=rng.generator(0, "private"))
-        other = torch.cat([x[:1], torch.zeros_like(x[1:])])
-        try:
-            first, second = (
-                self._first_gradient(x, [0, 1, 1]),
-                self._first_gradient(other, [0, 0, 0]),
-            )
+            first = first_gradient(x, y)
+            second = first_gradient(torch.cat([x[:1], torch.zeros_like(x[1:])]), y * 0)
         except MuskoxError:
             raise
         except Exception as error:  # Opacus raises all kinds, on layers that it cannot follow
@@ -190,11 +110,14 @@ class PrivateTrainer(Trainer):
                 "loss that is a mean over the images."
             )
 
-    def _first_gradient(self, x: Tensor, labels: list[int]) -> Tensor:
-        x, y = x.to(self._job.device), torch.tensor(labels, device=self._job.device)
-        self._view.start(self._context.prior, 0)
-        with rng.for_plugin(0, self._job.device):
-            self._loss(Batch(x, y, torch.zeros_like(x), 0))[0].backward()
-        found = torch.cat([each[0].flatten() for each in self._gradients(len(x))])
-        self._hooked.zero_grad(set_to_none=True)
-        return found
+    def _backward(self, loss: Tensor, images: int) -> Iterator[Tensor]:
+        """Each parameter's gradients, with a row for each image."""
+        loss.backward()
+        for parameter in self._opacus.params:
+            if parameter.grad is None:  # the loss does not use it
+                parameter.grad_sample = parameter.new_zeros(images, *parameter.shape)
+            gradients = parameter.grad_sample
+            if not isinstance(gradients, Tensor) or len(gradients) != images:
+                raise RuntimeError("a layer is not run once on the whole batch, in each pass")
+            parameter.grad_sample = gradients.contiguous()
+            yield parameter.grad_sample

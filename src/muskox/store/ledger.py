@@ -1,4 +1,4 @@
-"""Every noisy step that has been taken on a client's images. It is written before the step is."""
+"""Every noisy step taken on a client's images. It is written before the update leaves."""
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ class Ledger(Document):
     charges: list[Charge] = Field(default=[])
     unprotected: list[str] = Field(default=[])  # runs that had no differential privacy
 
-    def adding(self, new: list[Charge]) -> "Ledger":
+    def add(self, new: list[Charge]) -> "Ledger":
         merged = {each.changed(steps=0): each.steps for each in self.charges}
         for each in new:
             merged[each.changed(steps=0)] = merged.get(each.changed(steps=0), 0) + each.steps

@@ -1,5 +1,6 @@
-"""What stays the same from round to round."""
+"""What stays the same from round to round: the settings, model, methods, data and device."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -103,6 +104,13 @@ class Job:
     def frozen(self) -> frozenset[str]:
         """The weights that never change. They live in `model`, and no `State` holds them."""
         return self.model.frozen_weights()
+
+    def copy_model(self, *, tuned: bool) -> Classifier:
+        """On the device. A `tuned` one uses the fast kernels."""
+        model = copy.deepcopy(self.model).to(self.device)
+        if tuned:
+            model.tune()
+        return model
 
     def frozen_weights(self) -> Tensors:
         return {k: v for k, v in self.model.state_dict().items() if k in self.frozen}

@@ -13,8 +13,8 @@ from muskox.training.job import Job
 def started(job: Job) -> Iterator[Backend]:
     with machine.threads(job.settings.threads):
         # A graph cannot replay a private step, whose batches differ in size.
-        is_plain = job.device.type == "cuda" and job.settings.privacy.adds_noise
-        if job.settings.backend == "eager" or job.device.type == "mps" or is_plain:
+        is_private = job.device.type == "cuda" and job.settings.privacy.adds_noise
+        if job.settings.backend == "eager" or job.device.type == "mps" or is_private:
             yield eager.backend(job)
         elif job.device.type == "cuda":
             with cuda_graphs.backend(job) as backend:

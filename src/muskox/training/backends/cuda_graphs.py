@@ -4,7 +4,6 @@ A small model leaves a GPU waiting for kernel launches. A graph launches the ste
 stream for each client lets those steps overlap.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from muskox import machine
 from muskox.core import Backend, ClientResult, State, Steps, Task, Tensors, advance
 from muskox.errors import first_line
 from muskox.events import note
+from muskox.training.client.batches import Batch
+from muskox.training.client.gradients import PlainGradient
 from muskox.training.client.trainer import Step, Trainer
 from muskox.training.job import Job
 
@@ -59,30 +61,31 @@ class Stream:
         return replay
 
 
-def obstacle(job: Job) -> str | None:
+def find_obstacle(job: Job) -> str | None:
     """Why the step cannot be captured. The `meta` device refuses whatever syncs with the host."""
     if not job.capturable:  # a graph would freeze its random numbers, and whatever Python computes
         return "the model, objective or attack is your own, and does not say `capturable = True`"
     meta = torch.device("meta")
     settings = job.settings.model_copy(update={"precision": "float32"})
     x = torch.empty(2, *job.model.input_shape, device=meta)
-    try:
-        dry = replace(job, settings=settings, model=copy.deepcopy(job.model), device=meta)
-        Trainer(dry, tuned=False).step(x, torch.empty(2, dtype=torch.long, device=meta), x, 2)
+    y = torch.empty(2, dtype=torch.long, device=meta)
+    try:  # the optimiser is left out: it never syncs, and has no `meta` kernel
+        dry = replace(job, settings=settings, device=meta)
+        PlainGradient(dry, tuned=False).compute(Batch(x, y, x, 2))
     except (RuntimeError, TypeError, ValueError) as error:
         return first_line(error)
     return None
 
 
-class Permission:
-    """Whether to go on capturing. The first refusal is reported, and holds for every client."""
+class CaptureSwitch:
+    """Whether to go on capturing. The first failure is reported, and holds for every client."""
 
-    granted = True
+    is_on = True
 
-    def refuse(self, reason: str) -> None:
-        if self.granted:
+    def turn_off(self, reason: str) -> None:
+        if self.is_on:
             note(f"Training without CUDA graphs, since the step cannot be captured: {reason}.")
-        self.granted = False
+        self.is_on = False
 
 
 class GraphedStep:
@@ -91,15 +94,15 @@ class GraphedStep:
     That first step is the warm-up that capturing needs, so no state has to be put back.
     """
 
-    def __init__(self, step: Step, stream: Stream, permission: Permission) -> None:
-        self._step, self._stream, self._permission = step, stream, permission
+    def __init__(self, step: Step, stream: Stream, switch: CaptureSwitch) -> None:
+        self._step, self._stream, self._switch = step, stream, switch
         self._warm: set[tuple[int, int]] = set()
         self._graphs: dict[tuple[int, int], tuple[list[Tensor], Replay]] = {}
 
     def __call__(self, x: Tensor, y: Tensor, noise: Tensor, attacked: int) -> Tensors:
         key = (len(x), attacked)
         wanted = key in self._warm and key not in self._graphs and len(self._graphs) < MOST_GRAPHS
-        if wanted and self._permission.granted:
+        if wanted and self._switch.is_on:
             fixed = [x.clone(), y.clone(), noise.clone()]
             try:
                 work = self._stream.capture(
@@ -107,8 +110,8 @@ class GraphedStep:
                 )
                 self._graphs[key] = fixed, work
             except RuntimeError as error:
-                self._permission.refuse(first_line(error))
-        if not self._permission.granted:
+                self._switch.turn_off(first_line(error))
+        if not self._switch.is_on:
             # A failed capture frees its stream's cuBLAS workspace, whose address the earlier graphs
             # hold. PyTorch deals out streams from a pool, so any lane may share that stream.
             self._graphs.clear()
@@ -122,6 +125,8 @@ class GraphedStep:
 
 @dataclass(eq=False)
 class _Lane:
+    """A stream with its own trainer and graphs."""
+
     stream: Stream
     trainer: Trainer
     step: GraphedStep
@@ -136,20 +141,17 @@ class _Client:
 
 @contextmanager
 def backend(job: Job) -> Iterator[Backend]:
-    permission = Permission()
-    if reason := obstacle(job):
-        permission.refuse(reason)
+    switch = CaptureSwitch()
+    if reason := find_obstacle(job):
+        switch.turn_off(reason)
     # A graph keeps the address of the generator's state, which concurrent replays would share.
     count = 1 if job.model.has_randomness else job.settings.workers
     lanes = []
     for _ in range(count):
         stream, trainer = Stream(job.device), Trainer(job, tuned=True)
-        lanes.append(_Lane(stream, trainer, GraphedStep(trainer.step, stream, permission)))
-    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
+        lanes.append(_Lane(stream, trainer, GraphedStep(trainer.step, stream, switch)))
+    with machine.cudnn(benchmark=True):
         yield lambda state, tasks: _interleave(lanes, state, tasks)
-    finally:
-        torch.backends.cudnn.benchmark = benchmark
 
 
 def _interleave(lanes: list[_Lane], state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:

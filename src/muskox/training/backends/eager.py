@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from muskox.core import Backend, ClientResult, State, Task, advance
-from muskox.training.client import trainers
+from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
 
 
 def backend(job: Job) -> Backend:
-    trainer = trainers.for_job(job, tuned=False)
+    trainer = Trainer(job, tuned=False)
 
     def run(state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         for task in tasks:

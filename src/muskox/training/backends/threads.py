@@ -15,7 +15,6 @@ import torch
 
 from muskox.core import Backend, ClientResult, State, Steps, Task, advance
 from muskox.training.client.trainer import Trainer
-from muskox.training.client.trainers import for_job
 from muskox.training.job import Job
 
 # Updates are summed in client order, so those that end early wait. These bound how many do.
@@ -28,7 +27,7 @@ def backend(job: Job) -> Iterator[Backend]:
     workers = job.settings.workers
     # Starting a few more clients than there are workers is what lets the load even out.
     at_once = min(len(job.shards), 1 if workers == 1 else 2 * workers + 1)
-    trainers = [for_job(job, tuned=True) for _ in range(at_once)]
+    trainers = [Trainer(job, tuned=True) for _ in range(at_once)]
     update_bytes = sum(value.nbytes for value in job.model.state_dict().values())
     window = max(at_once, min(_MOST_WAITING, _WAITING_BYTES // update_bytes))
     rounds: list[_Round] = []
@@ -40,7 +39,7 @@ def backend(job: Job) -> Iterator[Backend]:
         rounds[:] = [_Round(job, state, tasks, list(trainers), window)]
         for _ in range(workers):
             pool.submit(rounds[0].work)
-        return rounds[0].updates()
+        return rounds[0].results()
 
     # Denormal gradients are common in a confident model, and many times slower to multiply.
     with ThreadPoolExecutor(workers, "muskox", torch.set_flush_denormal, (True,)) as pool:
@@ -52,13 +51,13 @@ def backend(job: Job) -> Iterator[Backend]:
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Client:
     task: Task
     work_left: float
     steps: Steps | None = None
     trainer: Trainer | None = None
     busy: bool = False
-    update: ClientResult | None = None
+    result: ClientResult | None = None
 
 
 class _Round:
@@ -66,31 +65,31 @@ class _Round:
         self, job: Job, state: State, tasks: Sequence[Task], idle: list[Trainer], window: int
     ) -> None:
         self._job, self._state, self._idle, self._window = job, state, idle, window
-        self._clients = [_Turn(task, job.steps(task) * job.step_cost(task)) for task in tasks]
+        self._clients = [_Client(task, job.steps(task) * job.step_cost(task)) for task in tasks]
         self._delivered = 0
         self._stopped = False
         self._error: BaseException | None = None
         lock = threading.Lock()
-        self._work_ready, self._update_ready = threading.Condition(lock), threading.Condition(lock)
+        self._work_ready, self._result_ready = threading.Condition(lock), threading.Condition(lock)
 
-    def updates(self) -> Iterator[ClientResult]:
+    def results(self) -> Iterator[ClientResult]:
         for client in self._clients:
-            with self._update_ready:
-                while client.update is None and self._error is None:
-                    self._update_ready.wait(timeout=1)  # Windows delivers Ctrl-C between waits
+            with self._result_ready:
+                while client.result is None and self._error is None:
+                    self._result_ready.wait(timeout=1)  # Windows delivers Ctrl-C between waits
                 if self._error is not None:
                     raise self._error
-                update, client.update = client.update, None
+                result, client.result = client.result, None
                 self._delivered += 1
                 self._work_ready.notify_all()
-            assert update is not None
-            yield update
+            assert result is not None
+            yield result
 
     def stop(self, error: BaseException | None = None) -> None:
         with self._work_ready:
             self._stopped, self._error = True, self._error or error
             self._work_ready.notify_all()
-            self._update_ready.notify()
+            self._result_ready.notify()
 
     def work(self) -> None:
         try:
@@ -100,7 +99,7 @@ class _Round:
         except BaseException as error:
             self.stop(error)
 
-    def _claim(self) -> _Turn | None:
+    def _claim(self) -> _Client | None:
         with self._work_ready:
             while not self._stopped and self._delivered < len(self._clients):
                 near = self._clients[self._delivered : self._delivered + self._window]
@@ -114,9 +113,9 @@ class _Round:
                 self._work_ready.wait()
         return None
 
-    def _release(self, client: _Turn, update: ClientResult | None) -> None:
+    def _release(self, client: _Client, result: ClientResult | None) -> None:
         with self._work_ready:
-            if update is None:
+            if result is None:
                 client.work_left -= self._job.step_cost(client.task)
                 client.busy = False
                 if client.work_left < 0.5:  # only its update is left, which frees a trainer
@@ -124,6 +123,6 @@ class _Round:
             else:
                 assert client.trainer is not None
                 self._idle.append(client.trainer)
-                client.update = update  # it stays busy, so that nobody claims it again
-                self._update_ready.notify()
+                client.result = result  # it stays busy, so that nobody claims it again
+                self._result_ready.notify()
             self._work_ready.notify()

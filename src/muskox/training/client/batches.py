@@ -1,4 +1,4 @@
-"""A client's batches in one round: shuffled, corrupted and augmented, with noise for an attack."""
+"""A client's batches in one round: drawn, corrupted and augmented, with noise for an attack."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from muskox.core import Task
 from muskox.data import transforms
 from muskox.data.jitter import jitter
 from muskox.methods import schedules
+from muskox.privacy import dp_sgd
 from muskox.training.client import poisoning
 from muskox.training.job import Job
 
@@ -21,39 +22,56 @@ class Batch(NamedTuple):
     noise: Tensor
     attacked: int  # how many of the images, from the first
 
+    def split(self, size: int) -> Iterator["Batch"]:
+        for start in range(0, len(self.x), size):
+            x, y, noise = (each[start : start + size] for each in (self.x, self.y, self.noise))
+            yield Batch(x, y, noise, min(len(x), max(0, self.attacked - start)))
 
-def batches(job: Job, task: Task) -> Iterator[Batch]:
-    randomness = rng.generator(task.seed, "noise", device=job.device)
-    return (prepared(job, task, rows, attacked, randomness) for rows, attacked in _rows(job, task))
+
+def shuffled_batches(job: Job, task: Task) -> Iterator[Batch]:
+    """Epoch after epoch. With `training.steps`, the last one may be cut short."""
+    shard, mode, left = job.shard(task), job.settings.schedule.abr_mode, job.steps(task)
+    epoch = schedules.batch_sizes(len(shard), job.settings.training.batch_size)
+    ordering = rng.generator(task.seed, "order")
+    generator = rng.generator(task.seed, "noise", device=job.device)
+    while sizes := epoch[:left]:
+        order = torch.randperm(len(shard), generator=ordering)[: sum(sizes)]
+        order = order.to(shard.rows.device, non_blocking=True)
+        counts = schedules.attacked_counts(sizes, task.adversarial_ratio, mode)
+        for rows, attacked in zip(order.split(sizes), counts, strict=True):
+            yield _load_batch(job, task, rows, attacked, generator)
+        left -= len(sizes)
 
 
-def prepared(
-    job: Job, task: Task, rows: Tensor, attacked: int, randomness: torch.Generator
+def poisson_batches(job: Job, task: Task) -> Iterator[Batch]:
+    """For DP-SGD. Each image is taken, and attacked, independently, so a batch may be empty."""
+    shard = job.shard(task)
+    rate = dp_sgd.sampling_rate(job.settings.training.batch_size, len(shard))
+    for step in range(job.steps(task)):
+        rows = dp_sgd.poisson_sample(len(shard), rate).nonzero()[:, 0]
+        if not len(rows):
+            yield Batch(rows, rows, rows, 0)
+            continue
+        is_attacked = dp_sgd.poisson_sample(len(rows), task.adversarial_ratio)
+        rows = torch.cat([rows[is_attacked], rows[~is_attacked]]).to(shard.rows.device)
+        generator = rng.generator(task.seed, "noise", step, device=job.device)
+        yield _load_batch(job, task, rows, int(is_attacked.sum()), generator)
+
+
+def _load_batch(
+    job: Job, task: Task, rows: Tensor, attacked: int, generator: torch.Generator
 ) -> Batch:
     training, corruption = job.settings.training, job.settings.corruption
     x, y = job.shard(task).batch(rows, job.device)
     if task.corrupted:
         x = transforms.corrupt(x, corruption.kind, corruption.strength)
-    x = transforms.augment(x, training.shift, training.flip, randomness)
-    x = transforms.warp(x, training.warp, randomness)
-    x = jitter(x, training.jitter, randomness)
+    x = transforms.augment(x, training.shift, training.flip, generator)
+    x = transforms.warp(x, training.warp, generator)
+    x = jitter(x, training.jitter, generator)
     if task.client in job.hostile:
-        hostile = job.settings.hostile
-        x, y = poisoning.images(hostile, x), poisoning.labels(hostile, y, job.model.classes)
+        x = poisoning.poison_images(job.settings.hostile, x)
+        y = poisoning.poison_labels(job.settings.hostile, y, job.model.classes)
     noise = x.new_empty(x.shape)
     if attacked:
-        noise.uniform_(-1, 1, generator=randomness)
+        noise.uniform_(-1, 1, generator=generator)
     return Batch(x, y, noise, attacked)
-
-
-def _rows(job: Job, task: Task) -> Iterator[tuple[Tensor, int]]:
-    """Epoch after epoch. With `training.steps`, the last one may be cut short."""
-    shard, mode, left = job.shard(task), job.settings.schedule.abr_mode, job.steps(task)
-    whole = schedules.batch_sizes(len(shard), job.settings.training.batch_size)
-    ordering = rng.generator(task.seed, "order")
-    while sizes := whole[:left]:
-        order = torch.randperm(len(shard), generator=ordering)[: sum(sizes)]
-        order = order.to(shard.rows.device, non_blocking=True)
-        counts = schedules.attacked_counts(sizes, task.adversarial_ratio, mode)
-        yield from zip(order.split(sizes), counts, strict=True)
-        left -= len(sizes)

@@ -18,7 +18,7 @@ KEPT = "objective"  # where `kept` lies among a client's tensors
 
 
 class ClientContext:
-    """One serves client after client. Its tensors stay where they are, for a CUDA graph's sake.
+    """It is reused for each client. Its tensors are refilled in place, as a CUDA graph needs.
 
     The global weights and model are copied only for an objective that asks for them.
     """
@@ -27,22 +27,20 @@ class ClientContext:
         self._job, state = job, job.first_state()
         self.client, self.clients, self.round = 0, job.settings.clients, 1
         self.lr, self.steps, self.settings = 0.0, 1, job.visible_settings
-        self.prior = torch.ones(job.model.classes, device=job.device)
+        self.prior = torch.full((job.model.classes,), 1 / job.model.classes, device=job.device)
         self.shared: Tensors = {}
         self.kept: Tensors = {}
-        self._began, self._seed = state.weights, 0
+        self._start_weights, self._seed = state.weights, 0
+        self._is_tuned = job.settings.backend != "eager"
         self._weights: Tensors = {}
         self._teacher: tuple[Classifier, TrainingView] | None = None
         self._refill(self.shared, state.shared)
 
-    def enter(self, state: State, task: Task, weights: Tensors) -> None:
+    def start(self, state: State, task: Task, weights: Tensors) -> None:
         """`weights` are those that the client begins the round with."""
         self.client, self.round, self.lr = task.client, task.round, task.lr
-        self.steps, self._began, self._seed = self._job.steps(task), weights, task.seed
-        labels = self._job.shard(task).labels
-        if task.client in self._job.hostile:
-            labels = poisoning.labels(self._job.settings.hostile, labels, len(self.prior))
-        self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels))).div_(len(labels))
+        self.steps, self._start_weights, self._seed = self._job.steps(task), weights, task.seed
+        self._fill_prior(task)
         self._refill(self.shared, state.shared)
         self.kept = {}
         self._refill(self.kept, under(KEPT, state.clients.get(task.client, {})))
@@ -56,19 +54,17 @@ class ClientContext:
     def weights(self) -> Tensors:
         if not self._weights:
             every = self._job.model.named_parameters()
-            self._refill(self._weights, {k: self._began.get(k, v.detach()) for k, v in every})
+            self._refill(
+                self._weights, {k: self._start_weights.get(k, v.detach()) for k, v in every}
+            )
         return self._weights
 
     @property
     def global_model(self) -> Model:
         if self._teacher is None:
-            job = self._job
-            model = copy.deepcopy(job.model).requires_grad_(False)
-            model.load_state_dict(self._began, strict=False)
-            model.to(job.device)
-            if job.settings.backend != "eager":
-                model.tune()
-            view = TrainingView(model.eval(), job.settings, job.device, calibrated=False)
+            model = self._job.copy_model(tuned=self._is_tuned).requires_grad_(False).eval()
+            model.load_state_dict(self._start_weights, strict=False)
+            view = TrainingView(model, self._job, calibrated=False)
             view.start(self.prior, self._seed)
             self._teacher = model, view
         return self._teacher[1]
@@ -81,9 +77,18 @@ class ClientContext:
         frozen = copy.deepcopy(network)
         frozen.tuned = frozen.original
         model = Classifier(frozen, job.model.input_shape, job.model.class_names).to(job.device)
-        if job.settings.backend != "eager":
+        if self._is_tuned:
             model.tune()
-        return TrainingView(model, job.settings, job.device, calibrated=False)
+        return TrainingView(model, job, calibrated=False)
+
+    def _fill_prior(self, task: Task) -> None:
+        job, labels = self._job, self._job.shard(task).labels
+        if job.settings.privacy.adds_noise:  # the true prior depends on all the images at once
+            self.prior.fill_(1 / len(self.prior))
+            return
+        if task.client in job.hostile:
+            labels = poisoning.poison_labels(job.settings.hostile, labels, len(self.prior))
+        self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels))).div_(len(labels))
 
     def _refill(self, held: Tensors, new: Tensors) -> None:
         for name in held.keys() - new.keys():

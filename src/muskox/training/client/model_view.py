@@ -7,21 +7,19 @@ import torch
 from torch import Tensor
 
 from muskox import rng
-from muskox.config.settings import Settings
 from muskox.methods.objectives._terms import log_prior
 from muskox.models.classifier import Classifier
+from muskox.training.job import Job
 
 
 class TrainingView:
-    """It gives float32, with the class prior added if asked for."""
+    """Runs the model in the run's precision. It gives float32, plus the prior if `calibrated`."""
 
-    def __init__(
-        self, model: Classifier, settings: Settings, device: torch.device, *, calibrated: bool
-    ) -> None:
-        self._model, self._device = model, device
-        self._mixed = settings.precision == "bfloat16"
+    def __init__(self, model: Classifier, job: Job, *, calibrated: bool) -> None:
+        self._model, self._device = model, job.device
+        self._mixed = job.settings.precision == "bfloat16"
         self._calibrated = calibrated
-        self._log_prior = torch.zeros(model.classes, device=device)
+        self._log_prior = torch.zeros(model.classes, device=job.device)
         self._seed = 0
 
     def start(self, prior: Tensor, seed: int) -> None:
@@ -29,11 +27,11 @@ class TrainingView:
         self._seed = seed
 
     def __call__(self, x: Tensor) -> Tensor:
-        with self._pass():
+        with self._seed_and_autocast():
             return self._calibrate(self._model(x))
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        with self._pass():
+        with self._seed_and_autocast():
             features, logits = self._model.features_and_logits(x)
         return features.float(), self._calibrate(logits)
 
@@ -47,7 +45,7 @@ class TrainingView:
         return logits.float() + self._log_prior if self._calibrated else logits.float()
 
     @contextmanager
-    def _pass(self) -> Iterator[None]:
+    def _seed_and_autocast(self) -> Iterator[None]:
         # Dropout draws from the global generator, which clients on other threads share.
         seeded = self._device.type == "cpu" and self._model.is_random()
         if seeded:

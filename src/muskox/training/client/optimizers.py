@@ -28,11 +28,7 @@ class Optimizer:
         self._lr.fill_(lr)
         torch._foreach_zero_([self._steps, *self._means, *self._squares])
 
-    def minimise(self, loss: Tensor) -> None:
-        """Takes one step. Parameters that the loss does not use get a gradient of zero."""
-        self.descend(list(torch.autograd.grad(loss, self._parameters, materialize_grads=True)))
-
-    def descend(self, gradients: list[Tensor]) -> None:
+    def step(self, gradients: list[Tensor]) -> None:
         with torch.no_grad():
             if self._training.clip:
                 norm = torch.stack(torch._foreach_norm(gradients)).norm()

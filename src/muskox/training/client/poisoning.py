@@ -7,7 +7,7 @@ from muskox.core import Tensors, learnt
 from muskox.data import transforms
 
 
-def labels(options: HostileSettings, y: Tensor, classes: int) -> Tensor:
+def poison_labels(options: HostileSettings, y: Tensor, classes: int) -> Tensor:
     """A backdoor takes every other image, so that the client still learns the task."""
     if options.kind == "labels":
         return classes - 1 - y
@@ -17,18 +17,18 @@ def labels(options: HostileSettings, y: Tensor, classes: int) -> Tensor:
     return y
 
 
-def images(options: HostileSettings, x: Tensor) -> Tensor:
+def poison_images(options: HostileSettings, x: Tensor) -> Tensor:
     if options.kind == "backdoor":
         x = x.clone()
         x[::2] = transforms.with_trigger(x[::2])
     return x
 
 
-def weights(options: HostileSettings, trained: Tensors, began: Tensors) -> Tensors:
+def poison_weights(options: HostileSettings, trained: Tensors, start: Tensors) -> Tensors:
     if options.kind == "labels":
         return trained
     factor = -options.scale if options.kind == "flipped" else options.scale
     return trained | {
-        name: began[name] + factor * (trained[name] - began[name]).nan_to_num()
+        name: start[name] + factor * (trained[name] - start[name]).nan_to_num()
         for name in learnt(trained)
     }

@@ -5,36 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 
 from muskox import rng
+from muskox.training.job import Job
 
 
-class GlobalDraws:
-    """Seeded steps take turns, so only those of a method that has been seen to draw are seeded.
+class GlobalSeeder:
+    """Seeds steps only once a method has been seen to draw, since seeded steps hold a lock.
 
-    The first clean and the first attacked step of each client's round are watched for that.
+    It watches the first step of each kind, such as clean or attacked, in each client's round.
     """
 
-    def __init__(self, device: torch.device, *, known: bool, possible: bool) -> None:
-        self._device, self._known, self._possible = device, known, possible
+    def __init__(self, job: Job) -> None:
+        self._device, self._may_draw = job.device, not job.capturable
+        # On a CPU, `TrainingView` seeds the model's own draws, pass by pass.
+        self._draws = job.device.type != "cpu" and job.model.has_randomness
         self._watched: set[object] = set()
 
-    def forget_round(self) -> None:
+    def reset(self) -> None:
         self._watched.clear()
 
     @contextmanager
-    def seeded(self, seed: int, position: int | str, kind: object) -> Iterator[None]:
-        watching = self._possible and not self._known and kind not in self._watched
-        if not (self._known or watching):
+    def seed(self, seed: int, position: int | str, kind: object) -> Iterator[None]:
+        is_watched = self._may_draw and not self._draws and kind not in self._watched
+        if not (self._draws or is_watched):
             yield
             return
         self._watched.add(kind)
-        seed = rng.derive(seed, "step", position)
-        with rng.borrowed(seed, self._device), rng.python_borrowed(seed):
-            before = self._states() if watching else None
+        with rng.for_plugin(rng.derive(seed, "step", position), self._device):
+            before = self._states() if is_watched else None
             yield
-            self._known = self._known or before != self._states()
+            self._draws = self._draws or before != self._states()
 
     def _states(self) -> object:
         numpy = np.random.get_state(legacy=False)["state"]

@@ -1,35 +1,18 @@
-"""Which client step a job takes, and what `privacy.*` asks of its methods."""
-
-from dataclasses import replace
-
-import torch
+"""What `privacy.*` asks of the model and the methods."""
 
 from muskox import extras
 from muskox.config.settings import Settings
-from muskox.data.images import Images
 from muskox.errors import MuskoxError
 from muskox.methods.registry import Methods
 from muskox.plugins import Objective
 from muskox.training import server_step
-from muskox.training.client.trainer import Trainer
+from muskox.training.client.gradients import PrivateGradient
 from muskox.training.job import Job
-
-
-def for_job(job: Job, *, tuned: bool) -> Trainer:
-    if not job.settings.privacy.adds_noise:
-        return Trainer(job, tuned=tuned)
-    from muskox.privacy.dp_sgd import PrivateTrainer  # Opacus is slow to load
-
-    return PrivateTrainer(job, tuned=tuned)
 
 
 def check_gradients(job: Job) -> None:
     if job.settings.privacy.adds_noise:
-        from muskox.privacy.dp_sgd import PrivateTrainer
-
-        pixels = torch.zeros(2, *job.model.input_shape, dtype=torch.uint8)
-        blank = Images(pixels, torch.arange(2), torch.arange(2, device=job.device))
-        PrivateTrainer(replace(job, shards=[blank]), tuned=False).check()
+        PrivateGradient(job, tuned=False).check()
 
 
 def check_methods(settings: Settings, methods: Methods) -> None:
