@@ -31,8 +31,8 @@ def _split(options: argparse.Namespace) -> tuple[str, dict]:
 
 
 def _accuracy(options: argparse.Namespace) -> tuple[str, dict]:
-    seen = people.sight(options.people, options.most, options.conditions)
-    strangers = options.strangers and people.sight(options.strangers, options.most, [])
+    seen = people.detect(options.people, options.most, options.conditions)
+    strangers = options.strangers and people.detect(options.strangers, options.most, [])
     effort = attacking.Effort(options.attacked, options.steps)
     models = {
         run.name: accuracy.measure(run, seen, strangers, options.enrolled, effort)
@@ -68,15 +68,15 @@ def _accuracy(options: argparse.Namespace) -> tuple[str, dict]:
 def _dlib(options: argparse.Namespace) -> tuple[str, dict]:
     from benchmarks.door import dlib_pipeline  # it needs `pip install dlib-bin`
 
-    album = people.sight(options.people, options.most, [])
-    figures = dlib_pipeline.measure(options.folder, album, options.enrolled)
+    detections = people.detect(options.people, options.most, [])
+    figures = dlib_pipeline.measure(options.folder, detections, options.enrolled)
     header = ["Faces found", "True at 1%", "True at 0.1%", "True at 0.6", "False at 0.6"]
     row = [figures["found"], *figures["true"], *figures["as_shipped"].values()]
     return table(header, [[*map(_percent, row)]]), figures
 
 
 def _household(options: argparse.Namespace) -> tuple[str, dict]:
-    seen = people.sight(options.people, options.most, []).aligned()
+    seen = people.detect(options.people, options.most, []).aligned()
     with tempfile.TemporaryDirectory(prefix="muskox-benchmark-") as scratch:
         routes = household.measure(
             options.run, seen, options.enrolled, options.households, options.rounds, Path(scratch)

@@ -1,4 +1,4 @@
-"""Who gets in: households are drawn from the people, and everyone else is a stranger to them."""
+"""True and false accepts. Households are drawn from the people, and the rest are strangers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.door import attacking
-from benchmarks.door.people import Album, Sightings
+from benchmarks.door.people import Crops, Detections
 from muskox import MuskoxError, cpu
-from muskox.faces import embeddings, stranger_scores
-from muskox.faces.gallery import UNKNOWN, Faces, Gallery
-from muskox.faces.matches import Matcher, Templates
+from muskox.faces import embeddings
+from muskox.faces.gallery import UNKNOWN, FaceTable, Gallery
+from muskox.faces.matching import stranger_scores
+from muskox.faces.matching.matcher import Matcher, Templates
 from muskox.faces.models.face_model import open_face_model
 from muskox.serving.predictor import Predictor
 
@@ -21,20 +22,20 @@ _DRAWS = 200
 
 
 @dataclass(frozen=True)
-class Street:
-    """One model's view of the people. Each has enrolled their first photos."""
+class Trial:
+    """One model's embeddings: each person's first photos are enrolled, and the rest are probes."""
 
-    enrolled: Faces
+    enrolled: FaceTable
     templates: Templates
-    rows: np.ndarray  # the other photos, as rows of the sightings
+    rows: np.ndarray  # the other photos, as rows of the crops
     owners: np.ndarray  # the template of each of those
     vectors: dict[str, np.ndarray]  # for each condition; NaN where no face was found
 
     @staticmethod
-    def of(model: Predictor, seen: Sightings, photos: int) -> "Street":
+    def embed(model: Predictor, seen: Crops, photos: int) -> "Trial":
         chosen = seen.first(photos)
-        enrolled = faces_of(model, seen, chosen)
-        templates = Templates.of(enrolled)
+        enrolled = embed_rows(model, seen, chosen)
+        templates = Templates.from_faces(enrolled)
         rows = np.flatnonzero(~chosen & np.isin(seen.names, templates.names))
         vectors = {}
         for condition, crops in seen.crops.items():
@@ -43,7 +44,7 @@ class Street:
             if found.any():
                 vectors[condition][found] = embeddings.embed(model, [crops[r] for r in rows[found]])
         owners = np.searchsorted(templates.names, seen.names[rows])
-        return Street(enrolled, templates, rows, owners, vectors)
+        return Trial(enrolled, templates, rows, owners, vectors)
 
     def households(self, size: int) -> Iterator[np.ndarray]:
         people, generator = len(self.templates.names), np.random.default_rng(0)
@@ -63,12 +64,12 @@ class Street:
         return np.concatenate(members), np.concatenate(strangers)
 
 
-def faces_of(model: Predictor, seen: Sightings, chosen: np.ndarray) -> Faces:
-    def of(name: str) -> Faces:
+def embed_rows(model: Predictor, seen: Crops, chosen: np.ndarray) -> FaceTable:
+    def embed(name: str) -> FaceTable:
         rows = np.flatnonzero(chosen & (seen.names == name))
-        return embeddings.faces_of(model, name, [seen.crops["clean"][row] for row in rows])
+        return embeddings.embed_person(model, name, [seen.crops["clean"][row] for row in rows])
 
-    return Faces.joined([of(name) for name in dict.fromkeys(seen.names)])
+    return FaceTable.concatenate([embed(name) for name in dict.fromkeys(seen.names)])
 
 
 def radii(strangers: np.ndarray) -> list[float]:
@@ -81,48 +82,52 @@ def below(distances: np.ndarray, limits: list[float]) -> list[float | None]:
 
 
 def measure(
-    run: Path, album: Album, strangers: Album | None, photos: int, effort: attacking.Effort
+    run: Path,
+    detections: Detections,
+    strangers: Detections | None,
+    photos: int,
+    effort: attacking.Effort,
 ) -> dict:
     model = open_face_model(run, cpu.cores())
-    seen = album.aligned(model.layout)
-    street = Street.of(model, seen, photos)
-    if street.enrolled.trained.any():
+    seen = detections.aligned(model.layout)
+    trial = Trial.embed(model, seen, photos)
+    if trial.enrolled.trained.any():
         raise MuskoxError(f"{run} was trained on some of these people. Give people held out of it.")
-    homes = list(street.households(HOUSEHOLD))
-    limits = radii(street.attempts("clean", homes)[1])
+    homes = list(trial.households(HOUSEHOLD))
+    limits = radii(trial.attempts("clean", homes)[1])
     rows = {}
     for condition in seen.crops:
-        members, others = street.attempts(condition, homes)
+        members, others = trial.attempts(condition, homes)
         rows[condition] = {"true": below(members, limits), "false": below(others, limits)}
-    members, others = street.attempts("clean", list(street.households(1)))
+    members, others = trial.attempts("clean", list(trial.households(1)))
     rows["clean, a gallery of one"] = {"true": below(members, radii(others))}
     if effort.faces:
-        attacker = attacking.Attacker(run, model, street.templates, limits, effort.steps)
-        crops = [seen.crops["clean"][row] for row in street.rows]
-        for name, distances in attacker.attempts(crops, street.owners, homes, effort.faces):
+        attacker = attacking.Attacker(run, model, trial.templates, limits, effort.steps)
+        crops = [seen.crops["clean"][row] for row in trial.rows]
+        for name, distances in attacker.attempts(crops, trial.owners, homes, effort.faces):
             rows[name] = {"false" if "impersonating" in name else "true": below(distances, limits)}
     blank = Gallery("", "", scores=model.card.strangers, threshold=model.card.threshold)
     galleries = {"no strangers": blank}
     if strangers:
         others = strangers.aligned(model.layout)
-        faces = faces_of(model, others, others.found("clean"))
+        faces = embed_rows(model, others, others.found("clean"))
         galleries["strangers"] = replace(blank, strangers=faces)
-        scores = stranger_scores.measured(faces.names, faces.vectors)
+        scores = stranger_scores.measure_scores(faces.names, faces.vectors)
         galleries["measured on the strangers"] = replace(blank, scores=scores)
-    shipped = {name: as_shipped(street, homes, each) for name, each in galleries.items()}
+    shipped = {name: as_shipped(trial, homes, each) for name, each in galleries.items()}
     return {"radii": limits, "conditions": rows, "as_shipped": shipped}
 
 
-def as_shipped(street: Street, homes: list[np.ndarray], empty: Gallery) -> dict[str, float]:
+def as_shipped(trial: Trial, homes: list[np.ndarray], empty: Gallery) -> dict[str, float]:
     """With the threshold that `faces enroll` sets for 1%, which has never seen these strangers."""
-    found = ~np.isnan(street.vectors["clean"][:, 0])
-    truth = street.templates.names[street.owners[found]]
+    found = ~np.isnan(trial.vectors["clean"][:, 0])
+    truth = trial.templates.names[trial.owners[found]]
     true, false = [], []
     for home in homes:
-        people = street.enrolled[np.isin(street.templates.owners, home)]
+        people = trial.enrolled[np.isin(trial.templates.owners, home)]
         matcher = Matcher(replace(empty, people=people))
-        named = np.array([name for name, _ in matcher.identify(street.vectors["clean"][found])])
-        lives_here = np.isin(street.owners, home)
+        named = np.array([name for name, _ in matcher.identify(trial.vectors["clean"][found])])
+        lives_here = np.isin(trial.owners, home)
         true.append((named == truth)[lives_here[found]].sum() / lives_here.sum())
         false.append((named != UNKNOWN)[~lives_here[found]].mean())
     return {

@@ -15,8 +15,8 @@ from torch.nn import functional
 from muskox import load_model, rng
 from muskox.attacks.occlusion import Occlusion
 from muskox.data.decoders import image_files
-from muskox.faces import embeddings, start_weights
-from muskox.faces.matches import Templates
+from muskox.faces import embeddings, hardening
+from muskox.faces.matching.matcher import Templates
 from muskox.faces.models import model_files
 from muskox.faces.models.face_model import FaceModel
 from muskox.plugins import Budget
@@ -52,7 +52,7 @@ def differentiable(typed: Path, model: FaceModel) -> Callable[[Tensor], Tensor]:
         loaded = load_model(typed).requires_grad_(False)
         loaded.tune()
         return loaded.features
-    return start_weights.in_pytorch(model_files.read(typed), model)[1].original
+    return hardening.to_pytorch(model_files.read(typed), model)[1].original
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ class Attacker:
             for start in range(0, len(todo), _BATCH):
                 rows = todo[start : start + _BATCH]
                 aims = target[rows, None] if dodges else home[rows]
-                attacked = self._attacked(partial(make, steps), pixels[rows], aims, dodges)
+                attacked = self._attack(partial(make, steps), pixels[rows], aims, dodges)
                 found = self._distances(attacked, home[rows], target[rows] if dodges else None)
                 best[rows] = (np.maximum if dodges else np.minimum)(best[rows], found)
         return best
 
-    def _attacked(self, attack, pixels: np.ndarray, aims: np.ndarray, dodges: bool) -> np.ndarray:
+    def _attack(self, attack, pixels: np.ndarray, aims: np.ndarray, dodges: bool) -> np.ndarray:
         templates = torch.from_numpy(embeddings.unit(self._templates.sums)[aims])
 
         def gains(x: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import dlib
 import numpy as np
 
 from benchmarks.door import accuracy
-from benchmarks.door.people import Album
+from benchmarks.door.people import Detections
 from muskox.data.decoders import image_files
 from muskox.faces import photos
-from muskox.faces.networks import dlib_resnet
+from muskox.faces.models import dlib_resnet
 
 THRESHOLD = 0.6
 
@@ -24,15 +24,15 @@ class _Means:
         return np.linalg.norm(vectors[:, None] - self.means, axis=2)
 
 
-def measure(folder: Path, album: Album, enrolled: int) -> dict:
-    vectors = _embedded(folder, album.photos)
-    names, found = np.unique(album.names), ~np.isnan(vectors[:, 0])
-    first = [np.flatnonzero(found & (album.names == name))[:enrolled] for name in names]
+def measure(folder: Path, detections: Detections, enrolled: int) -> dict:
+    vectors = _embed(folder, detections.photos)
+    names, found = np.unique(detections.names), ~np.isnan(vectors[:, 0])
+    first = [np.flatnonzero(found & (detections.names == name))[:enrolled] for name in names]
     means = _Means(names, np.array([vectors[rows].mean(axis=0) for rows in first]))
     rows = np.setdiff1d(np.arange(len(vectors)), np.concatenate(first))
-    owners = np.searchsorted(names, album.names[rows])
-    street = accuracy.Street(None, means, rows, owners, {"clean": vectors[rows]})
-    members, strangers = street.attempts("clean", list(street.households(accuracy.HOUSEHOLD)))
+    owners = np.searchsorted(names, detections.names[rows])
+    trial = accuracy.Trial(None, means, rows, owners, {"clean": vectors[rows]})
+    members, strangers = trial.attempts("clean", list(trial.households(accuracy.HOUSEHOLD)))
     return {
         "found": float(found.mean()),
         "true": accuracy.below(members, accuracy.radii(strangers)),
@@ -43,7 +43,7 @@ def measure(folder: Path, album: Album, enrolled: int) -> dict:
     }
 
 
-def _embedded(folder: Path, paths: list[Path]) -> np.ndarray:
+def _embed(folder: Path, paths: list[Path]) -> np.ndarray:
     detect = dlib.get_frontal_face_detector()
     mark = dlib.shape_predictor(str(folder / "shape_predictor_5_face_landmarks.dat"))
     network = dlib.face_recognition_model_v1(str(folder / dlib_resnet.FILE))

@@ -6,7 +6,7 @@ import numpy as np
 
 import muskox
 from benchmarks.door import accuracy
-from benchmarks.door.people import Sightings
+from benchmarks.door.people import Crops
 from muskox.serving.loader import open_model
 
 _RECIPE = Path(__file__).with_name("resnet18.toml")
@@ -22,10 +22,10 @@ _SHORT = {
 
 
 def measure(
-    run: Path, seen: Sightings, photos: int, homes: int, rounds: int, scratch: Path
+    run: Path, seen: Crops, photos: int, homes: int, rounds: int, scratch: Path
 ) -> dict[str, list[float]]:
     """True accepts at 1% false accepts, for each route and household."""
-    public = accuracy.Street.of(open_model(run), seen, photos)
+    public = accuracy.Trial.embed(open_model(run), seen, photos)
     tuned = {"model.start": run, "model.name": "auto", "image_size": "auto", "training.lr": 2e-4}
     routes = {"trained alone": {}, "started from the run": tuned}
     results: dict[str, list[float]] = {name: [] for name in [*routes, "the run as it is"]}
@@ -36,7 +36,7 @@ def measure(
             seen.first(photos) & np.isin(seen.names, public.templates.names[home])
         )
         x, y = np.stack([seen.crops["clean"][row] for row in rows]), seen.names[rows].astype(str)
-        streets = {"the run as it is": public}
+        trials = {"the run as it is": public}
         for route, changes in routes.items():
             # Every photo is trained on. The run's own score, on those same photos, is not used.
             trained = muskox.train(
@@ -46,8 +46,8 @@ def measure(
                 settings=_SHORT | {"rounds": rounds} | changes,
                 progress=False,
             )
-            streets[route] = accuracy.Street.of(open_model(trained.path), seen, photos)
-        for route, street in streets.items():
-            members, strangers = street.attempts("clean", [home])
+            trials[route] = accuracy.Trial.embed(open_model(trained.path), seen, photos)
+        for route, trial in trials.items():
+            members, strangers = trial.attempts("clean", [home])
             results[route].append(accuracy.below(members, accuracy.radii(strangers))[0])
     return results

@@ -13,8 +13,9 @@ from muskox import MuskoxError, rng
 from muskox.data import duplicates
 from muskox.data.decoders import image_files
 from muskox.data.images import Images
-from muskox.faces import alignment, detection, household, photos
-from muskox.faces.detection import Face
+from muskox.faces import enrolment, photos
+from muskox.faces.detection import alignment, detector
+from muskox.faces.detection.detector import Face
 
 HELD_OUT = {"validation": 15, "test": 20}
 _DARKNESS, _SENSOR_NOISE = 0.15, 2.0
@@ -61,7 +62,7 @@ CONDITIONS: dict[str, Callable[[Image.Image, Face], Image.Image]] = {
 
 
 @dataclass(frozen=True)
-class Sightings:
+class Crops:
     """For each condition, each photo's largest face, or None where the detector finds none."""
 
     names: np.ndarray
@@ -79,41 +80,41 @@ class Sightings:
 
 
 @dataclass(frozen=True)
-class Album:
+class Detections:
     """Each photo in each condition, with its largest face's landmarks, or None without a face."""
 
     names: np.ndarray
     views: dict[str, list[tuple[Image.Image, np.ndarray] | None]]
     photos: list[Path]
 
-    def aligned(self, layout: alignment.CropLayout = alignment.USUAL) -> Sightings:
+    def aligned(self, layout: alignment.CropLayout = alignment.DEFAULT_LAYOUT) -> Crops:
         crops = {
             condition: [view and alignment.align(*view, layout) for view in views]
             for condition, views in self.views.items()
         }
-        return Sightings(self.names, crops)
+        return Crops(self.names, crops)
 
 
-def sight(folder: Path, most: int, conditions: list[str]) -> Album:
+def detect(folder: Path, most: int, conditions: list[str]) -> Detections:
     """At most `most` photos of each person, and one of each group of near duplicates."""
     names, rows = [], []
-    for name, paths in household.by_subfolder([folder], "").items():
+    for name, paths in enrolment.people_in_folders([folder], "").items():
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:most]]
-        seen = list(photos.in_parallel(lambda path: [*_views(path, conditions), path], chosen))
+        seen = list(photos.map_in_parallel(lambda path: [*_views(path, conditions), path], chosen))
         kept = _distinct([row for row in seen if row[0]]) + [row for row in seen if not row[0]]
         names += [name] * len(kept)
         rows += kept
     *columns, files = map(list, zip(*rows, strict=True))
     views = dict(zip(["clean", *conditions], columns, strict=True))
-    return Album(np.array(names, object), views, files)
+    return Detections(np.array(names, object), views, files)
 
 
 def _views(path: Path, conditions: list[str]) -> Iterator[tuple[Image.Image, np.ndarray] | None]:
     photo, _ = image_files.upright(path, photos.LONGEST_SIDE)
-    faces = detection.find(photo)
+    faces = detector.find_faces(photo)
     yield (photo, faces[0].landmarks) if faces else None
     for name in conditions:
-        found = faces and detection.find(changed := CONDITIONS[name](photo, faces[0]))
+        found = faces and detector.find_faces(changed := CONDITIONS[name](photo, faces[0]))
         yield (changed, found[0].landmarks) if found else None
 
 

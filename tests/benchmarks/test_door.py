@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.door import accuracy, people
 from benchmarks.door.__main__ import main
-from muskox.faces.matches import Templates
+from muskox.faces.matching.matcher import Templates
 from tests.support.faces_support import crowd, portrait, saved, tiny_run
 
 
@@ -17,8 +17,10 @@ def test_attempts_are_counted_as_a_door_would():
     # Person 0 is seen as themselves, as person 1, and not at all. Person 2 looks like person 0.
     vectors = np.stack([first, second, first * np.nan, first])
     owners = np.array([0, 0, 0, 2])
-    street = accuracy.Street(enrolled, Templates.of(enrolled), owners, owners, {"clean": vectors})
-    members, strangers = street.attempts("clean", [np.array([0, 1])])
+    trial = accuracy.Trial(
+        enrolled, Templates.from_faces(enrolled), owners, owners, {"clean": vectors}
+    )
+    members, strangers = trial.attempts("clean", [np.array([0, 1])])
     assert members == pytest.approx([0, np.inf, np.inf], abs=1e-6)
     assert strangers == pytest.approx([0], abs=1e-6)
 

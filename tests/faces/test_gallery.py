@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from muskox import MuskoxError
 from muskox.faces import gallery
-from muskox.faces.gallery import Gallery, GalleryFolder, checked_name
+from muskox.faces.gallery import Gallery, GalleryFolder, check_name
 from tests.support.common import snapshot
 from tests.support.faces_support import crowd
 
@@ -22,7 +22,7 @@ WRITER = """
 import os, signal, sys
 from pathlib import Path
 import numpy as np
-from muskox.faces.gallery import Faces, Gallery, GalleryFolder
+from muskox.faces.gallery import FaceTable, Gallery, GalleryFolder
 
 name, count, fate = sys.argv[1:]
 if fate == "killed":  # with the new file written, and the lock held
@@ -31,8 +31,8 @@ print(flush=True)
 sys.stdin.read()
 for number in range(int(count)):
     one = np.eye(32, dtype=np.float32)[[number]]  # equal embeddings would be one photo
-    face = Faces(np.array([name], object), one, one[:, 0], np.array([number]), one[:, 0] < 0)
-    GalleryFolder(Path("gallery")).update(lambda old: old.adding(face), Gallery("a" * 64, ""))
+    face = FaceTable(np.array([name], object), one, one[:, 0], np.array([number]), one[:, 0] < 0)
+    GalleryFolder(Path("gallery")).update(lambda old: old.with_faces(face), Gallery("a" * 64, ""))
 """
 
 
@@ -42,7 +42,7 @@ def folder():
 
 
 def enrol(folder, faces):
-    return folder.update(lambda old: old.adding(faces), BLANK)
+    return folder.update(lambda old: old.with_faces(faces), BLANK)
 
 
 def called(name, faces):
@@ -57,7 +57,7 @@ def writer(*arguments):
 @given(name=st.text(max_size=30) | st.sampled_from(["../../x", "/etc/x", "C:\\x", "<b>", "CON"]))
 def test_any_name_is_kept_as_text_and_never_becomes_a_path(tmp_path_factory, name):
     try:
-        name = checked_name(name)
+        name = check_name(name)
     except MuskoxError:
         assume(False)
     root, faces = tmp_path_factory.mktemp("names"), called(name, crowd(1, 2, seed=1))
@@ -71,12 +71,12 @@ def test_any_name_is_kept_as_text_and_never_becomes_a_path(tmp_path_factory, nam
 @pytest.mark.parametrize("name", ["", " ", "Unknown", "a\nb", "a\x1b[2J", "\udcff", "x" * 201])
 def test_a_name_that_would_mislead_is_refused(name):
     with pytest.raises(MuskoxError, match="name"):
-        checked_name(name)
+        check_name(name)
 
 
 def test_enrolling_appends_and_one_person_has_one_spelling(folder):
     faces = crowd(1, 3, seed=1)
-    enrol(folder, called(checked_name("Zoe\u0308 B"), faces[:2]))
+    enrol(folder, called(check_name("Zoe\u0308 B"), faces[:2]))
     enrol(folder, called("ZOË  b", faces[1:]))
     assert [*folder.read().people.names] == ["Zoë B"] * 3
 
@@ -104,7 +104,7 @@ def test_concurrent_writers_lose_nothing_and_a_reader_never_fails(folder):
 def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder):
     secret, other = called("Ann Secret", crowd(1, 3, seed=1)), crowd(1, 3, seed=2)
     enrol(folder, secret)
-    folder.update(lambda old: replace(old.adding(other), strangers=secret))
+    folder.update(lambda old: replace(old.with_faces(other), strangers=secret))
     killed = writer("Bob", 1, "killed")
     killed.communicate()
     assert killed.returncode == -signal.SIGKILL
@@ -113,7 +113,7 @@ def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder
     traces = [b"Ann Secret", secret.vectors[0].tobytes(), secret.digests[0].tobytes()]
     holders = [c for c in snapshot(folder.path).values() if all(trace in c for trace in traces)]
     assert len(holders) == 2  # the killed writer left a copy
-    folder.update(lambda old: old.without(["ann secret"]))
+    folder.update(lambda old: old.without_people(["ann secret"]))
     everything = b"".join(snapshot(folder.path).values())
     assert not any(trace in everything for trace in traces)
     np.testing.assert_array_equal(folder.read().people.vectors, other.vectors)
@@ -122,8 +122,8 @@ def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder
 def test_removing_a_person_removes_the_stranger_that_they_once_were():
     strangers = crowd(2, 3, seed=1)
     both = replace(BLANK, people=called("Ann", strangers[:1]), strangers=strangers)
-    assert [*both.without(["Ann"]).strangers.names] == ["1-1"] * 3
-    assert [*both.without(["1-0"]).people.names] == ["Ann"]
+    assert [*both.without_people(["Ann"]).strangers.names] == ["1-1"] * 3
+    assert [*both.without_people(["1-0"]).people.names] == ["Ann"]
 
 
 def test_another_users_gallery_is_not_taken_for_a_damaged_one(folder, monkeypatch):
@@ -139,7 +139,7 @@ def test_another_users_gallery_is_not_taken_for_a_damaged_one(folder, monkeypatc
 
 def test_the_last_person_can_be_removed_and_another_enrolled(folder):
     enrol(folder, crowd(1, 2, seed=1))
-    folder.update(lambda old: old.without(["1-0"]))
+    folder.update(lambda old: old.without_people(["1-0"]))
     assert len(folder.read().people) == 0
     assert len(enrol(folder, crowd(1, 2, seed=2)).people) == 2
 
@@ -182,8 +182,8 @@ def test_a_folder_of_other_files_is_not_made_a_gallery(folder):
 
 
 def test_the_limits_on_people_and_faces_hold():
-    assert len(BLANK.adding(crowd(gallery.MAX_PEOPLE, 1, seed=1)).people) == 1000
+    assert len(BLANK.with_faces(crowd(gallery.MAX_PEOPLE, 1, seed=1)).people) == 1000
     with pytest.raises(MuskoxError, match="1,001 people, past"):
-        BLANK.adding(crowd(gallery.MAX_PEOPLE + 1, 1, seed=1))
+        BLANK.with_faces(crowd(gallery.MAX_PEOPLE + 1, 1, seed=1))
     with pytest.raises(MuskoxError, match="20,001 faces, past"):
-        BLANK.adding(crowd(1, gallery.MAX_FACES + 1, seed=1))
+        BLANK.with_faces(crowd(1, gallery.MAX_FACES + 1, seed=1))

@@ -14,11 +14,12 @@ from torch.nn import functional
 import muskox
 from muskox import MuskoxError
 from muskox.config import keys, recipes
-from muskox.faces import alignment, start_weights
+from muskox.faces import hardening
+from muskox.faces.detection import alignment
 from muskox.faces.models import face_model, model_files
-from muskox.faces.networks.onnx_builder import INPUT, OnnxBuilder
 from muskox.federation.protocol import terms
 from muskox.models.networks import embedder
+from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from tests.support.common import flags, metrics, same, weights
 from tests.support.faces_support import CARD, command, foreign_model, portrait, saved
 
@@ -43,8 +44,9 @@ def batch(crops):
 
 
 @pytest.fixture
-def call(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "cache"))
+def call(
+    capsys,
+):
     foreign_model(batch=1)
     for number in range(24):
         saved(crop(number), f"crops/{number}.png")
@@ -71,7 +73,7 @@ def test_a_hardened_model_is_a_model_like_any_other(call):
 
 def test_hardening_brings_attacked_embeddings_nearer_to_the_originals(call, train):
     start, eps, x = (
-        start_weights.start_file(Path("mine")),
+        hardening.prepare_start(Path("mine")),
         16 / 255,
         batch([*map(crop, range(100, 164))]),
     )
@@ -102,8 +104,8 @@ def test_the_run_begins_at_the_published_model_in_its_own_alignment(call, more):
     marks = "landmarks = [[9, 12], [23, 12], [16, 20], [10.2, 28.2], [21.8, 28.2]]\n"
     path = foreign_model(card=CARD + marks + more, channels_last=bool(more))
     model, source = face_model.open_face_model(path, 1), model_files.read(path)
-    own = batch([alignment.warped(crop(0), alignment.LANDMARKS, model.layout)])
-    _, network = start_weights._framed(*start_weights.in_pytorch(source, model), model.layout)
+    own = batch([alignment.warp(crop(0), alignment.LANDMARKS, model.layout)])
+    _, network = hardening._for_our_crops(*hardening.to_pytorch(source, model), model.layout)
     wanted = torch.from_numpy(model.run(own.numpy())[1])
     assert functional.cosine_similarity(network.original(batch([crop(0)])), wanted) > 0.999
 
@@ -113,7 +115,7 @@ def test_homes_harden_together_and_no_name_leaves(call, network):
     for home in ("east", "west"):
         for number in range(10):
             saved(crop(ord(home[0]) + number), f"sites/{home}/Grandma/{number}.png")
-    start = {"model.start": str(start_weights.start_file(Path("mine"))), "data.split": "folders"}
+    start = {"model.start": str(hardening.prepare_start(Path("mine"))), "data.split": "folders"}
     settings = keys.table(recipes.load("harden", SHORT | start))
     network.join("east", "west")
     network.serve({k: v for k, v in settings.items() if k != "data.split"})
@@ -138,7 +140,7 @@ def test_mistakes_are_named(call):
     assert "--data" in refusal("mine")
     fare = flags({"objective.name": "fare", "objective.prior": False})
     graph = OnnxBuilder(1, 3, 32, 32)
-    Path("mine/net.onnx").write_bytes(graph.serialised(graph.add("Erf", INPUT)))
+    Path("mine/net.onnx").write_bytes(graph.serialise(graph.add("Erf", INPUT)))
     assert "it uses Erf" in refusal("mine", "--data", "crops")
     assert "faces harden" in call("train", "harden", "--data", "crops", status=2).err
     assert "faces harden" in call("train", *fare, status=2).err
@@ -146,9 +148,7 @@ def test_mistakes_are_named(call):
 
 def test_a_description_from_a_coordinator_can_name_no_code(call):
     path = Path("mine")
-    config, _ = start_weights.in_pytorch(
-        model_files.read(path), face_model.open_face_model(path, 1)
-    )
+    config, _ = hardening.to_pytorch(model_files.read(path), face_model.open_face_model(path, 1))
     described = json.loads(config.model_dump_json())
     described["graph"]["nodes"][0]["operation"] = "os.system"
     with pytest.raises(MuskoxError, match="cannot train"):

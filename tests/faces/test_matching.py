@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muskox import MuskoxError
-from muskox.faces import calibration, embeddings
+from muskox.faces import embeddings
 from muskox.faces.embeddings import unit
-from muskox.faces.gallery import NOBODY, UNKNOWN, Faces, Gallery
-from muskox.faces.matches import MATCH, Matcher
+from muskox.faces.gallery import NO_FACES, UNKNOWN, FaceTable, Gallery
+from muskox.faces.matching import threshold
+from muskox.faces.matching.matcher import MATCH_CONFIDENCE, Matcher
 from muskox.serving.predictor import Predictor
 from tests.support.faces_support import crowd
 
 
-def matcher(people, strangers=NOBODY, rate=0.01):
+def matcher(people, strangers=NO_FACES, rate=0.01):
     return Matcher(Gallery("", "", rate, people, strangers))
 
 
@@ -37,7 +38,7 @@ def test_a_few_strangers_with_many_photos_are_not_taken_for_many_strangers():
     for n in range(60):
         centre, few = crowd(1, 1, 100 + n).vectors[0], crowd(10, 100, 200 + n, spread=0.2)
         known, new = 1 - few.vectors @ centre, 1 - newcomers.vectors @ centre
-        ours.append(np.mean(new <= calibration.radius(few.names, known[:, None], 0.01)))
+        ours.append(np.mean(new <= threshold.radius(few.names, known[:, None], 0.01)))
         plain.append(np.mean(new <= np.quantile(known, 0.01)))
     assert np.mean(ours) < 0.012
     assert np.mean(plain) > 0.04
@@ -49,10 +50,10 @@ def test_members_are_recognised_from_new_photos():
     door = matcher(everyone[enrolled], crowd(20, 20, seed=2))
     names = [name for name, _ in door.identify(everyone.vectors[~enrolled])]
     assert np.mean(names == everyone.names[~enrolled]) > 0.95
-    assert "1% false accepts, on 400 photos of 20 strangers" in door.basis
+    assert "1% false accepts, on 400 photos of 20 strangers" in door.explanation
     assert door.warnings() == []
-    assert door.recognised[1] == 40
-    assert door.recognised[0] >= 37
+    assert door.leave_one_out[1] == 40
+    assert door.leave_one_out[0] >= 37
 
 
 @given(share=st.floats(0.01, 1.9))
@@ -65,7 +66,7 @@ def test_the_threshold_is_at_a_confidence_of_six_tenths(share):
     ((name, confidence),) = door.identify(face[None])
     if share < 0.999:
         assert name == "1-0"
-        assert MATCH <= confidence <= 1
+        assert MATCH_CONFIDENCE <= confidence <= 1
         assert confidence == pytest.approx(3 / (3 + 2 * share), abs=1e-3)
     elif share > 1.001:
         assert (name, confidence) == (UNKNOWN, 0)
@@ -73,7 +74,7 @@ def test_the_threshold_is_at_a_confidence_of_six_tenths(share):
 
 @pytest.mark.parametrize(
     "strangers",
-    [NOBODY, crowd(9, 50, seed=2), crowd(33, 3, seed=2)],
+    [NO_FACES, crowd(9, 50, seed=2), crowd(33, 3, seed=2)],
     ids=["none", "9", "99 photos"],
 )
 def test_with_too_few_strangers_only_near_certain_matches_pass(strangers):
@@ -88,7 +89,7 @@ def test_with_too_few_strangers_only_near_certain_matches_pass(strangers):
 
 def test_a_large_gallery_sets_its_own_threshold_unless_the_model_trained_on_it():
     door = matcher(crowd(30, 5, seed=1))
-    assert "150 photos of 30 enrolled people" in door.basis
+    assert "150 photos of 30 enrolled people" in door.explanation
     assert 0 < let_in(door, crowd(5000, 1, seed=3)) < 0.02
     assert not matcher(crowd(30, 5, seed=1, trained=True)).calibrated
 
@@ -100,7 +101,7 @@ def test_an_enrolled_person_does_not_count_as_a_stranger():
     by_photo = replace(first, names=np.full(5, "Ann", object))
     for person in (by_name, by_photo):
         door = matcher(person, strangers)
-        assert "of 19 strangers" in door.basis
+        assert "of 19 strangers" in door.explanation
         assert let_in(door, strangers[5:20]) > 0.9
 
 
@@ -112,7 +113,7 @@ def test_people_who_share_a_camera_tighten_a_threshold_from_elsewhere():
     strangers = crowd(20, 20, seed=2)
     alone, door = matcher(people[:10], strangers), matcher(people, strangers)
     assert let_in(alone, people[10:]) > 0.9
-    assert ((door.confidences(people.vectors) >= MATCH).sum(axis=1) <= 1).all()
+    assert ((door.confidences(people.vectors) >= MATCH_CONFIDENCE).sum(axis=1) <= 1).all()
     assert let_in(door, visitors) < let_in(alone, visitors)
     assert "same camera" in door.warnings()[0]
 
@@ -121,16 +122,20 @@ def test_a_photo_under_the_wrong_name_is_pointed_out():
     people = crowd(3, 10, seed=1, spread=0.4)
     people.names[0] = "1-2"
     assert "1-2 looks too much like 1-0" in matcher(people, crowd(20, 20, seed=2)).warnings()[0]
-    twice = Faces.joined([people[1:2], replace(people[1:2], names=np.array(["Ann"], object))])
+    twice = FaceTable.concatenate(
+        [people[1:2], replace(people[1:2], names=np.array(["Ann"], object))]
+    )
     assert "1-0 looks too much like Ann" in matcher(twice).warnings()[1]
 
 
 def test_an_empty_gallery_knows_nobody():
-    assert matcher(NOBODY, crowd(20, 20, seed=2)).identify(crowd(1, 1, 1).vectors) == [(UNKNOWN, 0)]
+    assert matcher(NO_FACES, crowd(20, 20, seed=2)).identify(crowd(1, 1, 1).vectors) == [
+        (UNKNOWN, 0)
+    ]
 
 
 @pytest.mark.parametrize(("value", "message"), [(1, "same features"), (np.nan, "not finite")])
 def test_a_broken_model_is_refused(value, message):
     model = Predictor([], (3, 8, 8), "", lambda x: (x, np.full((len(x), 4), value, np.float32)))
     with pytest.raises(MuskoxError, match=message):
-        embeddings.refuse_collapsed(model)
+        embeddings.check_not_collapsed(model)

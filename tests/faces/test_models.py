@@ -17,17 +17,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muskox import MuskoxError
-from muskox.faces import stranger_scores
-from muskox.faces.gallery import NOBODY, UNKNOWN, Gallery
-from muskox.faces.matches import Matcher
-from muskox.faces.models import card, model_files
+from muskox.faces.gallery import NO_FACES, UNKNOWN, Gallery
+from muskox.faces.matching import stranger_scores
+from muskox.faces.matching.matcher import Matcher
+from muskox.faces.models import card, dlib_resnet, model_files
 from muskox.faces.models.face_model import open_face_model
-from muskox.faces.networks import dlib_resnet
-from tests.support.faces_support import CARD, TINTS, command, crowd, foreign_model, portrait, saved
+from tests.support.faces_support import (
+    CARD,
+    TINTS,
+    cache_detector_weights,
+    command,
+    crowd,
+    foreign_model,
+    portrait,
+    saved,
+)
 
 PIXELS = np.random.default_rng(0).random((3, 3, 32, 32), np.float32)
 PUBLIC = crowd(200, 12, seed=9)
-SCORES = stranger_scores.measured(PUBLIC.names, PUBLIC.vectors)
+SCORES = stranger_scores.measure_scores(PUBLIC.names, PUBLIC.vectors)
 
 
 @pytest.fixture
@@ -127,6 +135,7 @@ main()
 
 def test_a_known_name_is_fetched_once_and_checked_and_needs_no_torch(call, hub):
     environment, digest, asked = hub
+    cache_detector_weights()
     Path("sface.toml").write_text(CARD + "threshold = 0.99")
 
     def run(digest, *arguments):
@@ -159,7 +168,7 @@ def test_dlibs_file_gives_dlibs_own_embeddings():
     assert ours == pytest.approx(np.array(theirs.compute_face_descriptor(chip)), abs=1e-5)
 
 
-def let_in(people, newcomers, rate=0.01, strangers=NOBODY):
+def let_in(people, newcomers, rate=0.01, strangers=NO_FACES):
     door = Matcher(Gallery("", "", rate, people, strangers, scores=SCORES))
     return np.mean([name != UNKNOWN for name, _ in door.identify(newcomers.vectors)])
 
@@ -181,7 +190,7 @@ def test_a_households_own_strangers_correct_for_its_camera():
     home, newcomers = filmed(crowd(1, 10, 1)), filmed(crowd(3000, 1, 2))
     alone, few, many = (
         let_in(home, newcomers, strangers=own)
-        for own in (NOBODY, filmed(crowd(8, 5, 3)), filmed(crowd(60, 5, 3)))
+        for own in (NO_FACES, filmed(crowd(8, 5, 3)), filmed(crowd(60, 5, 3)))
     )
     assert alone > 0.05
     assert alone > few > many
@@ -216,7 +225,9 @@ def test_measure_writes_scores_that_enroll_then_uses(call):
 def test_a_photo_whose_crop_was_rounded_otherwise_counts_once():
     faces = crowd(2, 3, seed=1)
     again = replace(faces, digests=faces.digests + 1)
-    assert len(Gallery("", "", people=faces).adding(again).adding(crowd(1, 2, 5)).people) == 8
+    assert (
+        len(Gallery("", "", people=faces).with_faces(again).with_faces(crowd(1, 2, 5)).people) == 8
+    )
 
 
 def test_strangers_unlike_the_household_never_widen_the_radius():

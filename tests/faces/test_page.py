@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from muskox.faces.matches import Verdict
-from muskox.faces.web import recent
-from muskox.faces.web.desk import Desk
+from muskox.faces.matching.matcher import Match
+from muskox.faces.web import recent_faces
+from muskox.faces.web.context import Context
 from tests.support.common import snapshot
 from tests.support.faces_server import serving
 from tests.support.faces_support import TINTS, encoded, no_face, portrait, saved, tiny_onnx
@@ -121,12 +121,12 @@ def test_another_sites_page_can_neither_post_to_it_nor_frame_it(visit):
 
 
 def test_recent_faces_are_bounded_and_go_with_their_person(monkeypatch):
-    kept, crop = recent.Recent(3), Image.new("RGB", (1, 1))
-    kept.add(recent.Sighting(crop, Verdict(str(n), 1, True)) for n in range(5))
-    assert [each.verdict.nearest for each in kept.newest_first()] == ["4", "3", "2"]
-    desk = Desk(mock.Mock(**{"matcher.gallery.people.names": ["2", "3"]}), kept)
-    desk.tidy()
-    assert [each.verdict.nearest for each in kept.newest_first()] == ["3", "2"]
-    monkeypatch.setattr(recent, "KEPT_SECONDS", -1)
-    desk.tidy()
+    kept, crop = recent_faces.RecentFaces(3), Image.new("RGB", (1, 1))
+    kept.add(recent_faces.RecentFace(crop, Match(str(n), 1, True)) for n in range(5))
+    assert [each.match.nearest for each in kept.newest_first()] == ["4", "3", "2"]
+    context = Context(mock.Mock(**{"matcher.gallery.people.names": ["2", "3"]}), kept)
+    context.prune_recent()
+    assert [each.match.nearest for each in kept.newest_first()] == ["3", "2"]
+    monkeypatch.setattr(recent_faces, "KEPT_SECONDS", -1)
+    context.prune_recent()
     assert kept.newest_first() == []

@@ -1,8 +1,10 @@
 import os
 import pickle
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +16,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from muskox import MuskoxError
-from muskox.faces import alignment, cascade, detection, photos
-from muskox.faces.networks import mtcnn
+from muskox.faces import photos
+from muskox.faces.detection import alignment, detector, mtcnn, mtcnn_networks
 from tests.support.common import snapshot
 from tests.support.faces_support import (
     FACE_CENTRE,
@@ -38,7 +40,7 @@ def difference(first, second):
 
 
 def crop_of(photo):
-    (face,) = detection.find(photo)
+    (face,) = detector.find_faces(photo)
     return face.crop
 
 
@@ -68,7 +70,7 @@ def test_a_box_is_in_the_pixels_of_the_upright_full_size_photo():
     exif = Image.Exif()
     exif[0x0112] = 6
     large = portrait().resize((2560, 3000)).rotate(90, expand=True)
-    photo = photos.search(saved(large, "phone.jpg", exif=exif))
+    photo = photos.read_photo(saved(large, "phone.jpg", exif=exif))
     box = photo.box(*photo.faces)
     centre = (box["x_min"] + box["x_max"]) / 20, (box["y_min"] + box["y_max"]) / 20
     assert photo.size == (2560, 3000)
@@ -78,29 +80,45 @@ def test_a_box_is_in_the_pixels_of_the_upright_full_size_photo():
 def test_the_largest_face_comes_first():
     small = Image.new("RGB", portrait().size)
     small.paste(portrait().reduce(2))
-    large, little = detection.find(side_by_side(small, portrait()))
+    large, little = detector.find_faces(side_by_side(small, portrait()))
     assert little.box[2] < 0.5 < large.box[0]
 
 
 @given(width=st.integers(1, 200), height=st.integers(1, 200), seed=st.integers(0, 9))
 def test_noise_of_any_shape_has_no_face(width, height, seed):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    assert detection.find(Image.fromarray(pixels)) == []
+    assert detector.find_faces(Image.fromarray(pixels)) == []
 
 
 @given(left=st.integers(0, 170), top=st.integers(0, 170), side=st.integers(30, 150))
 def test_a_face_that_the_frame_cuts_has_a_box_inside_it(left, top, side):
-    for face in detection.find(portrait().crop((left, top, left + side, top + side))):
+    for face in detector.find_faces(portrait().crop((left, top, left + side, top + side))):
         assert 0 <= face.box[0] < face.box[2] <= 1
         assert 0 <= face.box[1] < face.box[3] <= 1
         assert face.crop.size == (112, 112)
 
 
 def test_only_the_detectors_known_weights_are_read(tmp_path, monkeypatch):
-    (tmp_path / "pnet.pt").write_bytes(pickle.dumps({}))
-    monkeypatch.setattr(mtcnn, "folder", lambda: tmp_path)
+    Path("data").mkdir()
+    Path("data/pnet.pt").write_bytes(pickle.dumps({}))
+    package = SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr(mtcnn_networks, "find_spec", lambda _: package)
     with pytest.raises(MuskoxError, match="was not read"):
-        mtcnn.stages.__wrapped__(1)
+        mtcnn_networks.load_weights.__wrapped__()
+
+
+def test_the_detectors_weights_are_converted_once_and_again_if_damaged(monkeypatch):
+    load, cached = mtcnn_networks.load_weights.__wrapped__, mtcnn_networks.cache_file()
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes(b"damaged")
+    Path("torch.py").write_text("raise SystemExit('a file in the working folder was run')")
+    np.testing.assert_array_equal(load()["onet.pt/conv1.weight"], ONet().conv1.weight.detach())
+    killed = subprocess.CompletedProcess([], -9, b"", b"")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: killed)
+    assert "pnet.pt/conv1.weight" in load()
+    cached.unlink()
+    with pytest.raises(MuskoxError, match="it was killed"):
+        load()
 
 
 @pytest.mark.parametrize("angle", [0, 20])
@@ -109,7 +127,7 @@ def test_the_detector_agrees_with_the_one_that_made_released_galleries(angle):
     with torch.no_grad():
         networks = [network().eval() for network in (PNet, RNet, ONet)]
         (boxes,), (marks,) = detect_face(photo, 24, *networks, (0.6, 0.7, 0.7), 0.709, "cpu")
-    ours, scores, our_marks = cascade.search(np.asarray(photo), 24, 1)
+    ours, scores, our_marks = mtcnn.detect(np.asarray(photo), 24, 1)
     assert len(ours) >= 2
     assert np.c_[ours, scores] == pytest.approx(boxes.astype(float), abs=1e-2)
     assert our_marks == pytest.approx(marks.astype(float), abs=1e-2)

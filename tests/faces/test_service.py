@@ -18,16 +18,17 @@ from PIL import Image
 
 from benchmarks.door import service as benchmark
 from muskox import MuskoxError, MuskoxWarning
-from muskox.faces import household
-from muskox.faces.door import Door
+from muskox.faces import enrolment
 from muskox.faces.gallery import GalleryFolder
 from muskox.faces.models.face_model import open_face_model
+from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import page_routes, service, sockets, uploads
 from tests.support.common import snapshot
 from tests.support.faces_server import Served, serving
 from tests.support.faces_support import (
     FACE_CENTRE,
     TINTS,
+    cache_detector_weights,
     command,
     encoded,
     no_face,
@@ -236,6 +237,7 @@ def test_eight_clients_at_once_each_get_their_own_answer(door):
 
 
 def test_the_command_serves_720p_frames_to_eight_clients_in_flat_memory(model):
+    cache_detector_weights()
     figures = benchmark.measure(model, Path("gallery"), saved(portrait(), "ann.png"), None, 32)
     assert [row["errors"] for row in figures["latency"].values()] == [0, 0, 0]
     # A frame that stayed in memory would add 2.6 MiB, so 63 over these 24 requests.
@@ -264,18 +266,18 @@ def test_the_log_has_a_line_for_a_request_and_no_secret(start, caplog):
 @pytest.mark.parametrize("by", ["the service", "another process"])
 def test_the_door_does_not_wait_for_a_large_gallery_to_change(door, model, monkeypatch, capsys, by):
     door.client.register("Ann", ANN)
-    monkeypatch.setattr("muskox.faces.door._QUICK_BYTES", 0)
+    monkeypatch.setattr("muskox.faces.recognizer._QUICK_BYTES", 0)
     bob = {"Bob": [saved(portrait(TINTS["Bob"]), "bob.png")]}
-    found = household.find(open_face_model(model, 1), bob).faces
-    reading, may_end, read = threading.Event(), threading.Event(), Door._read
+    found = enrolment.embed_people(open_face_model(model, 1), bob).faces
+    reading, may_end, read = threading.Event(), threading.Event(), Recognizer._read
     monkeypatch.setattr(
-        Door, "_read", lambda self: reading.set() or (may_end.wait(30) and read(self))
+        Recognizer, "_read", lambda self: reading.set() or (may_end.wait(30) and read(self))
     )
     with ThreadPoolExecutor(1) as pool:
         if by == "the service":
             pool.submit(door.client.register, "Bob", BOB)
         else:
-            GalleryFolder(Path("gallery")).update(lambda old: old.adding(found))
+            GalleryFolder(Path("gallery")).update(lambda old: old.with_faces(found))
         assert reading.wait(30)
         assert (door.names(ANN), door.names(BOB)) == (["Ann"], ["unknown"])
         may_end.set()

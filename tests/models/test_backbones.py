@@ -27,10 +27,10 @@ from muskox.store.run_folder import RunFolder
 from muskox.training.run import TrainingRun
 from muskox.training.setup import auto
 from muskox.training.setup.run_data import SimulatedData
-from tests.models.test_models import build
 from tests.support import parity
 from tests.support.common import TINY, blobs, metrics, same, weights
 from tests.support.federation_sites import CLASSES, SETTINGS, simulated
+from tests.support.models import build
 
 COLOUR = blobs(24, side=32, channels=3)
 STILL = {"training.lr": 1e-30, "rounds": 1, "clients": 1, "precision": "float32"}
@@ -41,8 +41,14 @@ SMALL_HUB = {
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "intermediate_size": 8,
+        "image_size": 64,
     },
-    "dinov2": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "dinov2": {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "patch_size": 16,
+    },
     "resnet": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
     "convnext": {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1]},
     "regnet": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1], "groups_width": 4},
@@ -62,11 +68,18 @@ def hub(monkeypatch, tmp_path):
     return tmp_path / "hub"
 
 
-@pytest.fixture
-def imagenet(hub):
-    (folder := hub / "timm/resnet18.tv_in1k").mkdir(parents=True)
+@pytest.fixture(scope="module")
+def resnet18_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("resnet18") / "model.safetensors"
     with rng.borrowed(1):
-        save_file(timm.create_model("resnet18").state_dict(), folder / "model.safetensors")
+        save_file(timm.create_model("resnet18").state_dict(), path)
+    return path
+
+
+@pytest.fixture
+def imagenet(hub, resnet18_file):
+    (folder := hub / "timm/resnet18.tv_in1k").mkdir(parents=True)
+    (folder / "model.safetensors").hardlink_to(resnet18_file)
     return folder / "model.safetensors"
 
 
@@ -259,11 +272,11 @@ def test_a_model_from_the_hub_trains_and_loads_without_it(train, hub, kind):
     name = type(config).__name__.replace("Config", "ForImageClassification")
     published = getattr(transformers, name)(config).eval()
     published.save_pretrained(hub / "lab/net")
-    changes = STILL | {"model.name": "lab/net", "model.enlarge": 7, "model.freeze": "body"}
+    changes = STILL | {"model.name": "lab/net", "model.enlarge": 2, "model.freeze": "body"}
     run = train(changes | {"model.mean": 0, "model.std": 1}, data=COLOUR)
     shutil.rmtree(hub)
     x = torch.rand(2, 3, 32, 32)
-    theirs = published.base_model(functional.interpolate(x, 224, mode="bilinear"))
+    theirs = published.base_model(functional.interpolate(x, 64, mode="bilinear"))
     expected = (
         theirs.last_hidden_state[:, 0] if "hidden_size" in SMALL_HUB[kind] else theirs.pooler_output
     )

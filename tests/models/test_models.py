@@ -10,24 +10,14 @@ from torch import nn
 
 import muskox
 from muskox import MuskoxError, rng
-from muskox.config import keys
 from muskox.models import catalogue
 from muskox.models.classifier import Classifier
 from muskox.models.kernels import extension
 from muskox.models.networks.cnn import CNN
-from tests.support.common import blobs, resolved, weights
+from tests.support.common import blobs, weights
+from tests.support.models import build
 
 BUILDS = extension.libraries()
-
-
-def build(name, shape, classes=10, **options):
-    fields = {"mean": 0.5, "std": 0.25, "widths": [10, 20, 120, 80]} | options
-    with rng.borrowed(0):
-        return catalogue.build(
-            resolved(keys.flatten({"model": {"name": name} | fields})).model,
-            shape,
-            [*map(str, range(classes))],
-        )
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_wrong_translation_is_caught_and_nothing_is_written(call, run, exporte
     wrong = onnx.load(exported)
     weight = max(wrong.graph.initializer, key=lambda tensor: len(tensor.raw_data))
     weight.raw_data = (onnx.numpy_helper.to_array(weight) * np.float32(1.1)).tobytes()
-    monkeypatch.setattr(onnx_export, "_translated", lambda *_: wrong)
+    monkeypatch.setattr(onnx_export, "_to_onnx", lambda *_: wrong)
     Path("model.onnx").write_text("the last good one")
     assert "differ from PyTorch's" in call("export", run, status=2).err
     assert Path("model.onnx").read_text() == "the last good one"

@@ -8,8 +8,8 @@ from pathlib import Path
 import requests
 from deepstack.core import DeepstackFace
 
-from muskox.faces.door import Door
 from muskox.faces.gallery import GalleryFolder
+from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import service, sockets
 
 
@@ -37,7 +37,9 @@ class Served:
 @contextmanager
 def serving(model, api_key=None, recent=8):
     with sockets.listen("127.0.0.1", 0, has_key=False) as listener:
-        server = service.build(Door(model, GalleryFolder(Path.cwd() / "gallery")), api_key, recent)
+        server = service.build(
+            Recognizer(model, GalleryFolder(Path.cwd() / "gallery")), api_key, recent
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

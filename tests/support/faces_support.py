@@ -9,14 +9,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from matplotlib import cbook
 from PIL import Image
 
 import muskox
+from muskox import files
 from muskox.cli.main import main
+from muskox.faces.detection import mtcnn_networks
 from muskox.faces.embeddings import unit
-from muskox.faces.gallery import Faces
-from muskox.faces.networks.onnx_builder import INPUT, OnnxBuilder
+from muskox.faces.gallery import FaceTable
+from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from muskox.serving import onnx_export
 from tests.support.common import TINY, blobs
 
@@ -43,6 +46,11 @@ def tiny_onnx(factory: pytest.TempPathFactory) -> Path:
     if not path.exists():
         onnx_export.export(tiny_run(factory), path)
     return path
+
+
+def cache_detector_weights() -> None:
+    """Saves a command in another process the seconds that converting them takes."""
+    files.write(mtcnn_networks.cache_file(), safetensors.numpy.save(mtcnn_networks.load_weights()))
 
 
 def command(capsys, *arguments, status=0):
@@ -81,13 +89,13 @@ def encoded(photo: Image.Image, kind="PNG") -> bytes:
     return content.getvalue()
 
 
-def crowd(people: int, photos: int, seed: int, spread=0.7, trained=False) -> Faces:
+def crowd(people: int, photos: int, seed: int, spread=0.7, trained=False) -> FaceTable:
     """Embeddings of made-up people, `spread` times as far from their own centre as centres are."""
     generator = np.random.default_rng(seed)
     centres = generator.normal(size=(people, 1, 32))
     vectors = centres + spread * generator.normal(size=(people, photos, 32))
     count = people * photos
-    return Faces(
+    return FaceTable(
         names=np.repeat(np.array([f"{seed}-{n}" for n in range(people)], object), photos),
         vectors=unit(vectors.reshape(count, 32).astype(np.float32)),
         wobbles=np.full(count, 0.02, np.float32),
@@ -112,7 +120,7 @@ def foreign_model(path="mine/net.onnx", card=CARD, batch="batch", channels_last=
     x = graph.add("Flatten", graph.add("Dropout", x))
     x = graph.add("Gemm", x, draw(size=(24, 96)), draw(size=24), transB=1)
     (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(graph.serialised(x))
+    path.write_bytes(graph.serialise(x))
     if card:
         path.with_suffix(".card.toml").write_text(card)
     return path

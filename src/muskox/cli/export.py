@@ -66,16 +66,20 @@ def predict(
     from muskox.serving import predictions
     from muskox.serving.loader import open_model
 
-    paths, opened = predictions.gather(images, scans=True), open_model(model)
-    results = predictions.predict(opened, paths, predictions.caution(opened, prevalence, abstain))
-    show(results, as_json, lambda result: [(_answer(result), f"{result['probability']:.1%}")])
+    paths, opened = predictions.find_pictures(images, scans=True), open_model(model)
+    results = predictions.predict(
+        opened, paths, predictions.parse_options(opened, prevalence, abstain)
+    )
+    print_results(
+        results, as_json, lambda result: [(_answer(result), f"{result['probability']:.1%}")]
+    )
 
 
 def _answer(result: dict[str, Any]) -> str:
     return str(result["class"] or f"(unsure: {result['top'][0]['class']})")
 
 
-def show(
+def print_results(
     results: Iterable[dict[str, Any]],
     as_json: bool,
     rows: Callable[[dict[str, Any]], list[tuple[str, ...]]],
@@ -93,13 +97,13 @@ def show(
             kept.append(result)
         elif "error" not in result:
             for row in rows(result):
-                print(line(result["path"], *row))
+                print(format_row(result["path"], *row))
     if not readable:
         raise MuskoxError("No picture could be read. Give JPEG, PNG or other picture files.")
     if as_json:
         print(json.dumps(kept, indent=2))
 
 
-def line(*cells: str) -> str:
+def format_row(*cells: str) -> str:
     """Tab-separated. A tab or a line break in a name is spelt out, so it cannot forge a row."""
     return "\t".join(printable(cell).replace("\n", "\\n") for cell in cells)

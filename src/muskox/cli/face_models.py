@@ -42,18 +42,19 @@ def harden(
     if (data is None) == (federation is None):
         raise MuskoxError("Give --data with a folder of crops, or else --federation.")
     extras.require("faces")
+    extras.require("onnx")
 
     from muskox import events
-    from muskox.cli import federation as across_homes
-    from muskox.faces import crop_folder, start_weights
+    from muskox.cli import federation as federation_commands
+    from muskox.faces import crop_folder, hardening
     from muskox.training import simulation
 
     with events.shown(True):
         if data is not None:
             crop_folder.require_crops(Path(data).expanduser())
-        start = start_weights.start_file(model)
+        start = hardening.prepare_start(model)
     if federation is not None:
-        across_homes.serve(
+        federation_commands.serve(
             _HARDEN, [*(changes or []), f"model.start={start}"], out=out, home=federation
         )
         return

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.export import AsJson, Pictures, line, show
+from muskox.cli.export import AsJson, Pictures, format_row, print_results
 from muskox.cli.face_models import ModelName, harden, measure
 from muskox.cli.flags import Plugins
 from muskox.cli.plain_app import PlainApp
-from muskox.errors import MuskoxError, printable, suggestion
+from muskox.errors import MuskoxError, counted, printable, suggestion
 
 if TYPE_CHECKING:
     from muskox.faces.gallery import Gallery, GalleryFolder
-    from muskox.faces.matches import Matcher
+    from muskox.faces.matching.matcher import Matcher
 
 app = PlainApp(help="Recognise faces at a door.")
 
@@ -43,7 +42,7 @@ def prepare(
 
     with events.shown(True):
         prepared = crop_folder.prepare(photos.expanduser(), out.expanduser())
-    _show_left_out(prepared.left_out)
+    _print_left_out(prepared.left_out)
     total = prepared.crops + len(prepared.left_out)
     print(printable(f"Prepared {prepared.crops:,} of {total:,} photos in {out}."))
 
@@ -77,54 +76,64 @@ def enroll(
     _plugins: Plugins = None,
 ) -> None:
     """Add people to a gallery. Nothing is trained."""
-    rate = None if false_accepts is None else _rate(false_accepts)
+    rate = None if false_accepts is None else _parse_rate(false_accepts)
     if not photos and (name is not None or not (strangers or rate)):
         raise MuskoxError("Give the photos to enrol, after the model.")
     extras.require("faces")
 
     from muskox import events
-    from muskox.faces import household
-    from muskox.faces.door import Door
-    from muskox.faces.gallery import checked_name, key
-    from muskox.faces.matches import Matcher
-    from muskox.serving.predictions import gather
+    from muskox.faces import enrolment
+    from muskox.faces.gallery import check_name, name_key
+    from muskox.faces.matching.matcher import Matcher
+    from muskox.faces.recognizer import Recognizer
+    from muskox.serving.predictions import find_pictures
 
     with events.shown(True):
         if name is None:
-            people = household.by_subfolder(photos or [], "For one person's photos, add --name.")
+            people = enrolment.people_in_folders(
+                photos or [], "For one person's photos, add --name."
+            )
         else:
-            people = {checked_name(name): gather(photos or [])}
-        others = household.by_subfolder([strangers] if strangers else [], "Sort them by person.")
-        door = Door(model, _folder(gallery))
-        others = household.never_trained_on(door.model, others)
-        found, unknown = (household.find(door.model, group) for group in (people, others))
+            people = {check_name(name): find_pictures(photos or [])}
+        others = enrolment.people_in_folders(
+            [strangers] if strangers else [], "Sort them by person."
+        )
+        recognizer = Recognizer(model, _folder(gallery))
+        others = enrolment.drop_trained_people(recognizer.model, others)
+        found, unknown = (
+            enrolment.embed_people(recognizer.model, group) for group in (people, others)
+        )
 
     def change(old: "Gallery") -> "Gallery":
-        new = replace(old.adding(found.faces), rate=rate or old.rate)
-        return replace(new, strangers=unknown.faces.known_to(new.people)) if strangers else new
+        new = replace(old.with_faces(found.faces), rate=rate or old.rate)
+        return (
+            replace(new, strangers=unknown.faces.with_digests_from(new.people))
+            if strangers
+            else new
+        )
 
-    saved = door.folder.update(change, door.blank)
-    _show_left_out(found.left_out | unknown.left_out)
+    saved = recognizer.folder.update(change, recognizer.empty_gallery)
+    _print_left_out(found.left_out | unknown.left_out)
     if strangers:
         kept = unknown.faces
         print(f"Kept {len(kept):,} photos of {len(set(kept.names)):,} strangers.")
-    enrolled = set(map(key, found.faces.names))
-    if missed := [person for person in people if key(person) not in enrolled]:
+    enrolled = set(map(name_key, found.faces.names))
+    if missed := [person for person in people if name_key(person) not in enrolled]:
         events.warn(f"No photo shows exactly one face, so not enrolled: {', '.join(missed)}.")
-    _show_gallery(Matcher(saved))
+    _print_gallery(Matcher(saved))
 
 
 @app.command("list")
 def list_people(gallery: GalleryPath = _GALLERY, as_json: AsJson = False) -> None:
     """List the people in a gallery, and say how its threshold is set."""
-    from muskox.faces.matches import Matcher
+    from muskox.faces.matching.matcher import Matcher
 
     matcher = Matcher(_folder(gallery).read())
     if not as_json:
-        _show_gallery(matcher)
+        _print_gallery(matcher)
         return
     content = {
-        "people": dict(sorted(Counter(matcher.gallery.people.names).items())),
+        "people": matcher.gallery.photo_counts(),
         "model": matcher.gallery.model,
         "false_accepts": matcher.gallery.rate,
         "calibrated": matcher.calibrated,
@@ -138,19 +147,19 @@ def remove(
     gallery: GalleryPath = _GALLERY,
 ) -> None:
     """Delete people's names and embeddings from a gallery."""
-    from muskox.faces.matches import Matcher
+    from muskox.faces.matching.matcher import Matcher
 
     def change(old: "Gallery") -> "Gallery":
         for name in names:
-            if not (old.people.named([name]).any() or old.strangers.named([name]).any()):
-                enrolled = sorted(set(old.people.names))
+            if not (old.people.has_name([name]).any() or old.strangers.has_name([name]).any()):
+                enrolled = list(old.photo_counts())
                 hint = suggestion(name, enrolled) if enrolled else "Nobody is enrolled."
                 raise MuskoxError(f"'{name}' is not in {gallery}, so nobody was removed. {hint}")
-        return old.without(names)
+        return old.without_people(names)
 
     saved = _folder(gallery).update(change)
     print(printable(f"Removed {', '.join(names)}."))
-    _warn_of(Matcher(saved))  # too few may be left to set the threshold
+    _print_warnings(Matcher(saved))  # too few may be left to set the threshold
 
 
 @app.command()
@@ -164,22 +173,24 @@ def recognize(
     """Name each face in photos. A stranger is 'unknown'."""
     extras.require("faces")
 
-    from muskox.serving.predictions import gather
+    from muskox.serving.predictions import find_pictures
 
-    paths, folder = gather(images), _folder(gallery)
+    paths, folder = find_pictures(images), _folder(gallery)
     folder.read()  # a mistyped --gallery must not turn everyone into a stranger
 
     from muskox.faces import photos
-    from muskox.faces.door import Door
+    from muskox.faces.recognizer import Recognizer
 
-    door = Door(model, folder)
-    _warn_of(door.matcher)
+    recognizer = Recognizer(model, folder)
+    _print_warnings(recognizer.matcher)
     results = (
         {"path": str(path)}
-        | ({"error": photo.error} if photo.error else {"faces": door.recognize(photo)})
-        for path, photo in zip(paths, photos.search_all(paths, door.model.layout), strict=True)
+        | ({"error": photo.error} if photo.error else {"faces": recognizer.recognize(photo)})
+        for path, photo in zip(
+            paths, photos.read_photos(paths, recognizer.model.layout), strict=True
+        )
     )
-    show(results, as_json, _face_rows)
+    print_results(results, as_json, _face_rows)
 
 
 @app.command()
@@ -217,17 +228,17 @@ def serve(
     extras.require("faces")
     with sockets.listen(host, port, has_key=api_key is not None) as listener:
         from muskox import events
-        from muskox.faces.door import Door
+        from muskox.faces.recognizer import Recognizer
         from muskox.faces.web import service
 
         with events.shown(True):
-            door = Door(model, _folder(gallery))
-        _warn_of(door.matcher)
-        count = len(set(door.matcher.gallery.people.names))
+            recognizer = Recognizer(model, _folder(gallery))
+        _print_warnings(recognizer.matcher)
+        count = len(recognizer.matcher.gallery.photo_counts())
         where = sockets.url(listener)
         print(printable(f"Serving {gallery} ({count:,} enrolled) on {where}"), flush=True)
         with suppress(KeyboardInterrupt):
-            service.serve(door, listener, api_key, recent)
+            service.serve(recognizer, listener, api_key, recent)
 
 
 app.command()(harden)
@@ -240,7 +251,7 @@ def _folder(path: Path) -> "GalleryFolder":
     return GalleryFolder(path.expanduser())
 
 
-def _rate(typed: str) -> float:
+def _parse_rate(typed: str) -> float:
     """The % is required: a bare 0.1, read as a share, would let in 100 times what 0.1% does."""
     number = typed.strip().removesuffix("%")
     try:
@@ -261,26 +272,26 @@ def _face_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
     return [*rows] or [("(no face)",)]
 
 
-def _show_left_out(left_out: Mapping[Path, str]) -> None:
+def _print_left_out(left_out: Mapping[Path, str]) -> None:
     for path, problem in left_out.items():
-        print(line(f"Left out {path}: {problem}"))
+        print(format_row(f"Left out {path}: {problem}"))
 
 
-def _show_gallery(matcher: "Matcher") -> None:
-    for name, count in sorted(Counter(matcher.gallery.people.names).items()):
-        print(line(name, f"{count:,} photo{'s' * (count > 1)}"))
+def _print_gallery(matcher: "Matcher") -> None:
+    for name, count in matcher.gallery.photo_counts().items():
+        print(format_row(name, counted(count, "photo")))
     if not len(matcher.gallery.people):
         print("Nobody is enrolled.")
     elif matcher.radius is not None:
         if matcher.calibrated:
-            print(matcher.basis)
-        recognised, tried = matcher.recognised
+            print(matcher.explanation)
+        recognised, tried = matcher.leave_one_out
         if tried:
             print(f"{recognised:,} of {tried:,} enrolled photos are recognised from the others.")
-    _warn_of(matcher)
+    _print_warnings(matcher)
 
 
-def _warn_of(matcher: "Matcher") -> None:
+def _print_warnings(matcher: "Matcher") -> None:
     from muskox import events
 
     for warning in matcher.warnings():

@@ -1,1 +1,1 @@
-"""Recognising faces at a door: finding, aligning, enrolling, matching and serving."""
+"""Face recognition for a door camera: detection, enrolment, matching and the web service."""

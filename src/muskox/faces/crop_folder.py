@@ -10,7 +10,8 @@ from muskox.data.decoders import image_files
 from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, some
 from muskox.events import warn
-from muskox.faces import alignment, photos
+from muskox.faces import photos
+from muskox.faces.detection import alignment
 
 FORMAT = 1
 _MARKER = ".faces.json"
@@ -31,10 +32,10 @@ def prepare(source: Path, out: Path) -> Prepared:
         path: out / f"{path.relative_to(source)}.png" for _, path in file_tree.pictures_in(source)
     }
     _refuse_overlap(source, out, targets)
-    _claim(out)
-    due = [path for path, target in targets.items() if not _is_current(path, target)]
-    problems = photos.in_parallel(lambda path: _crop(path, targets[path]), due)
-    left_out = {path: problem for path, problem in zip(due, problems, strict=True) if problem}
+    _mark_as_crops(out)
+    stale = [path for path, target in targets.items() if not _is_current(path, target)]
+    problems = photos.map_in_parallel(lambda path: _crop(path, targets[path]), stale)
+    left_out = {path: problem for path, problem in zip(stale, problems, strict=True) if problem}
     made = {target for path, target in targets.items() if path not in left_out}
     if not made:
         path, problem = next(iter(left_out.items()))
@@ -73,7 +74,7 @@ def _refuse_overlap(source: Path, out: Path, targets: dict[Path, Path]) -> None:
         )
 
 
-def _claim(out: Path) -> None:
+def _mark_as_crops(out: Path) -> None:
     marker = out / _MARKER
     if marker.exists():
         if files.read_json(marker) != {"format": FORMAT}:
@@ -93,7 +94,7 @@ def _is_current(path: Path, target: Path) -> bool:
 
 
 def _crop(path: Path, target: Path) -> str:
-    photo = photos.search(path)
+    photo = photos.read_photo(path)
     if not photo.problem:
         with files.replacing(target, private=True) as scratch:
             photo.faces[0].crop.save(scratch, "PNG", compress_level=1)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
-from muskox.faces.gallery import NOBODY, Faces, key
+from muskox.faces.gallery import NO_FACES, FaceTable, name_key
 from muskox.serving.predictor import Floats, Predictor
 
 _BATCH = 16
@@ -23,7 +23,7 @@ def embed(model: Predictor, crops: Sequence[Image.Image]) -> Floats:
     for start in range(0, len(crops), _BATCH):
         batch = crops[start : start + _BATCH]
         pixels = np.stack([image_files.fit(crop, channels, (height, width)) for crop in batch])
-        _, features = model.on_pixels(np.concatenate([pixels, pixels[..., ::-1]]))
+        _, features = model.run_uint8(np.concatenate([pixels, pixels[..., ::-1]]))
         sums.append(features[: len(batch)] + features[len(batch) :])
     vectors = np.concatenate(sums)
     if not np.isfinite(vectors).all():
@@ -31,7 +31,7 @@ def embed(model: Predictor, crops: Sequence[Image.Image]) -> Floats:
     return unit(vectors)
 
 
-def refuse_collapsed(model: Predictor) -> None:
+def check_not_collapsed(model: Predictor) -> None:
     """A model whose features never change would take every stranger for the first person."""
     patterns = [Image.linear_gradient("L"), Image.radial_gradient("L")]
     first, second = embed(model, [pattern.convert("RGB") for pattern in patterns])
@@ -47,21 +47,21 @@ def unit(vectors: Floats) -> Floats:
     return scaled
 
 
-def faces_of(model: Predictor, name: str, crops: Sequence[Image.Image]) -> Faces:
+def embed_person(model: Predictor, name: str, crops: Sequence[Image.Image]) -> FaceTable:
     if not crops:
-        return NOBODY
+        return NO_FACES
     vectors = embed(model, crops)
-    nudged = embed(model, [_nudged(crop) for crop in crops])
-    return Faces(
+    nudged = embed(model, [_nudge(crop) for crop in crops])
+    return FaceTable(
         names=np.full(len(crops), name, object),
         vectors=vectors,
         wobbles=1 - (vectors * nudged).sum(axis=1),
         digests=np.frombuffer(b"".join(_digest(crop) for crop in crops), np.int64),
-        trained=np.full(len(crops), key(name) in map(key, model.classes)),
+        trained=np.full(len(crops), name_key(name) in map(name_key, model.classes)),
     )
 
 
-def _nudged(crop: Image.Image) -> Image.Image:
+def _nudge(crop: Image.Image) -> Image.Image:
     return crop.resize(crop.size, Image.Resampling.BICUBIC, (_NUDGE, _NUDGE, *crop.size))
 
 

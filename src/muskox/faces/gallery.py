@@ -7,6 +7,7 @@ gallery or the new one, readers need no lock, and nothing of a removed person st
 import json
 import secrets
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 
 from muskox import files
 from muskox.errors import MuskoxError, first_line, some
-from muskox.faces.stranger_scores import StrangerScores
+from muskox.faces.matching.stranger_scores import StrangerScores
 
 FORMAT = 1
 UNKNOWN = "unknown"
@@ -31,7 +32,7 @@ MAX_PEOPLE = 1_000
 MAX_NAME = 200
 _FILE, _LOCK = "gallery.safetensors", ".lock"
 _LOCK_SECONDS = 60
-_SAME_PHOTO, _AT_ONCE = 1 - 1e-6, 256
+_SAME_PHOTO, _BATCH = 1 - 1e-6, 256
 _GROUPS = ("people", "strangers")
 
 
@@ -40,8 +41,8 @@ class EnrolmentError(MuskoxError):
 
 
 @dataclass(frozen=True)
-class Faces:
-    """A row for each face."""
+class FaceTable:
+    """A table with a row for each face. The gallery's file stores the columns by these names."""
 
     names: NDArray[np.object_]
     vectors: NDArray[np.float32]  # of unit length
@@ -52,43 +53,45 @@ class Faces:
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, rows: Any) -> "Faces":
-        return Faces(*(getattr(self, column)[rows] for column in _COLUMNS))
+    def __getitem__(self, rows: Any) -> "FaceTable":
+        return FaceTable(*(getattr(self, column)[rows] for column in _COLUMNS))
 
     @staticmethod
-    def joined(parts: Sequence["Faces"]) -> "Faces":
-        parts = [part for part in parts if len(part)] or [NOBODY]
-        return Faces(*(np.concatenate([getattr(p, column) for p in parts]) for column in _COLUMNS))
+    def concatenate(parts: Sequence["FaceTable"]) -> "FaceTable":
+        parts = [part for part in parts if len(part)] or [NO_FACES]
+        return FaceTable(
+            *(np.concatenate([getattr(p, column) for p in parts]) for column in _COLUMNS)
+        )
 
-    def named(self, names: Sequence[str]) -> NDArray[np.bool_]:
-        wanted = set(map(key, names))
-        return np.array([key(name) in wanted for name in self.names], bool)
+    def has_name(self, names: Sequence[str]) -> NDArray[np.bool_]:
+        wanted = set(map(name_key, names))
+        return np.array([name_key(name) in wanted for name in self.names], bool)
 
-    def same_people_as(self, others: "Faces") -> NDArray[np.bool_]:
+    def same_people_as(self, others: "FaceTable") -> NDArray[np.bool_]:
         """By name, or by a photo in common."""
-        return self.named([*others.names, *self.names[np.isin(self.digests, others.digests)]])
+        return self.has_name([*others.names, *self.names[np.isin(self.digests, others.digests)]])
 
-    def known_to(self, stored: "Faces") -> "Faces":
-        """With the digest that each photo has in `stored`. Machines round a crop differently."""
+    def with_digests_from(self, stored: "FaceTable") -> "FaceTable":
+        """A photo that is in `stored` takes its digest there: machines round crops differently."""
         digests = self.digests.copy()
-        for first in range(0, len(self) if len(stored) else 0, _AT_ONCE):
-            cosines = self.vectors[first : first + _AT_ONCE] @ stored.vectors.T
+        for first in range(0, len(self) if len(stored) else 0, _BATCH):
+            cosines = self.vectors[first : first + _BATCH] @ stored.vectors.T
             (rows,) = np.nonzero(cosines.max(axis=1) > _SAME_PHOTO)
             digests[first + rows] = stored.digests[cosines[rows].argmax(axis=1)]
         return replace(self, digests=digests)
 
-    def distinct(self) -> "Faces":
+    def without_duplicates(self) -> "FaceTable":
         """Without repeated photos, and with each name as it was first spelt."""
         spelt: dict[str, str] = {}
-        names = np.array([spelt.setdefault(key(name), name) for name in self.names], object)
+        names = np.array([spelt.setdefault(name_key(name), name) for name in self.names], object)
         first: dict[tuple[str, int], int] = {}
         for row, identity in enumerate(zip(names, self.digests, strict=True)):
             first.setdefault(identity, row)
         return replace(self, names=names)[list(first.values())]
 
 
-_COLUMNS = [field.name for field in fields(Faces)]
-NOBODY = Faces(
+_COLUMNS = [field.name for field in fields(FaceTable)]
+NO_FACES = FaceTable(
     np.empty(0, object),
     np.empty((0, 0), np.float32),
     np.empty(0, np.float32),
@@ -102,24 +105,31 @@ class Gallery:
     model: str  # its fingerprint
     model_name: str
     rate: float = DEFAULT_RATE  # of false accepts
-    people: Faces = NOBODY
-    strangers: Faces = NOBODY
+    people: FaceTable = NO_FACES
+    strangers: FaceTable = NO_FACES
     # From the model's card.
     scores: StrangerScores | None = None
     threshold: float | None = None
 
-    def adding(self, faces: Faces) -> "Gallery":
-        faces = faces.known_to(self.strangers).known_to(self.people)
-        return replace(self, people=_within_limits(Faces.joined([self.people, faces]).distinct()))
+    def photo_counts(self) -> dict[str, int]:
+        """Of each enrolled person, in order of name."""
+        return dict(sorted(Counter(self.people.names).items()))
 
-    def without(self, names: Sequence[str]) -> "Gallery":
+    def with_faces(self, faces: FaceTable) -> "Gallery":
+        faces = faces.with_digests_from(self.strangers).with_digests_from(self.people)
+        return replace(
+            self,
+            people=_check_limits(FaceTable.concatenate([self.people, faces]).without_duplicates()),
+        )
+
+    def without_people(self, names: Sequence[str]) -> "Gallery":
         """A stranger who was later enrolled goes too, whatever name they had as a stranger."""
-        gone = self.people.named(names)
-        also = self.strangers.named(names) | self.strangers.same_people_as(self.people[gone])
+        gone = self.people.has_name(names)
+        also = self.strangers.has_name(names) | self.strangers.same_people_as(self.people[gone])
         return replace(self, people=self.people[~gone], strangers=self.strangers[~also])
 
 
-def _within_limits(faces: Faces) -> Faces:
+def _check_limits(faces: FaceTable) -> FaceTable:
     if len(faces) > MAX_FACES:
         raise EnrolmentError(
             f"That makes {len(faces):,} faces, past a gallery's limit of {MAX_FACES:,}. Use fewer "
@@ -132,18 +142,18 @@ def _within_limits(faces: Faces) -> Faces:
     return faces
 
 
-def key(name: str) -> str:
+def name_key(name: str) -> str:
     """Names that differ only in case or spacing are one person. Double Take lowers the case."""
     return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
-def checked_name(typed: str) -> str:
+def check_name(typed: str) -> str:
     name = unicodedata.normalize("NFC", typed.strip())
     if not 1 <= len(name) <= MAX_NAME:
         raise EnrolmentError(f"A name needs 1 to {MAX_NAME} characters, not {len(name):,}.")
     if any(unicodedata.category(c) in {"Cc", "Cs", "Zl", "Zp"} for c in name):
         raise EnrolmentError(f"The name {name!a} has a control character in it. Leave that out.")
-    if key(name) == UNKNOWN:
+    if name_key(name) == UNKNOWN:
         raise EnrolmentError(f"'{name}' is what a stranger is called. Choose another name.")
     return name
 
@@ -169,13 +179,13 @@ class GalleryFolder:
         """Differs after every change, and is cheap to read."""
         if not self.exists():
             return None
-        with self._opened() as (_, header):
+        with self._open() as (_, header):
             return str(header["revision"])
 
     def names(self) -> set[str]:
         if not self.exists():
             return set()
-        with self._opened() as (_, header):
+        with self._open() as (_, header):
             return set(header["people"])
 
     def size(self) -> int:
@@ -183,47 +193,44 @@ class GalleryFolder:
             return (self.path / _FILE).stat().st_size
         return 0
 
-    def read(self, blank: Gallery | None = None) -> Gallery:
-        """`blank` names the model in use, and is the result where there is no gallery yet."""
+    def read(self, empty: Gallery | None = None) -> Gallery:
+        """`empty` names the model in use, and is the result where there is no gallery yet."""
         if not self.exists():
-            if blank is None:
+            if empty is None:
                 raise MuskoxError(
                     f"There is no gallery in {self.path}. Give --gallery its folder, or make one "
                     "with `muskox faces enroll`."
                 )
             self._refuse_other_content()
-            return blank
-        with self._opened() as (file, header):
-            people, strangers = (_faces(file, header, group) for group in _GROUPS)
+            return empty
+        with self._open() as (file, header):
+            people, strangers = (_read_faces(file, header, group) for group in _GROUPS)
             scores = header.get("scores") and StrangerScores.model_validate(header["scores"])
-            made_by, card = (
-                (header["model"], header["model_name"]),
-                (scores, header.get("threshold")),
-            )
-            found = Gallery(*made_by, header["rate"], people, strangers, *card)
-        if blank is not None and found.model != blank.model:
+            model, name, rate = header["model"], header["model_name"], header["rate"]
+            found = Gallery(model, name, rate, people, strangers, scores, header.get("threshold"))
+        if empty is not None and found.model != empty.model:
             raise MuskoxError(
                 f"The gallery in {self.path} was made by another model: {found.model_name} with "
-                f"fingerprint {found.model[:8]}, and this one has {blank.model[:8]}. Use that "
+                f"fingerprint {found.model[:8]}, and this one has {empty.model[:8]}. Use that "
                 "model, or enrol everyone again with a new --gallery."
             )
-        if blank is not None and (blank.scores or blank.threshold is not None):
-            return replace(found, scores=blank.scores, threshold=blank.threshold)
+        if empty is not None and (empty.scores or empty.threshold is not None):
+            return replace(found, scores=empty.scores, threshold=empty.threshold)
         return found
 
-    def update(self, change: Callable[[Gallery], Gallery], blank: Gallery | None = None) -> Gallery:
-        self.read(blank)  # so that a refusal leaves no folder or lock behind
-        with self._locked():
+    def update(self, change: Callable[[Gallery], Gallery], empty: Gallery | None = None) -> Gallery:
+        self.read(empty)  # so that a refusal leaves no folder or lock behind
+        with self._lock():
             # A writer that was killed may have left a copy, with someone in it who must now go.
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
-            gallery = change(self.read(blank))
-            files.write(self.path / _FILE, _serialised(gallery), private=True)
+            gallery = change(self.read(empty))
+            files.write(self.path / _FILE, _serialise(gallery), private=True)
             files.sync_folder(self.path)  # or a power cut could bring back someone who was removed
         return gallery
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _lock(self) -> Iterator[None]:
         lock = filelock.FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS)
         with files.writing(self.path):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -237,7 +244,7 @@ class GalleryFolder:
                 ) from None
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def _open(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         path = self.path / _FILE
         try:
             with safetensors.safe_open(path, "np") as file:
@@ -263,15 +270,15 @@ class GalleryFolder:
             )
 
 
-def _faces(file: Any, header: dict[str, Any], group: str) -> Faces:
+def _read_faces(file: Any, header: dict[str, Any], group: str) -> FaceTable:
     names = np.array(header[group], object)
     columns = [np.array(file.get_tensor(f"{group}/{column}")) for column in _COLUMNS[1:]]
     if any(len(column) != len(names) for column in columns):
         raise ValueError("its names and embeddings do not agree")
-    return Faces(names, *columns)
+    return FaceTable(names, *columns)
 
 
-def _serialised(gallery: Gallery) -> bytes:
+def _serialise(gallery: Gallery) -> bytes:
     header: dict[str, Any] = {
         "format": FORMAT,
         "revision": secrets.token_hex(8),

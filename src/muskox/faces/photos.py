@@ -1,4 +1,4 @@
-"""From photo files to their faces."""
+"""Reading photo files, and finding their faces."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,9 @@ from typing import BinaryIO, TypeVar
 from muskox import cpu
 from muskox.data.decoders import image_files
 from muskox.events import bar
-from muskox.faces import detection
-from muskox.faces.alignment import USUAL, CropLayout
-from muskox.faces.detection import Face
+from muskox.faces.detection import detector
+from muskox.faces.detection.alignment import DEFAULT_LAYOUT, CropLayout
+from muskox.faces.detection.detector import Face
 
 LONGEST_SIDE = 1920
 _MOST_WORKERS = 8  # more would hold too many full-size photos at once
@@ -28,7 +28,7 @@ class Photo:
 
     @property
     def problem(self) -> str:
-        """Why it cannot stand for one person. Nobody can tell which of several faces is meant."""
+        """Why it cannot be used as a photo of one person, or else the empty string."""
         if self.error:
             return f"unreadable: {self.error}"
         return {0: "no face", 1: ""}.get(len(self.faces), f"{len(self.faces)} faces")
@@ -38,9 +38,9 @@ class Photo:
         return dict(zip(("x_min", "y_min", "x_max", "y_max"), pixels, strict=True))
 
 
-def search(
+def read_photo(
     source: Path | BinaryIO,
-    layout: CropLayout = USUAL,
+    layout: CropLayout = DEFAULT_LAYOUT,
     limits: image_files.Limits = image_files.ROOMY,
     threads: int = 1,
 ) -> Photo:
@@ -48,15 +48,15 @@ def search(
         image, size = image_files.upright(source, LONGEST_SIDE, limits)
     except image_files.UnreadableError as error:
         return Photo([], error=str(error))
-    return Photo(detection.find(image, layout, threads), size)
+    return Photo(detector.find_faces(image, layout, threads), size)
 
 
-def search_all(paths: Sequence[Path], layout: CropLayout = USUAL) -> Iterator[Photo]:
-    return in_parallel(lambda path: search(path, layout), paths)
+def read_photos(paths: Sequence[Path], layout: CropLayout = DEFAULT_LAYOUT) -> Iterator[Photo]:
+    return map_in_parallel(lambda path: read_photo(path, layout), paths)
 
 
-def in_parallel(work: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
-    """A photo to a core, in order. MTCNN's networks are too small to share between cores."""
+def map_in_parallel(work: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    """One photo on each core, in order. MTCNN's networks are too small to share between cores."""
     with (
         image_files.own_pixel_limit(),
         ThreadPoolExecutor(min(_MOST_WORKERS, cpu.cores())) as pool,

@@ -1,4 +1,4 @@
-"""Networks by name."""
+"""Building a classifier from its settings, whichever kind of network they name."""
 
 import math
 from collections.abc import Sequence
@@ -99,7 +99,7 @@ def _network(
     if name == embedder.NAME:
         return embedder.build(model.config, shape)
     if is_own(name):
-        return custom_models.plugged_in(model, shape, classes)
+        return custom_models.build_plugin(model, shape, classes)
     if not is_published(name):
         return preact.build(name, shape[0], classes)
     if hub_models.is_name(name):

@@ -13,9 +13,8 @@ from muskox import machine, rng
 from muskox.errors import MuskoxError, suggestion
 from muskox.models import outputs
 from muskox.models.kernels import resnet
-from muskox.models.networks import preact, resnet9
+from muskox.models.networks import graph, preact, resnet9
 from muskox.models.networks.cnn import CNN
-from muskox.models.networks.graph import Graph
 from muskox.models.networks.heads import Cosine
 
 BODY = "body"
@@ -145,7 +144,7 @@ class Classifier(nn.Module):
 
         if self.classes == 2:
             with outputs.LastSigmoid() as last:
-                first = self._called(x, training=False)
+                first = self._call(x, training=False)
             self._has_one_output = outputs.is_single(first, len(x))
             self._ends_in_sigmoid = self._has_one_output and last.is_probability(first)
         hooks = [
@@ -153,16 +152,16 @@ class Classifier(nn.Module):
             for name, layer in self.network.named_modules()
             if isinstance(layer, nn.Linear | nn.Conv2d)
         ]
-        self._try(x, training=False)
+        self._check_logits(x, training=False)
         for hook in hooks:
             hook.remove()
         buffers = {name: value.clone() for name, value in self.named_buffers()}
-        self._try(x, training=True)
+        self._check_logits(x, training=True)
         for name, value in self.named_buffers():
             value.copy_(buffers[name])
         self.eval()
 
-    def _called(self, x: Tensor, *, training: bool) -> Tensor:
+    def _call(self, x: Tensor, *, training: bool) -> Tensor:
         try:
             logits: Tensor = self.train(training)(x)
         except MuskoxError:
@@ -175,9 +174,9 @@ class Classifier(nn.Module):
             raise MuskoxError(fault + remedy) from error
         return logits
 
-    def _try(self, x: Tensor, *, training: bool) -> None:
+    def _check_logits(self, x: Tensor, *, training: bool) -> None:
         before = torch.get_rng_state()
-        if (logits := self._called(x, training=training)).shape != (len(x), self.classes):
+        if (logits := self._call(x, training=training)).shape != (len(x), self.classes):
             raise MuskoxError(
                 f"The data has {self.classes} classes, so the model must give logits of shape "
                 f"[{len(x)}, {self.classes}] for {len(x)} images. It gave {list(logits.shape)}."
@@ -198,7 +197,7 @@ def tune(model: nn.Module, x: Tensor) -> None:
     if x.is_cpu:
         resnet.tune(model)
         for layer in model.modules():
-            if isinstance(layer, resnet9.Layer | preact.PreActBlock | Graph):
+            if isinstance(layer, resnet9.Layer | preact.PreActBlock | graph.Replacement):
                 layer.tuned = True
         if cnns:
             return

@@ -12,7 +12,7 @@ from muskox.config.resolved import ResolvedModel
 from muskox.errors import MuskoxError, first_line
 
 
-def plugged_in(model: ResolvedModel, shape: Sequence[int], classes: int) -> nn.Module:
+def build_plugin(model: ResolvedModel, shape: Sequence[int], classes: int) -> nn.Module:
     made = plugin_loader.load(model.name)
     if isinstance(made, nn.Module):  # its first weights would not follow the seed
         raise MuskoxError(f"model.name: {model.name} is a module. Name the class that makes it.")

@@ -14,7 +14,7 @@ def unavailable(name: str, cause: str) -> MuskoxError:
     )
 
 
-def fetched(name: str, repository: str, file: str = WEIGHTS) -> str:
+def download(name: str, repository: str, file: str = WEIGHTS) -> str:
     import huggingface_hub
 
     try:

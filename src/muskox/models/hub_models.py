@@ -28,19 +28,19 @@ def is_name(name: str) -> bool:
 
 
 def weights(name: str) -> str:
-    return downloads.fetched(name, name)
+    return downloads.download(name, name)
 
 
-def _described(name: str, start: str | None, file: str) -> Any:
+def _read_json(name: str, start: str | None, file: str) -> Any:
     """From beside the user's own file of weights, or else from the hub."""
     if start and (beside := Path(start).with_name(file)).exists():
         return files.read_json(beside)
-    return files.read_json(Path(downloads.fetched(name, name, file)))
+    return files.read_json(Path(downloads.download(name, name, file)))
 
 
 def architecture(name: str, start: str | None) -> str:
     extras.require("hub")
-    return json.dumps(_sizes(_described(name, start, "config.json")), sort_keys=True)
+    return json.dumps(_architecture_entries(_read_json(name, start, "config.json")), sort_keys=True)
 
 
 def patch(described: str) -> int:
@@ -51,12 +51,12 @@ def patch(described: str) -> int:
 
 def normalisation(name: str, start: str | None) -> tuple[list[float], list[float]] | None:
     with suppress(MuskoxError, KeyError):
-        described = _described(name, start, "preprocessor_config.json")
+        described = _read_json(name, start, "preprocessor_config.json")
         return described["image_mean"], described["image_std"]
     return None
 
 
-def _sizes(config: Any) -> dict[str, Any]:
+def _architecture_entries(config: Any) -> dict[str, Any]:
     """The architecture's own entries. The common ones can name code to fetch."""
     from transformers import AutoConfig, PretrainedConfig
 
@@ -94,11 +94,13 @@ def build(described: str, shape: Sequence[int], classes: int, file: str | None) 
     import transformers
 
     try:
-        sizes = _sizes(json.loads(described))
+        sizes = _architecture_entries(json.loads(described))
         config = transformers.AutoConfig.for_model(**sizes)
         kind: Any = transformers.MODEL_MAPPING[type(config)]
         options = {"add_pooling_layer": False} if sizes["model_type"] in {"deit", "vit"} else {}
-        backbone = _loaded(kind, config, file, options) if file else kind(config, **options)
+        backbone = (
+            _load_pretrained(kind, config, file, options) if file else kind(config, **options)
+        )
     except MuskoxError:
         raise
     except Exception as error:  # the library checks a configuration with errors of its own
@@ -106,7 +108,7 @@ def build(described: str, shape: Sequence[int], classes: int, file: str | None) 
     return HubNetwork(backbone, classes)
 
 
-def _loaded(kind: Any, config: Any, file: str, options: dict[str, Any]) -> nn.Module:
+def _load_pretrained(kind: Any, config: Any, file: str, options: dict[str, Any]) -> nn.Module:
     from transformers.utils import logging
 
     # It would list the pretrained head, which is left out on purpose.

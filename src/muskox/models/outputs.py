@@ -1,4 +1,4 @@
-"""The logits among whatever a model returns."""
+"""Finding the logits in whatever a model returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def as_pair(single: Tensor, *, is_probability: bool) -> Tensor:
 
 
 def refusal(role: str, x: Tensor, error: Exception) -> str:
-    """What a model's failure on these images comes from."""
+    """A sentence that explains why a model failed on these images."""
     reason = first_line(error)
     if any(word in reason for word in ("dtype", "Input type", "scalar type")):
         return (

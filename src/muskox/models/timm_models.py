@@ -33,7 +33,7 @@ def canonical_name(typed: str) -> str:
     return name
 
 
-def _published(name: str) -> Any:
+def _pretrained_config(name: str) -> Any:
     import timm
 
     with suppress(RuntimeError):  # an unknown tag
@@ -42,7 +42,7 @@ def _published(name: str) -> Any:
 
 
 def normalisation(name: str) -> tuple[list[float], list[float]] | None:
-    config = _published(name)
+    config = _pretrained_config(name)
     return (list(config.mean), list(config.std)) if config else None
 
 
@@ -62,20 +62,22 @@ def patch_of(network: nn.Module) -> int:
 
 
 def weights(name: str) -> str:
-    if not (config := _published(name)) or not config.hf_hub_id:
+    if not (config := _pretrained_config(name)) or not config.hf_hub_id:
         raise downloads.unavailable(name, "timm lists none on huggingface.co")
-    return downloads.fetched(name, config.hf_hub_id)
+    return downloads.download(name, config.hf_hub_id)
 
 
 def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | None) -> nn.Module:
     import timm
 
-    name, config = model.name, _published(model.name)
+    name, config = model.name, _pretrained_config(model.name)
     options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
     if config and config.fixed_input_size:
         options["img_size"] = tuple(shape[1:])
     try:
-        network = _loaded(name, options, file) if file else timm.create_model(name, **options)
+        network = (
+            _load_pretrained(name, options, file) if file else timm.create_model(name, **options)
+        )
     except MuskoxError:
         raise
     except (RuntimeError, ValueError, TypeError, AssertionError, SafetensorError) as error:
@@ -98,8 +100,8 @@ def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | 
     return network
 
 
-def _loaded(name: str, options: dict[str, Any], file: str) -> nn.Module:
-    """timm passes over weights that a file lacks. They are those that stay as they were drawn."""
+def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module:
+    """timm ignores weights that a file lacks, so we look for those that stayed random."""
     import timm
 
     with torch.random.fork_rng(devices=[]):
@@ -107,7 +109,7 @@ def _loaded(name: str, options: dict[str, Any], file: str) -> nn.Module:
     network: Any = timm.create_model(
         name, pretrained=True, pretrained_cfg_overlay={"file": file}, **options
     )
-    head = {id(each) for each in nn.ModuleList(_listed(network.get_classifier())).parameters()}
+    head = _head_parameters(network)
     lacking = [
         key
         for key, value in network.named_parameters()
@@ -121,7 +123,7 @@ def _loaded(name: str, options: dict[str, Any], file: str) -> nn.Module:
 
 def _load_head(network: Any, file: str) -> None:
     """timm keeps a file's last layer only where it has the published model's classes."""
-    head = {id(each) for each in nn.ModuleList(_listed(network.get_classifier())).parameters()}
+    head = _head_parameters(network)
     with safe_open(file, "pt") as saved, torch.no_grad():
         held = {key.removeprefix("module."): key for key in saved.keys()}  # noqa: SIM118
         for key, value in network.named_parameters():
@@ -130,8 +132,11 @@ def _load_head(network: Any, file: str) -> None:
                 value.copy_(theirs)
 
 
-def _listed(heads: Any) -> list[nn.Module]:
-    return list(heads) if isinstance(heads, tuple) else [heads]
+def _head_parameters(network: Any) -> set[int]:
+    """Their ids. A distilled model has two heads."""
+    heads = network.get_classifier()
+    layers = nn.ModuleList(heads if isinstance(heads, tuple) else [heads])
+    return {id(each) for each in layers.parameters()}
 
 
 def _shorten(resnet: Any, stages: int, classes: int) -> None:

@@ -17,9 +17,11 @@ from muskox import files, rng
 from muskox.data.transforms import resize
 from muskox.errors import MuskoxError, first_line
 from muskox.models.classifier import Classifier
-from muskox.serving import predictor as contract
+from muskox.models.onnx.runtime import MAX_BYTES
+from muskox.serving import predictor
 from muskox.serving.predictor import Predictor
-from muskox.serving.torch_predictor import as_model
+from muskox.serving.torch_predictor import from_classifier
+from muskox.store import export_metadata
 from muskox.store.saved_model import load_model
 
 OPSET = 18
@@ -47,13 +49,13 @@ class _Outputs(nn.Module):
 def export(run: Path, out: Path) -> float:
     """Gives the largest difference from PyTorch's outputs, as a share of their largest value."""
     classifier = load_model(run)
-    if sum(value.nbytes for value in classifier.state_dict().values()) > contract.MAX_BYTES:
+    if sum(value.nbytes for value in classifier.state_dict().values()) > MAX_BYTES:
         raise MuskoxError(
             f"The model in {run} is past ONNX's limit of 2 GiB for one file. Use the run folder."
         )
-    reference = as_model(classifier, run)
-    content = _serialised(_translated(classifier, run), reference)
-    difference = _difference(contract.from_onnx(content, out), reference)
+    reference = from_classifier(classifier, run)
+    content = _serialise(_to_onnx(classifier, run), reference)
+    difference = _difference(predictor.from_onnx(content, out), reference)
     if not difference <= TOLERANCE:
         raise MuskoxError(
             f"The ONNX model's outputs differ from PyTorch's by {difference:.2g} of their size, "
@@ -64,14 +66,14 @@ def export(run: Path, out: Path) -> float:
     return difference
 
 
-def _translated(classifier: Classifier, run: Path) -> onnx.ModelProto:
+def _to_onnx(classifier: Classifier, run: Path) -> onnx.ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
                 _Outputs(classifier).eval(),
                 (torch.zeros(2, *classifier.input_shape),),  # a batch of 1 would be taken as fixed
-                input_names=[contract.INPUT],
-                output_names=contract.OUTPUTS,
+                input_names=[predictor.INPUT],
+                output_names=predictor.OUTPUTS,
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -87,12 +89,12 @@ def _translated(classifier: Classifier, run: Path) -> onnx.ModelProto:
     return program.model_proto
 
 
-def _serialised(proto: onnx.ModelProto, model: Predictor) -> bytes:
+def _serialise(proto: onnx.ModelProto, model: Predictor) -> bytes:
     # PyTorch leaves a stack trace on each node, with the paths of this machine in it.
     for part in (proto.graph, *proto.graph.node):
         part.ClearField("metadata_props")
     description = {
-        "format": contract.FORMAT if model.window else 1,
+        "format": export_metadata.ExportMetadata.FORMAT if model.window else 1,
         "classes": model.classes,
         "input_shape": model.input_shape,
         "preprocessing": {"channels": "grey" if model.input_shape[0] == 1 else "RGB"}
@@ -102,7 +104,7 @@ def _serialised(proto: onnx.ModelProto, model: Predictor) -> bytes:
         "population": model.population and model.population.plain(),
     }
     metadata = json.dumps(description, ensure_ascii=False)
-    onnx.helper.set_model_props(proto, {contract.METADATA_KEY: metadata})
+    onnx.helper.set_model_props(proto, {export_metadata.KEY: metadata})
     proto.producer_name, proto.producer_version = "muskox", version("muskox")
     content: bytes = proto.SerializeToString()
     return content

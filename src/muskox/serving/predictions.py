@@ -25,14 +25,14 @@ _READERS = 4  # more would hold too many full-size photos at once
 
 
 @dataclass(frozen=True)
-class Caution:
-    """What the user asks of the answers."""
+class Options:
+    """What --prevalence and --abstain ask for."""
 
     prevalence: list[float] | None = None  # by default, the training images'
     least: float = 0  # the probability below which the model abstains
 
 
-def gather(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
+def find_pictures(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
     """The files that were named, and the pictures in the folders, in the order given."""
     found = []
     for path in map(Path.expanduser, paths):
@@ -49,10 +49,10 @@ def gather(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
     return found
 
 
-def caution(model: Predictor, prevalence: str | None, abstain: str | None) -> Caution:
+def parse_options(model: Predictor, prevalence: str | None, abstain: str | None) -> Options:
     least = 0 if abstain is None else validated(Share, abstain)
     if prevalence is None:
-        return Caution(None, least)
+        return Options(None, least)
     if model.population is None:
         raise MuskoxError(
             "This model does not know its training images' prevalence, so --prevalence cannot "
@@ -60,7 +60,7 @@ def caution(model: Predictor, prevalence: str | None, abstain: str | None) -> Ca
             "anew."
         )
     if prevalence.strip().lower() == "equal":
-        return Caution([1 / len(model.classes)] * len(model.classes), least)
+        return Options([1 / len(model.classes)] * len(model.classes), least)
     shares, stated = np.array(model.population.prevalence), {}
     for name, _, share in (each.rpartition("=") for each in names_of(prevalence)):
         if (place := class_names.positions([name.strip()], model.classes)[0]) < 0:
@@ -76,10 +76,10 @@ def caution(model: Predictor, prevalence: str | None, abstain: str | None) -> Ca
         )
     shares[rest] *= (1 - total) / (shares[rest].sum() or 1)
     shares[list(stated)] = list(stated.values())
-    return Caution(shares.tolist(), least)
+    return Options(shares.tolist(), least)
 
 
-def predict(model: Predictor, paths: Sequence[Path], asked: Caution) -> Iterator[dict[str, Any]]:
+def predict(model: Predictor, paths: Sequence[Path], options: Options) -> Iterator[dict[str, Any]]:
     """One result for each path, in order. That of an unreadable picture has an `error`."""
     if model.classes == [UNLABELLED]:
         raise MuskoxError("This is a face model, which has no classes. Use `muskox faces enroll`.")
@@ -101,14 +101,14 @@ def predict(model: Predictor, paths: Sequence[Path], asked: Caution) -> Iterator
             decoded = list(pool.map(read, batch))
             readable = [pixels for pixels in decoded if not isinstance(pixels, str)]
             logits: Iterator[Floats] = iter(
-                model.on_pixels(np.stack(readable))[0] if readable else []
+                model.run_uint8(np.stack(readable))[0] if readable else []
             )
             for path, pixels in zip(batch, decoded, strict=True):
                 if isinstance(pixels, str):
                     yield {"path": str(path), "error": pixels}
                 else:
-                    result = {"path": str(path)} | _verdict(next(logits), model, asked)
-                    if model.population and (how := model.population.unlike(pixels)):
+                    result = {"path": str(path)} | _classify(next(logits), model, options)
+                    if model.population and (how := model.population.how_unlike(pixels)):
                         result["unlike"] = how
                         unlike.append(f"{path} ({how})")
                     yield result
@@ -124,11 +124,11 @@ def predict(model: Predictor, paths: Sequence[Path], asked: Caution) -> Iterator
         )
 
 
-def _verdict(logits: Floats, model: Predictor, asked: Caution) -> dict[str, Any]:
+def _classify(logits: Floats, model: Predictor, options: Options) -> dict[str, Any]:
     """The answer is the one that the report scored. Prevalence moves only the probabilities."""
     answer, population = int(logits.argmax()), model.population
     odds = (
-        population.log_odds(logits, asked.prevalence) if population else logits.astype(np.float64)
+        population.log_odds(logits, options.prevalence) if population else logits.astype(np.float64)
     )
     shares = np.exp(odds - odds.max())
     shares /= shares.sum()
@@ -137,4 +137,4 @@ def _verdict(logits: Floats, model: Predictor, asked: Caution) -> dict[str, Any]
         {"class": model.classes[index], "probability": round(float(shares[index]), 6)}
         for index in [answer, *others][:_TOP]
     ]
-    return top[0] | {"top": top} | ({"class": None} if shares[answer] < asked.least else {})
+    return top[0] | {"top": top} | ({"class": None} if shares[answer] < options.least else {})

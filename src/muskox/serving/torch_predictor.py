@@ -10,7 +10,7 @@ from muskox.serving.predictor import Floats, Predictor
 from muskox.store.run_folder import RunFolder
 
 
-def as_model(classifier: Classifier, run_folder: Path) -> Predictor:
+def from_classifier(classifier: Classifier, run_folder: Path) -> Predictor:
     def run(x: Floats) -> tuple[Floats, Floats]:
         with torch.inference_mode():
             features, logits = classifier.features_and_logits(torch.from_numpy(x))

@@ -1,4 +1,4 @@
-"""What a model's training images were like. It goes with the model, and needs no PyTorch."""
+"""Statistics of a model's training images, and its calibration. It needs no PyTorch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ class Population(Record):
         )
         return odds
 
-    def unlike(self, pixels: NDArray[np.uint8]) -> str | None:
+    def how_unlike(self, pixels: NDArray[np.uint8]) -> str | None:
         """How an image is outside the range of the training images, if it is."""
         if self.brightness is None or self.contrast is None:
             return None

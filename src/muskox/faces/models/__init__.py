@@ -1,1 +1,1 @@
-"""What may stand as a face model: a known name, an ONNX file with a card, or a run of ours."""
+"""Face models: a published one by name, an ONNX file with a card, or a run folder."""

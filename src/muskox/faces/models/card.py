@@ -9,13 +9,13 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationE
 from muskox import files
 from muskox.config.toml_file import read_toml
 from muskox.errors import MuskoxError, suggestion
-from muskox.faces import alignment
-from muskox.faces.stranger_scores import StrangerScores
+from muskox.faces.detection import alignment
+from muskox.faces.matching.stranger_scores import StrangerScores
 
 FORMAT = 1
 
 
-def _thrice(value: Any) -> Any:
+def _per_channel(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value] * 3
 
 
@@ -29,9 +29,10 @@ class Card(BaseModel, extra="forbid", frozen=True):
     landmarks: tuple[_Point, _Point, _Point, _Point, _Point] | None = None
     colours: Annotated[Literal["RGB", "BGR"], BeforeValidator(lambda v: str(v).upper())] = "RGB"
     mean: (
-        Annotated[tuple[FiniteFloat, FiniteFloat, FiniteFloat], BeforeValidator(_thrice)] | None
+        Annotated[tuple[FiniteFloat, FiniteFloat, FiniteFloat], BeforeValidator(_per_channel)]
+        | None
     ) = None
-    std: Annotated[tuple[_Divisor, _Divisor, _Divisor], BeforeValidator(_thrice)] | None = None
+    std: Annotated[tuple[_Divisor, _Divisor, _Divisor], BeforeValidator(_per_channel)] | None = None
     threshold: Annotated[float, Field(gt=-1, lt=1)] | None = None  # its maker's, as a cosine
     strangers: StrangerScores | None = None
     measured_with: str | None = None  # the fingerprint of the model that gave those scores
@@ -42,7 +43,7 @@ class Card(BaseModel, extra="forbid", frozen=True):
         return alignment.CropLayout(side, tuple(complex(*point) for point in self.landmarks))
 
 
-def beside(model: Path) -> Path:
+def card_path(model: Path) -> Path:
     """A plain NAME.toml may well be the recipe that trained it."""
     return model.with_suffix(".card.toml")
 

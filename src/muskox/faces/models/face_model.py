@@ -9,10 +9,11 @@ import numpy as np
 
 from muskox.errors import MuskoxError, first_line
 from muskox.events import warn
-from muskox.faces import alignment
+from muskox.faces.detection import alignment
 from muskox.faces.models import model_files
 from muskox.faces.models.card import Card
 from muskox.faces.models.model_files import ModelFile
+from muskox.models.onnx.runtime import open_session
 from muskox.serving import predictor
 from muskox.serving.loader import open_model
 from muskox.serving.predictor import Floats, Predictor
@@ -30,8 +31,8 @@ class FaceModel(Predictor):
 
 def open_face_model(typed: Path, threads: int) -> FaceModel:
     if model_files.is_run(typed):
-        return _ours(open_model(typed), typed.expanduser().resolve().name, Card())
-    model = of_source(model_files.read(typed), threads)
+        return _from_muskox(open_model(typed), typed.expanduser().resolve().name, Card())
+    model = from_file(model_files.read(typed), threads)
     if model.card.measured_with in (None, model.fingerprint):
         return model
     warn(
@@ -41,33 +42,31 @@ def open_face_model(typed: Path, threads: int) -> FaceModel:
     return replace(model, card=model.card.model_copy(update={"strangers": None}))
 
 
-def of_source(source: ModelFile, threads: int) -> FaceModel:
-    try:
-        session = predictor.open_session(source.content, threads)
-    except Exception as error:  # its errors share no other base
-        raise MuskoxError(
-            f"{source.name} cannot be loaded as an ONNX model ({first_line(error)}). Give the "
-            "model first, then the photos."
-        ) from error
+def from_file(source: ModelFile, threads: int) -> FaceModel:
+    remedy = "Give the model first, then the photos."
+    session = open_session(source.content, threads, source.name, remedy)
     card = source.card or Card()
-    if predictor.METADATA_KEY in session.get_modelmeta().custom_metadata_map:
-        return _ours(predictor.of_session(session, source.path or Path()), source.name, card)
+    if exported := predictor.from_session(session, source.path or Path()):
+        return _from_muskox(exported, source.name, card)
     if card.mean is None or card.std is None:
         raise MuskoxError(
             f"{source.name} needs a card that says how its pixels are scaled from 0 to 255. Write "
             f"{Path(source.name).stem}.card.toml beside it, with lines such as {_EXAMPLE_CARD}."
         )
-    return _foreign(session, source, card)
+    return _from_card(session, source, card)
 
 
-def _ours(model: Predictor, name: str, card: Card) -> FaceModel:
+def _from_muskox(model: Predictor, name: str, card: Card) -> FaceModel:
     scaling = {"mean": (0.0,) * 3, "std": (255.0,) * 3, "colours": "RGB", "landmarks": None}
     return FaceModel(
-        **vars(model), name=name, layout=alignment.USUAL, card=card.model_copy(update=scaling)
+        **vars(model),
+        name=name,
+        layout=alignment.DEFAULT_LAYOUT,
+        card=card.model_copy(update=scaling),
     )
 
 
-def _foreign(session: Any, source: ModelFile, card: Card) -> FaceModel:
+def _from_card(session: Any, source: ModelFile, card: Card) -> FaceModel:
     inputs = session.get_inputs()
     shape = inputs[0].shape if len(inputs) == 1 else []
     if len(shape) != 4 or 3 not in (shape[1], shape[3]):
@@ -92,7 +91,7 @@ def _foreign(session: Any, source: ModelFile, card: Card) -> FaceModel:
 
     try:
         run(np.zeros((2, 3, side, side), np.float32))
-    except Exception as error:  # as above
+    except Exception as error:  # ONNX Runtime's errors share no other base
         raise MuskoxError(
             f"{source.name} cannot run on a face of {side} pixels ({first_line(error)}). Check "
             "that it is a face embedder, and its card's `size`."

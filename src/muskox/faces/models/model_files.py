@@ -6,10 +6,9 @@ from pathlib import Path
 
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
-from muskox.faces.models import card
+from muskox.faces.models import card, dlib_resnet
 from muskox.faces.models.card import Card
-from muskox.faces.networks import dlib_resnet
-from muskox.serving.loader import read_onnx
+from muskox.models.onnx.runtime import read_onnx
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,16 @@ def read(typed: Path) -> ModelFile:
     """A file or folder comes before a known name, as it did before there were any."""
     path, name = typed.expanduser(), str(typed).lower()
     if name in KNOWN and not path.exists():
-        return _known(name, fetched(name), KNOWN[name].sha256)
+        return _read_published(name, download(name), KNOWN[name].sha256)
     if not path.exists():
         raise MuskoxError(
             f"{path} does not exist. Give {' or '.join(KNOWN)}, an ONNX file or its folder, or a "
             "run folder."
         )
-    path = _model_in(path) if path.is_dir() else path
+    path = _find_model(path) if path.is_dir() else path
     if path.suffix.lower() == ".dat":
-        return _known("dlib", path, dlib_resnet.SHA256)
-    content, beside = read_onnx(path), card.beside(path)
+        return _read_published("dlib", path, dlib_resnet.SHA256)
+    content, beside = read_onnx(path), card.card_path(path)
     digest = hashlib.sha256(content).hexdigest()
     own = next((_CARDS / f"{n}.toml" for n, each in KNOWN.items() if each.sha256 == digest), None)
     written = beside if beside.exists() else own
@@ -64,7 +63,7 @@ def read(typed: Path) -> ModelFile:
     )
 
 
-def _model_in(folder: Path) -> Path:
+def _find_model(folder: Path) -> Path:
     inside = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     found = [p for p in inside if p.suffix.lower() == ".onnx" or p.name == dlib_resnet.FILE]
     if len(found) > 1:
@@ -79,7 +78,7 @@ def _model_in(folder: Path) -> Path:
     return found[0]
 
 
-def _known(name: str, path: Path, sha256: str) -> ModelFile:
+def _read_published(name: str, path: Path, sha256: str) -> ModelFile:
     content = read_onnx(path)
     if hashlib.sha256(content).hexdigest() != sha256:
         raise MuskoxError(
@@ -90,7 +89,7 @@ def _known(name: str, path: Path, sha256: str) -> ModelFile:
     return ModelFile(name, content, card.read(_CARDS / f"{name}.toml"), sha256=sha256)
 
 
-def fetched(name: str) -> Path:
+def download(name: str) -> Path:
     """A door must start without the internet, so the cache is asked first."""
     import huggingface_hub
 

@@ -4,56 +4,56 @@ import math
 
 from starlette.datastructures import FormData, UploadFile
 
-from muskox.faces.door import predictions
-from muskox.faces.gallery import UNKNOWN, checked_name
-from muskox.faces.web.desk import Answer, Desk, Route, userid
+from muskox.faces.gallery import UNKNOWN, check_name
+from muskox.faces.recognizer import predictions
+from muskox.faces.web.context import Context, Reply, Route, userid
 from muskox.faces.web.uploads import RefusedError
 
 
-def detect(desk: Desk, form: FormData) -> Answer:
-    least, photo = _min_confidence(form), desk.image(form)
+def detect(context: Context, form: FormData) -> Reply:
+    least, photo = _min_confidence(form), context.image(form)
     faces = [face for face in photo.faces if face.confidence >= least]
     return {"predictions": [{"confidence": round(f.confidence, 4)} | photo.box(f) for f in faces]}
 
 
-def recognize(desk: Desk, form: FormData) -> Answer:
+def recognize(context: Context, form: FormData) -> Reply:
     """`min_confidence` can raise the threshold. It never lowers it, since clients send 0.45."""
-    least, photo = _min_confidence(form), desk.image(form)
+    least, photo = _min_confidence(form), context.image(form)
     return {
         "predictions": [
             face if face["confidence"] >= least else face | {"userid": UNKNOWN, "confidence": 0.0}
-            for face in predictions(photo, desk.seen(photo))
+            for face in predictions(photo, context.match_and_remember(photo))
         ]
     }
 
 
-def register(desk: Desk, form: FormData) -> Answer:
-    name, found = checked_name(userid(form)), [desk.searched(file) for file in _files(form)]
+def register(context: Context, form: FormData) -> Reply:
+    name, found = check_name(userid(form)), [context.read_photo(file) for file in _files(form)]
     crops = [photo.faces[0].crop for photo in found if not photo.problem]
     if not crops:
         sent = ", ".join(photo.problem for photo in found) or "no file"
         raise RefusedError(400, f"Send a picture with exactly one face. This request has {sent}.")
-    desk.door.enrol(name, crops)
+    context.recognizer.enrol(name, crops)
     return {"message": "face added"}
 
 
-def delete(desk: Desk, form: FormData) -> Answer:
-    desk.door.remove(userid(form))
-    desk.tidy()
+def delete(context: Context, form: FormData) -> Reply:
+    context.recognizer.remove(userid(form))
+    context.prune_recent()
     return {}
 
 
-def list_faces(desk: Desk, form: FormData) -> Answer:
-    return {"faces": sorted(set(desk.door.matcher.gallery.people.names))}
+def list_faces(context: Context, form: FormData) -> Reply:
+    return {"faces": list(context.recognizer.matcher.gallery.photo_counts())}
 
 
-def match(desk: Desk, form: FormData) -> Answer:
+def compare(context: Context, form: FormData) -> Reply:
     if len(files := _files(form)) != 2:
         raise RefusedError(400, f"Send two pictures. This request has {len(files)}.")
-    first, second = map(desk.searched, files)
+    first, second = map(context.read_photo, files)
     if not (first.faces and second.faces):
         raise RefusedError(400, "Send two pictures that each show a face.")
-    return {"similarity": desk.door.similarity(first, second)}
+    return {"similarity": context.recognizer.similarity(first, second)}
 
 
 ROUTES = {
@@ -62,7 +62,7 @@ ROUTES = {
     "/v1/vision/face/register": Route(register, writes=True),
     "/v1/vision/face/delete": Route(delete, writes=True),
     "/v1/vision/face/list": Route(list_faces),
-    "/v1/vision/face/match": Route(match),
+    "/v1/vision/face/match": Route(compare),
 }
 
 

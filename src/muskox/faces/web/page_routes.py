@@ -1,16 +1,15 @@
-"""The household's page: its files, and the routes that only it calls."""
+"""The web page: its files, and the routes that only it calls."""
 
 import base64
 import io
-from collections import Counter
 from pathlib import Path
 
 from starlette.datastructures import FormData
 
-from muskox.faces.gallery import checked_name
-from muskox.faces.matches import Verdict
-from muskox.faces.web.desk import Answer, Desk, Route, userid
-from muskox.faces.web.recent import Sighting
+from muskox.faces.gallery import check_name
+from muskox.faces.matching.matcher import Match
+from muskox.faces.web.context import Context, Reply, Route, userid
+from muskox.faces.web.recent_faces import RecentFace
 from muskox.faces.web.uploads import RefusedError
 
 _STATIC = Path(__file__).parent / "static"
@@ -28,42 +27,42 @@ HEADERS = {
 }
 
 
-def state(desk: Desk, form: FormData) -> Answer:
-    """It leaves out the pictures of the recent faces that the page says it `has`."""
-    desk.tidy()
-    matcher, has = desk.door.matcher, set(str(form.get("has", "")).split())
-    people = sorted(Counter(matcher.gallery.people.names).items(), key=lambda p: p[0].casefold())
+def state(context: Context, form: FormData) -> Reply:
+    """The field `has` lists the recent faces whose pictures the page need not be sent again."""
+    context.prune_recent()
+    matcher, has = context.recognizer.matcher, set(str(form.get("has", "")).split())
+    people = sorted(matcher.gallery.photo_counts().items(), key=lambda p: p[0].casefold())
     return {
         "people": [{"name": name, "photos": photos} for name, photos in people],
-        "basis": matcher.basis if matcher.calibrated else "",
+        "basis": matcher.explanation if matcher.calibrated else "",
         "warnings": matcher.warnings(),
-        "may_keep": desk.recent.most > 0,
-        "keeps": desk.recent.is_on,
+        "may_keep": context.recent.most > 0,
+        "keeps": context.recent.is_on,
         "recent": [
             {"id": each.id, "time": each.time, "picture": "" if each.id in has else _picture(each)}
-            | _shown(each.verdict)
-            for each in desk.recent.newest_first()
+            | _to_json(each.match)
+            for each in context.recent.newest_first()
         ],
     }
 
 
-def try_photo(desk: Desk, form: FormData) -> Answer:
-    photo = desk.image(form)
-    verdicts = zip(photo.faces, desk.seen(photo), strict=True)
-    return {"faces": [{"box": face.box} | _shown(verdict) for face, verdict in verdicts]}
+def try_photo(context: Context, form: FormData) -> Reply:
+    photo = context.image(form)
+    matches = zip(photo.faces, context.match_and_remember(photo), strict=True)
+    return {"faces": [{"box": face.box} | _to_json(match) for face, match in matches]}
 
 
-def name_face(desk: Desk, form: FormData) -> Answer:
-    name, wanted = checked_name(userid(form)), form.get("id")
-    if not (crops := [each.crop for each in desk.recent.newest_first() if each.id == wanted]):
+def name_face(context: Context, form: FormData) -> Reply:
+    name, wanted = check_name(userid(form)), form.get("id")
+    if not (crops := [each.crop for each in context.recent.newest_first() if each.id == wanted]):
         raise RefusedError(400, "That face is no longer among the recent ones.")
-    desk.door.enrol(name, crops)
-    desk.recent.forget(lambda each: each.id == wanted)
+    context.recognizer.enrol(name, crops)
+    context.recent.forget(lambda each: each.id == wanted)
     return {}
 
 
-def keep_recent(desk: Desk, form: FormData) -> Answer:
-    desk.recent.switch(form.get("on") == "true")
+def keep_recent(context: Context, form: FormData) -> Reply:
+    context.recent.switch(form.get("on") == "true")
     return {}
 
 
@@ -75,10 +74,10 @@ ROUTES = {
 }
 
 
-def _shown(verdict: Verdict) -> Answer:
-    return {"nearest": verdict.nearest, "score": verdict.confidence, "matches": verdict.matches}
+def _to_json(match: Match) -> Reply:
+    return {"nearest": match.nearest, "score": match.confidence, "matches": match.is_match}
 
 
-def _picture(sighting: Sighting) -> str:
-    sighting.crop.save(content := io.BytesIO(), "JPEG", quality=85)
+def _picture(face: RecentFace) -> str:
+    face.crop.save(content := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

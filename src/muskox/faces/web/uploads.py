@@ -26,28 +26,28 @@ async def read_form(request: Request) -> FormData:
     multipart = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
     try:
         async with asyncio.timeout(MAX_SECONDS):
-            return await (_multipart(request) if multipart else _url_encoded(request))
+            return await (_read_multipart(request) if multipart else _read_url_encoded(request))
     except TimeoutError:
         raise RefusedError(408, f"The upload took over {MAX_SECONDS} seconds, the limit.") from None
     except (MultiPartException, ClientDisconnect, ValueError) as error:
         raise RefusedError(400, f"The form cannot be read: {first_line(error)}.") from None
 
 
-async def _multipart(request: Request) -> FormData:
-    body = _limited(request, MAX_BYTES, "Send fewer or smaller pictures.")
+async def _read_multipart(request: Request) -> FormData:
+    body = _read_body(request, MAX_BYTES, "Send fewer or smaller pictures.")
     return await MultiPartParser(
         request.headers, body, max_files=MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=_MAX_TEXT
     ).parse()
 
 
-async def _url_encoded(request: Request) -> FormData:
+async def _read_url_encoded(request: Request) -> FormData:
     """Starlette's own parser takes the raw UTF-8 of `curl -d` for Latin-1."""
-    body = _limited(request, _MAX_TEXT, "Send pictures as files, in multipart/form-data.")
+    body = _read_body(request, _MAX_TEXT, "Send pictures as files, in multipart/form-data.")
     text = b"".join([chunk async for chunk in body]).decode()
     return FormData([*parse_qsl(text, errors="strict", max_num_fields=_MAX_FIELDS)])
 
 
-async def _limited(request: Request, limit: int, remedy: str) -> AsyncGenerator[bytes, None]:
+async def _read_body(request: Request, limit: int, remedy: str) -> AsyncGenerator[bytes, None]:
     too_large = RefusedError(413, f"The request is past the limit of {limit:,} bytes. {remedy}")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -27,8 +27,8 @@ class Config(BaseModel, extra="forbid"):
     features: int
 
 
-class _Framed(nn.Module):
-    """It takes RGB images of any size."""
+class _WithPreprocessing(nn.Module):
+    """A graph that takes RGB images of any size, in [0, 1]."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -43,8 +43,8 @@ class _Framed(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # bfloat16 is coarser than an attack
             x = x.flip(1) if config.is_bgr else x
             x = (x - self.get_buffer("mean")) / self.get_buffer("std")
-            rows = _resampling(top, side, x.shape[2], config.side).to(x)
-            x = rows @ x @ _resampling(left, side, x.shape[3], config.side).to(x).T
+            rows = _resampling_matrix(top, side, x.shape[2], config.side).to(x)
+            x = rows @ x @ _resampling_matrix(left, side, x.shape[3], config.side).to(x).T
         if config.is_channels_last:
             x = x.permute(0, 2, 3, 1)
         elif not torch.compiler.is_exporting():
@@ -53,7 +53,7 @@ class _Framed(nn.Module):
         return embeddings
 
 
-def _resampling(start: float, length: float, before: int, after: int) -> Tensor:
+def _resampling_matrix(start: float, length: float, before: int, after: int) -> Tensor:
     """Bilinear weights. The image's edge pixels fill whatever lies outside it."""
     centres = (start + length * (torch.arange(after) + 0.5) / after) * before - 0.5
     return (1 - (centres.clamp(0, before - 1)[:, None] - torch.arange(before)).abs()).clamp(min=0)
@@ -66,10 +66,13 @@ class Embedder(nn.Module):
         super().__init__()
         self.embedding_size = config.features
         self.register_buffer("centre", torch.zeros(config.features))
-        self.tuned, self.original = _Framed(config), _Framed(config).requires_grad_(False)
+        self.tuned, self.original = (
+            _WithPreprocessing(config),
+            _WithPreprocessing(config).requires_grad_(False),
+        )
 
-    def fill(self, values: list[Tensor]) -> None:
-        self.tuned.graph.fill(values)
+    def load_values(self, values: list[Tensor]) -> None:
+        self.tuned.graph.load_values(values)
         self.original.load_state_dict(self.tuned.state_dict())
 
     def forward(self, x: Tensor) -> Tensor:

@@ -28,17 +28,19 @@ class CropLayout:
     landmarks: tuple[complex, ...]
 
 
-USUAL = CropLayout(SIDE, tuple(LANDMARKS))
+DEFAULT_LAYOUT = CropLayout(SIDE, tuple(LANDMARKS))
 
 
-def align(photo: Image.Image, landmarks: Points, layout: CropLayout = USUAL) -> Image.Image:
+def align(
+    photo: Image.Image, landmarks: Points, layout: CropLayout = DEFAULT_LAYOUT
+) -> Image.Image:
     """An RGB crop. The photo's edge pixels fill whatever lies outside it."""
-    crop = warped(photo, landmarks, layout)
+    crop = warp(photo, landmarks, layout)
     quarter = crop.width // 4
-    return brightened(crop, crop.crop((quarter, quarter, crop.width - quarter, crop.height)))
+    return brighten(crop, crop.crop((quarter, quarter, crop.width - quarter, crop.height)))
 
 
-def warped(photo: Image.Image, landmarks: Points, layout: CropLayout) -> Image.Image:
+def warp(photo: Image.Image, landmarks: Points, layout: CropLayout) -> Image.Image:
     size = layout.side
     # With points as complex numbers, the best turn, zoom and shift is a straight-line fit.
     step, origin = np.polyfit(np.array(layout.landmarks), landmarks, 1)
@@ -54,7 +56,7 @@ def warped(photo: Image.Image, landmarks: Points, layout: CropLayout) -> Image.I
     return region.transform((size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC)
 
 
-def brightened(image: Image.Image, metered: Image.Image) -> Image.Image:
+def brighten(image: Image.Image, metered: Image.Image) -> Image.Image:
     """Raises the exposure until the highlights of `metered` are nearly white."""
     counts = np.reshape(metered.histogram(), (3, 256)).cumsum(axis=1)
     highlight = max(int(np.searchsorted(band, 0.99 * band[-1])) for band in counts)

@@ -1,4 +1,4 @@
-"""`muskox faces enroll`: from photo files to faces in a gallery."""
+"""`muskox faces enroll`: from people's photo files to their embeddings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,19 +9,19 @@ from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.faces import embeddings, photos
-from muskox.faces.gallery import MAX_FACES, Faces, checked_name, key
+from muskox.faces.gallery import MAX_FACES, FaceTable, check_name, name_key
 from muskox.faces.models.face_model import FaceModel
 
 People = Mapping[str, Sequence[Path]]
 
 
 @dataclass
-class Found:
-    faces: Faces
+class Embedded:
+    faces: FaceTable
     left_out: dict[Path, str] = field(default_factory=dict)
 
 
-def by_subfolder(roots: Sequence[Path], remedy: str) -> People:
+def people_in_folders(roots: Sequence[Path], remedy: str) -> People:
     people: dict[str, list[Path]] = {}
     for root in map(Path.expanduser, roots):
         found = file_tree.pictures_in(root) if root.is_dir() else []
@@ -31,31 +31,33 @@ def by_subfolder(roots: Sequence[Path], remedy: str) -> People:
             warn(f"Left out {len(loose):,} photos in {root} that name nobody: {some(loose)}.")
         for names, path in found:
             if len(names) > 1:
-                people.setdefault(checked_name(names[0]), []).append(path)
+                people.setdefault(check_name(names[0]), []).append(path)
     return people
 
 
-def never_trained_on(model: FaceModel, people: People) -> People:
+def drop_trained_people(model: FaceModel, people: People) -> People:
     """A model pushes the people it trained on far apart, so they would set too low a threshold."""
-    classes = set(map(key, model.classes))
-    if trained := [name for name in people if key(name) in classes]:
+    classes = set(map(name_key, model.classes))
+    if trained := [name for name in people if name_key(name) in classes]:
         if len(trained) == len(people):
             raise MuskoxError(
                 "The model was trained on every one of those strangers. Give --strangers people "
                 "who were kept out of its training."
             )
         note(f"Left out {len(trained):,} strangers whom the model trained on: {some(trained)}.")
-    return {name: paths for name, paths in people.items() if key(name) not in classes}
+    return {name: paths for name, paths in people.items() if name_key(name) not in classes}
 
 
-def find(model: FaceModel, people: People) -> Found:
+def embed_people(model: FaceModel, people: People) -> Embedded:
     named = [(name, path) for name, paths in people.items() for path in paths]
     if len(named) > MAX_FACES:
         raise MuskoxError(
             f"That is {len(named):,} photos, past a gallery's limit of {MAX_FACES:,}. Use fewer "
             "photos of each person."
         )
-    searched = zip(named, photos.search_all([path for _, path in named], model.layout), strict=True)
+    searched = zip(
+        named, photos.read_photos([path for _, path in named], model.layout), strict=True
+    )
     parts, left_out = [], {}
     for name, group in groupby(searched, lambda item: item[0][0]):
         crops = []
@@ -64,11 +66,11 @@ def find(model: FaceModel, people: People) -> Found:
                 left_out[path] = photo.problem
             else:
                 crops.append(photo.faces[0].crop)
-        parts.append(embeddings.faces_of(model, name, crops))
+        parts.append(embeddings.embed_person(model, name, crops))
     if left_out and len(left_out) == len(named):
         path, problem = next(iter(left_out.items()))
         raise MuskoxError(
             f"No photo shows exactly one face ({path}: {problem}), so nobody was enrolled. Use "
             "photos of one person, taken from the front."
         )
-    return Found(Faces.joined(parts).distinct(), left_out)
+    return Embedded(FaceTable.concatenate(parts).without_duplicates(), left_out)

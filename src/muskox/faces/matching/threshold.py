@@ -1,6 +1,8 @@
-"""How near a face must come, so that only a stated share of strangers' faces do."""
+"""The radius of a match: the cosine distance within which a stated share of strangers come."""
 
+import bisect
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +10,10 @@ from numpy.typing import NDArray
 from muskox.serving.predictor import Floats
 
 FEWEST_PEOPLE = 10
-_HALVINGS = 24
+_STEPS = 2**24  # between the distances 0 and 2
 
 
-def is_enough(names: NDArray[np.object_], rate: float) -> bool:
+def has_enough_people(names: NDArray[np.object_], rate: float) -> bool:
     return len(set(names)) >= FEWEST_PEOPLE and len(names) >= math.ceil(1 / rate)
 
 
@@ -20,15 +22,15 @@ def radius(names: NDArray[np.object_], distances: Floats, rate: float) -> float:
 
     Where the two are the same person, it is infinite.
     """
-    return min(counted(distances, rate), _predicted(names, distances, rate))
+    return min(empirical_radius(distances, rate), _predicted_radius(names, distances, rate))
 
 
-def counted(distances: Floats, rate: float) -> float:
+def empirical_radius(distances: Floats, rate: float) -> float:
     nearest = np.sort(distances.min(axis=1))
     return float(nearest[max(0, int(rate * (len(nearest) + 1)) - 1)])
 
 
-def _predicted(names: NDArray[np.object_], distances: Floats, rate: float) -> float:
+def _predicted_radius(names: NDArray[np.object_], distances: Floats, rate: float) -> float:
     """Student's prediction bound for a new stranger, summed over the enrolled people.
 
     Counting alone lets in too many: false accepts come from look-alikes, and a short list of
@@ -36,8 +38,7 @@ def _predicted(names: NDArray[np.object_], distances: Floats, rate: float) -> fl
     """
     from scipy.special import stdtr  # 30 MiB, which a measured model's service does without
 
-    # Fisher's transformation, after which cosines are nearly normal.
-    scores = np.arctanh((1 - distances).clip(-1 + 1e-6, 1 - 1e-6))
+    scores = fisher(distances)
     scores[np.isinf(distances)] = np.nan
     _, owners, photos = np.unique(names, return_inverse=True, return_counts=True)
     groups = np.split(scores[owners.argsort(kind="stable")], photos.cumsum()[:-1])
@@ -49,9 +50,19 @@ def _predicted(names: NDArray[np.object_], distances: Floats, rate: float) -> fl
     # Satterthwaite's degrees of freedom, for a sum of two estimated variances.
     doubt = between**2 / (people - 1) + within**2 / max(1, len(names) - len(groups))
     freedom, centre = variance**2 / doubt.clip(min=1e-30), np.nanmean(means, axis=0)
-    low, high = 0.0, 2.0
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        shares = stdtr(freedom, (centre - math.atanh(1 - middle)) / np.sqrt(variance))
-        low, high = (middle, high) if shares.sum() <= rate else (low, middle)
-    return low
+
+    def share(radius: float) -> float:
+        return float(stdtr(freedom, (centre - math.atanh(1 - radius)) / np.sqrt(variance)).sum())
+
+    return widest_radius(share, rate)
+
+
+def widest_radius(share_within: Callable[[float], float], rate: float) -> float:
+    """The standard library searches, since scipy.optimize would add 48 MiB to the service."""
+    step = 2 / _STEPS
+    return step * bisect.bisect_right(range(1, _STEPS), rate, key=lambda n: share_within(n * step))
+
+
+def fisher(distances: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Fisher's transformation of the cosines, after which they are nearly normal."""
+    return np.asarray(np.arctanh((1 - distances).clip(-1 + 1e-6, 1 - 1e-6)))

@@ -1,4 +1,4 @@
-"""What every route works with, and the readers of a form's fields that they share."""
+"""What every route is given, and the readers of form fields that routes share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,25 +10,25 @@ from muskox import cpu
 from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.faces import photos
-from muskox.faces.door import Door
-from muskox.faces.matches import Verdict
+from muskox.faces.matching.matcher import Match
 from muskox.faces.photos import Photo
-from muskox.faces.web.recent import Recent, Sighting
+from muskox.faces.recognizer import Recognizer
+from muskox.faces.web.recent_faces import RecentFace, RecentFaces
 from muskox.faces.web.uploads import RefusedError
 
 LIMITS = image_files.Limits(shrunk=64_000_000, whole=13_000_000)
 
-Answer = dict[str, Any]
+Reply = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Desk:
-    door: Door
-    recent: Recent
+class Context:
+    recognizer: Recognizer
+    recent: RecentFaces
 
-    def searched(self, file: UploadFile) -> Photo:
+    def read_photo(self, file: UploadFile) -> Photo:
         try:
-            photo = photos.search(file.file, self.door.model.layout, LIMITS, cpu.cores())
+            photo = photos.read_photo(file.file, self.recognizer.model.layout, LIMITS, cpu.cores())
         except MuskoxError as error:  # too many pixels
             raise RefusedError(400, str(error)) from None
         if photo.error:
@@ -38,23 +38,23 @@ class Desk:
     def image(self, form: FormData) -> Photo:
         if not isinstance(file := form.get("image"), UploadFile):
             raise RefusedError(400, "Send a picture as a file, in the field 'image'.")
-        return self.searched(file)
+        return self.read_photo(file)
 
-    def tidy(self) -> None:
+    def prune_recent(self) -> None:
         """Drops the recent faces that are too old, and those of people who have been removed."""
-        enrolled = {"", *self.door.matcher.gallery.people.names}
-        self.recent.forget(lambda each: each.is_old or each.verdict.nearest not in enrolled)
+        enrolled = {"", *self.recognizer.matcher.gallery.people.names}
+        self.recent.forget(lambda each: each.is_old or each.match.nearest not in enrolled)
 
-    def seen(self, photo: Photo) -> list[Verdict]:
-        verdicts = self.door.judge(photo)
-        self.recent.add(map(Sighting, (face.crop for face in photo.faces), verdicts))
-        return verdicts
+    def match_and_remember(self, photo: Photo) -> list[Match]:
+        matches = self.recognizer.match(photo)
+        self.recent.add(map(RecentFace, (face.crop for face in photo.faces), matches))
+        return matches
 
 
 @dataclass(frozen=True)
 class Route:
-    answer: Callable[[Desk, FormData], Answer]
-    writes: bool = False  # to the gallery. Such requests wait apart from the door's own
+    answer: Callable[[Context, FormData], Reply]
+    writes: bool = False  # to the gallery. Such requests have a queue of their own
 
 
 def userid(form: FormData) -> str:

@@ -1,4 +1,4 @@
-"""How near strangers come under one model, measured once so that no household need do it."""
+"""A model's impostor scores: the cosines between different people, measured once for its card."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, model_validator
 
+from muskox.faces.matching.threshold import fisher, widest_radius
 from muskox.serving.predictor import Floats
 
 PHOTOS = (1, 3, 10)  # that a person has enrolled. Their mean lies nearer to everyone
@@ -15,8 +16,7 @@ SHARES = (0.5, 0.1, 0.01, 0.001)  # of strangers' faces
 _NORMAL = NormalDist()
 _DEVIATIONS = np.array([_NORMAL.inv_cdf(1 - share) for share in SHARES])
 _FAR = 40.0  # deviations
-_HALF_TRUSTED = 10  # strangers of a household's own count as much as the measurement
-_HALVINGS = 24
+_PRIOR_PEOPLE = 10  # strangers of a household's own count as much as the measurement
 
 _Cosine = Annotated[float, Field(gt=-1, lt=1)]
 _Row = tuple[_Cosine, _Cosine, _Cosine, _Cosine]
@@ -33,7 +33,7 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
         return self
 
     def radius(self, photos: NDArray[np.intp], rate: float, own: Floats, people: int) -> float:
-        """Within which `rate` of strangers' faces come to anyone, who each enrolled `photos`.
+        """The radius that lets in `rate` of strangers, given each person's number of `photos`.
 
         `own` has the distances of a household's own strangers, who are `people` in number.
         """
@@ -41,18 +41,18 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
         curves, shift = [self._curve(count) for count in counts], 0.0
         if people:
             seen = [
-                curve.deviations(own[:, kinds == kind]).ravel() for kind, curve in enumerate(curves)
+                curve.z_scores(own[:, kinds == kind]).ravel() for kind, curve in enumerate(curves)
             ]
             # A few strangers say little about the rarest look-alikes, but much about the camera.
             excess = np.quantile(np.concatenate(seen), 1 - SHARES[1]) - _DEVIATIONS[1]
             # They only tighten: strangers unlike the household's would otherwise open the door.
-            shift = max(0.0, float(excess)) * people / (people + _HALF_TRUSTED)
-        low, high = 0.0, 2.0
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            shares = [_NORMAL.cdf(shift - float(c.deviations(np.array(middle)))) for c in curves]
-            low, high = (middle, high) if members @ shares <= rate else (low, middle)
-        return low
+            shift = max(0.0, float(excess)) * people / (people + _PRIOR_PEOPLE)
+
+        def share(radius: float) -> float:
+            shares = [_NORMAL.cdf(shift - float(c.z_scores(np.array(radius)))) for c in curves]
+            return float(members @ shares)
+
+        return widest_radius(share, rate)
 
     def _curve(self, photos: int) -> "_Curve":
         places = -1 / np.array(PHOTOS)  # a mean's noise falls as 1 / photos
@@ -64,16 +64,15 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
 class _Curve:
     scores: NDArray[np.float64]  # Fisher's transformation of the cosines at SHARES
 
-    def deviations(self, distances: NDArray[np.floating]) -> NDArray[np.float64]:
-        """How rare each distance is, in a normal distribution's terms. The tails run straight."""
+    def z_scores(self, distances: NDArray[np.floating]) -> NDArray[np.float64]:
+        """Each distance as a z-score. The tails are extrapolated linearly."""
         slope = (self.scores[-1] - self.scores[1]) / (_DEVIATIONS[-1] - _DEVIATIONS[1])
         known = np.r_[self.scores[0] - _FAR * slope, self.scores, self.scores[-1] + _FAR * slope]
-        scores = np.arctanh((1 - distances).clip(-1 + 1e-6, 1 - 1e-6))
-        found = np.interp(scores, known, np.r_[-_FAR, _DEVIATIONS, _DEVIATIONS[-1] + _FAR])
-        return np.asarray(found)
+        deviations = np.r_[-_FAR, _DEVIATIONS, _DEVIATIONS[-1] + _FAR]
+        return np.asarray(np.interp(fisher(distances), known, deviations))
 
 
-def measured(names: NDArray[np.object_], vectors: Floats) -> StrangerScores:
+def measure_scores(names: NDArray[np.object_], vectors: Floats) -> StrangerScores:
     """Each person is enrolled from their first photos, and everyone else is a stranger to them."""
     people, rows = np.unique(names), []
     for photos in PHOTOS:

@@ -1,7 +1,7 @@
-"""Deciding whom a face belongs to. It needs no PyTorch.
+"""Matching a face to an enrolled person. It needs no PyTorch.
 
 A face is compared with each person's template, the mean of their embeddings. It matches the
-nearest one if that is within a radius, which `calibration` sets for the gallery as a whole.
+nearest one if that is within a radius, which `threshold` sets for the gallery as a whole.
 """
 
 import math
@@ -12,15 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muskox.errors import counted
-from muskox.faces import calibration
 from muskox.faces.embeddings import unit
-from muskox.faces.gallery import UNKNOWN, Faces, Gallery
-from muskox.faces.stranger_scores import StrangerScores
+from muskox.faces.gallery import UNKNOWN, FaceTable, Gallery
+from muskox.faces.matching import threshold
+from muskox.faces.matching.stranger_scores import StrangerScores
 from muskox.serving.predictor import Floats
 
-MATCH = 0.6  # the confidence at the threshold, which is where Double Take starts to believe it
-_NEVER = 1e-5  # a radius just above the rounding between batch sizes, and between runtimes
-_NOTABLY = 0.7  # of the radius that the strangers gave
+MATCH_CONFIDENCE = (
+    0.6  # the confidence at the threshold, which is where Double Take starts to believe it
+)
+_MIN_RADIUS = 1e-5  # a radius just above the rounding between batch sizes, and between runtimes
+_WARN_BELOW = 0.7  # of the radius that the strangers gave
 # The near-certain radius is at most each of these.
 _WOBBLES, _SHARE_OF_GAP, _WIDEST_CERTAIN = 2.0, 0.25, 0.15
 
@@ -32,7 +34,7 @@ class Templates:
     owners: NDArray[np.intp]  # the template of each face
 
     @staticmethod
-    def of(faces: Faces) -> "Templates":
+    def from_faces(faces: FaceTable) -> "Templates":
         names, owners = np.unique(faces.names, return_inverse=True)
         sums = np.zeros((len(names), faces.vectors.shape[1]), np.float32)
         np.add.at(sums, owners, faces.vectors)
@@ -46,56 +48,61 @@ class Templates:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Match:
     nearest: str  # empty where nobody is enrolled
     confidence: float
-    matches: bool
+    is_match: bool
 
     @property
     def identity(self) -> tuple[str, float]:
-        return (self.nearest, self.confidence) if self.matches else (UNKNOWN, 0.0)
+        return (self.nearest, self.confidence) if self.is_match else (UNKNOWN, 0.0)
 
 
 class Matcher:
     def __init__(self, gallery: Gallery) -> None:
         self.gallery, self._people = gallery, gallery.people
-        self._templates = Templates.of(gallery.people)
+        self._templates = Templates.from_faces(gallery.people)
         # A stranger who is enrolled would count as a false accept.
         self.strangers = gallery.strangers[~gallery.strangers.same_people_as(gallery.people)]
         self._from_strangers = self._templates.distances(self.strangers.vectors)
         self._to_others = self._distances_to_others()
-        self._sampled_radius, self.basis = self._calibration()
+        self._sampled_radius, self.explanation = self._calibrate()
         self.calibrated = bool(self._sampled_radius)  # for the gallery's rate
         if not self.calibrated and len(self._people) and gallery.threshold is not None:
-            self._sampled_radius, self.basis = 1 - gallery.threshold, self._makers_basis()
-        self.radius = self._kept_apart() if self._sampled_radius else None
+            self._sampled_radius, self.explanation = (
+                1 - gallery.threshold,
+                self._explain_default_threshold(),
+            )
+        self.radius = self._tightened_radius() if self._sampled_radius else None
         self._certain_radius = self._near_certain_radius()
 
-    def judge(self, vectors: Floats) -> list[Verdict]:
+    def match(self, vectors: Floats) -> list[Match]:
         if not len(self._people):
-            return [Verdict("", 0.0, False)] * len(vectors)
+            return [Match("", 0.0, False)] * len(vectors)
         rows = self.confidences(vectors)
         return [
-            Verdict(self._templates.names[best], round(float(value), 4), bool(value >= MATCH))
+            Match(
+                self._templates.names[best], round(float(value), 4), bool(value >= MATCH_CONFIDENCE)
+            )
             for best, value in zip(rows.argmax(axis=1), rows.max(axis=1), strict=True)
         ]
 
     def identify(self, vectors: Floats) -> list[tuple[str, float]]:
-        return [verdict.identity for verdict in self.judge(vectors)]
+        return [match.identity for match in self.match(vectors)]
 
     def confidences(self, vectors: Floats) -> Floats:
         """A row for each vector, and a column for each person. MATCH and above is a match."""
-        to_photos = 1 - self._people.vectors @ vectors.T
-        nearest = np.full((len(self._templates.names), len(vectors)), np.inf, np.float32)
-        np.minimum.at(nearest, self._templates.owners, to_photos)
-        radii = nearest.T / self._certain_radius
+        owners, to_photos = self._templates.owners, 1 - self._people.vectors @ vectors.T
+        order = owners.argsort()
+        firsts = np.unique(owners[order], return_index=True)[1]
+        radii = np.minimum.reduceat(to_photos[order], firsts).T / self._certain_radius
         if self.radius is not None:
             radii = np.minimum(radii, self._templates.distances(vectors) / self.radius)
-        confidences: Floats = 1 / (1 + radii.clip(min=0) * (1 / MATCH - 1))
+        confidences: Floats = 1 / (1 + radii.clip(min=0) * (1 / MATCH_CONFIDENCE - 1))
         return confidences
 
     @cached_property
-    def recognised(self) -> tuple[int, int]:
+    def leave_one_out(self) -> tuple[int, int]:
         """How many enrolled photos match their person's other photos, and how many were tried."""
         owners, vectors = self._templates.owners, self._people.vectors
         tried = np.bincount(owners)[owners] > 1
@@ -106,8 +113,8 @@ class Matcher:
     def warnings(self) -> list[str]:
         if not len(self._people):
             return []
-        found = [] if self.calibrated else [self.basis]
-        if pair := self._confused():
+        found = [] if self.calibrated else [self.explanation]
+        if pair := self._confusable_pair():
             found.append(
                 f"A photo of {pair[0]} looks too much like {pair[1]}, which makes the threshold "
                 "stricter. If a photo is under the wrong name, or one person under two, remove "
@@ -116,26 +123,26 @@ class Matcher:
         return found
 
     def _distances_to_others(self) -> Floats:
-        """Each enrolled face as a stranger to the rest of the gallery."""
+        """From each enrolled face to every other person's template."""
         distances = self._templates.distances(self._people.vectors)
         distances[np.arange(len(distances)), self._templates.owners] = np.inf
         return distances
 
-    def _calibration(self) -> tuple[float, str]:
-        """The radius, or 0 where there are too few people; and a sentence on its basis."""
+    def _calibrate(self) -> tuple[float, str]:
+        """The radius, or 0 where there are too few people; and a sentence that explains it."""
         rate, untrained = self.gallery.rate, ~self._people.trained
         if not len(self._people):
             return 0, "Nobody is enrolled."
         if self.gallery.scores:
-            return self._from_scores(self.gallery.scores)
+            return self._calibrate_from_scores(self.gallery.scores)
         samples = {
             "enrolled people": (self._people.names[untrained], self._to_others[untrained]),
             "strangers": (self.strangers.names, self._from_strangers),
         }
         radii = {
-            kind: calibration.radius(names, distances, rate)
+            kind: threshold.radius(names, distances, rate)
             for kind, (names, distances) in samples.items()
-            if calibration.is_enough(names, rate)
+            if threshold.has_enough_people(names, rate)
         }
         if not radii:
             return 0, (
@@ -143,59 +150,59 @@ class Matcher:
                 "and this model's scores for strangers have not been measured, "
                 "so only near-certain matches are accepted: little more than the enrolled photos "
                 f"themselves. It takes {math.ceil(1 / rate):,} photos of at least "
-                f"{calibration.FEWEST_PEOPLE} people whom the model never trained on, and the "
+                f"{threshold.FEWEST_PEOPLE} people whom the model never trained on, and the "
                 f"gallery has {len(self.strangers):,} photos of {len(set(self.strangers.names)):,} "
                 "strangers. Give some to `muskox faces enroll --strangers`."
             )
         kind = min(radii, key=radii.__getitem__)
         names = samples[kind][0]
-        return max(_NEVER, radii[kind]), (
+        return max(_MIN_RADIUS, radii[kind]), (
             f"The threshold is set for {_percent(rate)} false accepts, on {len(names):,} photos "
             f"of {len(set(names)):,} {kind}."
         )
 
-    def _from_scores(self, scores: StrangerScores) -> tuple[float, str]:
+    def _calibrate_from_scores(self, scores: StrangerScores) -> tuple[float, str]:
         rate, own, people = self.gallery.rate, self._from_strangers, len(set(self.strangers.names))
         radius = scores.radius(np.bincount(self._templates.owners), rate, own, people)
-        if calibration.is_enough(self.strangers.names, rate):
-            radius = min(radius, calibration.counted(own, rate))
+        if threshold.has_enough_people(self.strangers.names, rate):
+            radius = min(radius, threshold.empirical_radius(own, rate))
         yours = f", and {counted(len(own), 'photo')} of {people:,} of yours" if people else ""
-        return max(_NEVER, radius), (
+        return max(_MIN_RADIUS, radius), (
             f"The threshold is set for {_percent(rate)} false accepts, from this model's scores "
             f"for {scores.people:,} strangers{yours}."
         )
 
-    def _makers_basis(self) -> str:
+    def _explain_default_threshold(self) -> str:
         rate = self.gallery.rate
         return (
             "This model's scores for strangers have not been measured, so its maker's threshold is "
             f"used, and the share of strangers let in is unknown. To hold it to {_percent(rate)}, "
-            f"give {math.ceil(1 / rate):,} photos of at least {calibration.FEWEST_PEOPLE} other "
+            f"give {math.ceil(1 / rate):,} photos of at least {threshold.FEWEST_PEOPLE} other "
             "people to `muskox faces enroll --strangers`."
         )
 
-    def _kept_apart(self) -> float:
-        """However few, the enrolled share the door's camera, which makes faces look more alike."""
+    def _tightened_radius(self) -> float:
+        """Keeps the enrolled people apart. They share a camera, which makes faces look alike."""
         to_others = np.sort(self._to_others.min(axis=1))
-        apart = float(to_others[int(self.gallery.rate * len(to_others))]) - _NEVER
-        return max(_NEVER, min(self._sampled_radius, apart))
+        apart = float(to_others[int(self.gallery.rate * len(to_others))]) - _MIN_RADIUS
+        return max(_MIN_RADIUS, min(self._sampled_radius, apart))
 
     def _near_certain_radius(self) -> float:
-        """Around each photo: what a nudge of its crop does, and far short of any other person."""
+        """The radius around each photo: as far as a shifted crop moves, and short of others."""
         if not len(self._people):
-            return _NEVER
+            return _MIN_RADIUS
         gap = float(min(self._to_others.min(), self._from_strangers.min(initial=np.inf)))
         wobble = float(np.median(self._people.wobbles))
         limits = (_WOBBLES * wobble, _SHARE_OF_GAP * gap, _WIDEST_CERTAIN, self.radius or np.inf)
-        return max(_NEVER, min(limits))
+        return max(_MIN_RADIUS, min(limits))
 
-    def _confused(self) -> tuple[str, str] | None:
+    def _confusable_pair(self) -> tuple[str, str] | None:
         names, digests = self._people.names, self._people.digests
         values, counts = np.unique(digests, return_counts=True)
         if counts.max() > 1:  # one photo under two names
             first, second, *_ = names[digests == values[counts.argmax()]]
             return first, second
-        if self.radius is None or self.radius >= _NOTABLY * self._sampled_radius:
+        if self.radius is None or self.radius >= _WARN_BELOW * self._sampled_radius:
             return None
         face, person = np.unravel_index(self._to_others.argmin(), self._to_others.shape)
         return names[face], self._templates.names[person]

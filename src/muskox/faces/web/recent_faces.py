@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from PIL import Image
 
-from muskox.faces.matches import Verdict
+from muskox.faces.matching.matcher import Match
 
 KEPT_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RecentFace:
     crop: Image.Image
-    verdict: Verdict
+    match: Match
     time: float = field(default_factory=lambda: time.time())
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -26,24 +26,24 @@ class Sighting:
         return self.time < time.time() - KEPT_SECONDS
 
 
-class Recent:
+class RecentFaces:
     def __init__(self, most: int) -> None:
         self.most, self.is_on = most, most > 0
-        self._kept: deque[Sighting] = deque(maxlen=most)
+        self._kept: deque[RecentFace] = deque(maxlen=most)
         self._lock = threading.Lock()
 
-    def add(self, sightings: Iterable[Sighting]) -> None:
+    def add(self, faces: Iterable[RecentFace]) -> None:
         with self._lock:
             if self.is_on:
-                self._kept.extendleft(sightings)
+                self._kept.extendleft(faces)
 
-    def newest_first(self) -> list[Sighting]:
+    def newest_first(self) -> list[RecentFace]:
         with self._lock:
             return list(self._kept)
 
-    def forget(self, goes: Callable[[Sighting], bool]) -> None:
+    def forget(self, condition: Callable[[RecentFace], bool]) -> None:
         with self._lock:
-            self._kept = deque((each for each in self._kept if not goes(each)), self.most)
+            self._kept = deque((each for each in self._kept if not condition(each)), self.most)
 
     def switch(self, on: bool) -> None:
         self.is_on = on and self.most > 0

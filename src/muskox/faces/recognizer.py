@@ -1,4 +1,4 @@
-"""A model and a gallery together: who is in this photo?"""
+"""A face model with its gallery: it names the faces in a photo, and enrols people."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -12,22 +12,26 @@ from PIL import Image
 from muskox import cpu
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.faces import embeddings, matches
+from muskox.faces import embeddings
 from muskox.faces.gallery import Gallery, GalleryFolder
+from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.models.face_model import open_face_model
 from muskox.faces.photos import Photo
 
 _QUICK_BYTES = 2**20  # a gallery this small is read in less time than a photo takes
 
 
-class Door:
-    """It follows the gallery on disk. A large one is read on the side, unless someone has gone."""
+class Recognizer:
+    """It reloads the gallery when the file changes.
+
+    A large gallery is reloaded in the background, unless a person was removed from it.
+    """
 
     def __init__(self, model: Path, folder: GalleryFolder) -> None:
         self.model, self.folder = open_face_model(model, cpu.cores()), folder
-        embeddings.refuse_collapsed(self.model)
+        embeddings.check_not_collapsed(self.model)
         card = self.model.card
-        self.blank = Gallery(
+        self.empty_gallery = Gallery(
             self.model.fingerprint, self.model.name, scores=card.strangers, threshold=card.threshold
         )
         self._loading = threading.Lock()
@@ -37,10 +41,10 @@ class Door:
     def _read(self) -> None:
         # Read first, so that a change in between makes the next call load again.
         revision = self.folder.revision()
-        self._matcher = matches.Matcher(self.folder.read(self.blank))
+        self._matcher = Matcher(self.folder.read(self.empty_gallery))
         self._revision = revision
 
-    def _catch_up(self) -> None:
+    def _reload_if_changed(self) -> None:
         with self._loading:
             try:
                 if self.folder.revision() != self._revision:
@@ -50,53 +54,53 @@ class Door:
                 raise
             self._failure = None
 
-    def follow(self) -> None:
-        with suppress(MuskoxError):  # the next caller meets it
-            self._catch_up()
+    def refresh(self) -> None:
+        with suppress(MuskoxError):  # the next request reports it
+            self._reload_if_changed()
 
     @property
-    def matcher(self) -> matches.Matcher:
+    def matcher(self) -> Matcher:
         if self.folder.revision() != self._revision:
-            has_lost = not self.folder.names().issuperset(self._matcher.gallery.people.names)
-            if self._failure or has_lost or self.folder.size() <= _QUICK_BYTES:
-                self._catch_up()
+            lost_someone = not self.folder.names().issuperset(self._matcher.gallery.people.names)
+            if self._failure or lost_someone or self.folder.size() <= _QUICK_BYTES:
+                self._reload_if_changed()
             elif not self._loading.locked():
-                threading.Thread(target=self.follow, daemon=True).start()
+                threading.Thread(target=self.refresh, daemon=True).start()
         return self._matcher
 
-    def judge(self, photo: Photo) -> list[matches.Verdict]:
+    def match(self, photo: Photo) -> list[Match]:
         if not photo.faces:
             return []
-        return self.matcher.judge(embeddings.embed(self.model, [face.crop for face in photo.faces]))
+        return self.matcher.match(embeddings.embed(self.model, [face.crop for face in photo.faces]))
 
     def recognize(self, photo: Photo) -> list[dict[str, Any]]:
-        return predictions(photo, self.judge(photo))
+        return predictions(photo, self.match(photo))
 
     def similarity(self, first: Photo, second: Photo) -> float:
         """Of the largest faces: the second's confidence if the first were enrolled alone."""
-        enrolled = embeddings.faces_of(self.model, "", [first.faces[0].crop])
+        enrolled = embeddings.embed_person(self.model, "", [first.faces[0].crop])
         vectors = embeddings.embed(self.model, [second.faces[0].crop])
         gallery = replace(self.matcher.gallery, people=enrolled)
-        return round(float(matches.Matcher(gallery).confidences(vectors).max()), 4)
+        return round(float(Matcher(gallery).confidences(vectors).max()), 4)
 
     def enrol(self, name: str, crops: Sequence[Image.Image]) -> None:
-        faces = embeddings.faces_of(self.model, name, crops)
-        self._change(lambda gallery: gallery.adding(faces))
+        faces = embeddings.embed_person(self.model, name, crops)
+        self._change(lambda gallery: gallery.with_faces(faces))
 
     def remove(self, name: str) -> None:
-        self._change(lambda gallery: gallery.without([name]))
+        self._change(lambda gallery: gallery.without_people([name]))
 
     def _change(self, change: Callable[[Gallery], Gallery]) -> None:
-        self.folder.update(change, self.blank)
-        self._catch_up()  # now, so that a removed person leaves memory too
+        self.folder.update(change, self.empty_gallery)
+        self._reload_if_changed()  # now, so that a removed person leaves memory too
         # The API's answers have no place for these, so they go to the service's log.
         for warning in self._matcher.warnings():
             warn(warning)
 
 
-def predictions(photo: Photo, verdicts: Sequence[matches.Verdict]) -> list[dict[str, Any]]:
-    """As DeepStack gives them."""
+def predictions(photo: Photo, matches: Sequence[Match]) -> list[dict[str, Any]]:
+    """The faces as DeepStack's API gives them."""
     return [
-        dict(zip(("userid", "confidence"), verdict.identity, strict=True)) | photo.box(face)
-        for face, verdict in zip(photo.faces, verdicts, strict=True)
+        dict(zip(("userid", "confidence"), match.identity, strict=True)) | photo.box(face)
+        for face, match in zip(photo.faces, matches, strict=True)
     ]

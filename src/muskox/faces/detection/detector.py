@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps
 
-from muskox.faces import alignment, cascade
+from muskox.faces.detection import alignment, mtcnn
 
 MAX_FACES = 32
 SMALLEST_FACE = 32  # pixels, and at least this share of the longer side:
 SMALLEST_SHARE = 1 / 32
 _SEARCHED_FACE = 24  # the photo is shrunk until its smallest face has this size
-_SURE = 0.9
+_MIN_CONFIDENCE = 0.9
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the photo
 
@@ -25,8 +25,8 @@ class Face:
     crop: Image.Image
 
 
-def find(
-    photo: Image.Image, layout: alignment.CropLayout = alignment.USUAL, threads: int = 1
+def find_faces(
+    photo: Image.Image, layout: alignment.CropLayout = alignment.DEFAULT_LAYOUT, threads: int = 1
 ) -> list[Face]:
     """The faces in an RGB photo, largest first."""
     smallest = max(SMALLEST_FACE, max(photo.size) * SMALLEST_SHARE)
@@ -36,11 +36,11 @@ def find(
     small = photo.resize(tuple(size), Image.Resampling.BILINEAR)
     # MTCNN stretches a box that crosses the edge, which misplaces the landmarks of a close-up.
     margin = _SEARCHED_FACE // 2
-    searched = ImageOps.expand(alignment.brightened(small, small), margin, "grey")
-    boxes, scores, points = cascade.search(np.asarray(searched), _SEARCHED_FACE, threads)
+    searched = ImageOps.expand(alignment.brighten(small, small), margin, "grey")
+    boxes, scores, points = mtcnn.detect(np.asarray(searched), _SEARCHED_FACE, threads)
     faces = []
     for box, score, marks in zip(boxes.astype(float), scores, points.astype(float), strict=True):
-        if score < _SURE:
+        if score < _MIN_CONFIDENCE:
             continue
         corners = ((box.reshape(2, 2) - margin) / size).clip(0, 1)
         left, top, right, bottom = corners.flatten().tolist()

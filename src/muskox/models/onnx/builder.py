@@ -32,7 +32,7 @@ class OnnxBuilder:
         self._weights.append(numpy_helper.from_array(np.ascontiguousarray(values, kind), name))
         return name
 
-    def serialised(self, *outputs: str) -> bytes:
+    def serialise(self, *outputs: str) -> bytes:
         results = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in outputs]
         graph = helper.make_graph(self._nodes, "graph", [self._input], results, self._weights)
         opsets = [helper.make_opsetid("", _OPSET)]

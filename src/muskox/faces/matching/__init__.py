@@ -1,0 +1,1 @@
+"""Matching a face to an enrolled person, at a threshold set for a rate of false accepts."""

@@ -1,1 +1,0 @@
-"""Networks that their makers do not publish as ONNX, put together for ONNX Runtime."""

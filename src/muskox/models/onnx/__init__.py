@@ -1,0 +1,1 @@
+"""Writing ONNX graphs, running them, and converting them to PyTorch."""

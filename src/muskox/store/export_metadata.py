@@ -1,0 +1,33 @@
+"""What `muskox export` records in its ONNX file beside the graph. It needs no PyTorch."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from muskox.documents import Document
+from muskox.store.population import Population
+
+KEY = "muskox"  # among the file's metadata
+REMEDY = "Give a run folder, or an ONNX file from `muskox export`, before any images."
+
+
+class ExportMetadata(Document):
+    FORMAT = 2  # a file without a window is still written as 1, which any release reads
+    FAULT = f"has no class names or preprocessing from muskox in it. {REMEDY}"
+
+    classes: list[str]
+    input_shape: tuple[int, int, int]
+    fingerprint: str
+    window: tuple[float, float] | None = None
+    population: Population | None = None
+
+    @classmethod
+    def from_session(cls, session: Any, path: Path) -> Self | None:
+        """None for a file that muskox did not write."""
+        if (text := session.get_modelmeta().custom_metadata_map.get(KEY)) is None:
+            return None
+        try:
+            content = json.loads(text)
+        except ValueError:
+            content = None
+        return cls.parse(content, path)
