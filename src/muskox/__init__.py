@@ -3,14 +3,14 @@
 The names in `__all__` are the public interface. Every module in the package is private.
 """
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from muskox.errors import MuskoxError, MuskoxWarning
 
 if TYPE_CHECKING:
     from muskox.evaluation.api import evaluate
-    from muskox.evaluation.score import Score
+    from muskox.store.evaluations import Evaluation as Score
     from muskox.store.saved_model import load_model
     from muskox.sweep.calls import run_sweep
     from muskox.training.result import Run, open_run
@@ -29,21 +29,21 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line starts without PyTorch.
-_MODULES = {
-    "Run": "training.result",
-    "Score": "evaluation.score",
-    "evaluate": "evaluation.api",
-    "load_model": "store.saved_model",
-    "open_run": "training.result",
-    "run_sweep": "sweep.calls",
-    "train": "training.simulation",
+_PLACES = {
+    "Run": "training.result:Run",
+    "Score": "store.evaluations:Evaluation",
+    "evaluate": "evaluation.api:evaluate",
+    "load_model": "store.saved_model:load_model",
+    "open_run": "training.result:open_run",
+    "run_sweep": "sweep.calls:run_sweep",
+    "train": "training.simulation:train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in _PLACES:
         raise AttributeError(f"module 'muskox' has no attribute '{name}'")
-    return getattr(import_module(f"muskox.{_MODULES[name]}"), name)
+    return resolve_name(f"muskox.{_PLACES[name]}")
 
 
 def __dir__() -> list[str]:

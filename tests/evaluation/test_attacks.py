@@ -270,7 +270,7 @@ def test_the_interval_is_wilsons():
 @given(st.sampled_from(["linf", "l2"]), st.floats(0, 1), st.floats(0, 1e6), st.integers(0, 99))
 def test_projection_lands_in_the_ball_and_in_range(norm, eps, spread, seed):
     x, noise = torch.rand(2, 3, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
-    found = Threat(eps, norm).project(x + spread * (noise - 0.5), x)
+    found = Threat(eps, norm).around(x).project(x + spread * (noise - 0.5))
     assert (found - x).flatten(1).norm(
         p=torch.inf if norm == "linf" else 2, dim=1
     ).max() <= eps + 1e-6

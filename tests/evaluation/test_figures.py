@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import muskox
 from muskox.cli import terminal
-from muskox.evaluation.answers import Answers, log_odds, of_tallies
+from muskox.evaluation.answers import Predictions, log_odds, of_tallies
 from muskox.federation.transport.interface import Packet
 from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
@@ -43,13 +43,15 @@ def answers(seed, classes, count=300):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % (classes + 1) % classes
     logits = torch.randn(count, classes, generator=generator) + torch.eye(classes)[labels]
-    return Answers(labels, logits.argmax(1), log_odds(logits)), logits.double().softmax(1).numpy()
+    return Predictions(labels, logits.argmax(1), log_odds(logits)), logits.double().softmax(
+        1
+    ).numpy()
 
 
 @given(seed=st.integers(0, 99), classes=st.integers(2, 6))
 def test_the_figures_are_scikit_learns(seed, classes):
     found, chances = answers(seed, classes)
-    figures, pair = found.figures([*map(str, range(classes))]), (found.labels, found.given)
+    figures, pair = found.figures([*map(str, range(classes))]), (found.labels, found.classes)
     matrix = np.zeros((classes, classes), int)
     for cell in figures.confusion:
         matrix[int(cell.true), int(cell.given)] = cell.images
@@ -100,7 +102,7 @@ def test_the_closing_lines_say_when_accuracy_hides_a_missed_class():
     def closing(found):
         labels = torch.tensor([0] * 300 + [1] * 100)
         given = torch.tensor([0] * 287 + [1] * (13 + found) + [0] * (100 - found))
-        figures = Answers(labels, given, None).figures(["normal", "tumour"])
+        figures = Predictions(labels, given, None).figures(["normal", "tumour"])
         evaluation = Evaluation(images=400, clean=figures.accuracy, clean_figures=figures)
         return terminal.of_evaluations(Path(), [evaluation])
 

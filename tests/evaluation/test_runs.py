@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import muskox
 from muskox import MuskoxError, MuskoxWarning
-from muskox.evaluation import gradient_attacks, target
+from muskox.evaluation import target, threat
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.training.simulation import train_other
 from tests.support.common import blobs, write_folder
@@ -82,10 +82,10 @@ def test_a_read_only_run_is_refused_at_once(train, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
 def test_the_reports_examples_keep_to_the_memory_bound(train, monkeypatch):
-    sizes, pgd = set(), gradient_attacks.pgd
+    sizes, ascend = set(), threat.ascend
     monkeypatch.setattr(target, "LARGEST_BATCH", 4)
     monkeypatch.setattr(
-        gradient_attacks, "pgd", lambda m, x, *a, **k: sizes.add(len(x)) or pgd(m, x, *a, **k)
+        threat, "ascend", lambda m, x, *a, **k: sizes.add(len(x)) or ascend(m, x, *a, **k)
     )
     run = train(CHEAP | {"evaluation.suite": "quick"})
     examples = load_file(run.path / "examples.safetensors")

@@ -80,14 +80,14 @@ def test_the_patch_suites_come_close_to_the_worst_patch(suite, slack):
 def test_a_sparse_threat_allows_no_more_than_it_says_and_keeps_what_it_allows(seed, h, w, eps):
     x, other = torch.rand(2, 2, 3, h, w, generator=torch.Generator().manual_seed(seed))
     for threat in (Threat(eps, "patch"), Threat(round(9 * eps), "l0")):
-        found = threat.project(other, x)
+        found = threat.around(x).project(other)
         changed = (found != x).any(1)
         if threat.norm == "l0":
             assert changed.sum((1, 2)).tolist() == [min(threat.eps, h * w)] * 2
         else:
             spans = [changed.any(axis).sum(1).tolist() for axis in (2, 1)]
-            assert spans == [[side] * 2 for side in threat.sides(x)]
-        assert torch.equal(threat.project(found, x), found)
+            assert spans == [[side] * 2 for side in threat.around(x).sides]
+        assert torch.equal(threat.around(x).project(found), found)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_an_eps_given_later_is_in_linf_unless_a_norm_comes_with_it(capsys):
 def test_each_everyday_fault_changes_an_image_a_little_and_always_alike(channels):
     x = torch.rand(3, channels, 32, 40, generator=torch.Generator().manual_seed(0))
     for (kind, change), again in zip(
-        corruptions.every().items(), corruptions.every().values(), strict=True
+        corruptions.make_all().items(), corruptions.make_all().values(), strict=True
     ):
         found = change(x)
         assert torch.equal(found, again(x)), kind

@@ -28,7 +28,8 @@ def test_a_method_uses_the_public_interface_and_its_own_arithmetic_alone(path):
         each.name for node in nodes(path) if isinstance(node, ast.Import) for each in node.names
     }
     helpers = {
-        "muskox.attacks._steps",
+        "muskox.attacks.gradient.loop",
+        "muskox.attacks.gradient.norms",
         "muskox.methods.objectives._terms",
         "muskox.methods.aggregators._robust",
     }

@@ -1,4 +1,4 @@
-"""The built-in training attacks. Each file holds one, and gives it its name.
+"""Attacks. Each file here is one built-in training attack, under the file's name.
 
-Shapes and step counts are fixed, and nothing waits for the device.
+`gradient/` is the loop that training and scoring share, and `scoring/` has the other attacks.
 """

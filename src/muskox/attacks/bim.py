@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from muskox.attacks._steps import Network, climb
+from muskox.attacks.gradient.loop import Network, ascend, training_loss
+from muskox.attacks.gradient.norms import LinfBall
 from muskox.plugins import Attack, Budget
 
 
@@ -11,4 +12,5 @@ class BIM(Attack):
     per_example = True
 
     def perturb(self, model: Network, x: Tensor, y: Tensor, budget: Budget) -> Tensor:
-        return climb(model, x, x, budget, budget.step, budget.steps)
+        ball = LinfBall(x, budget.eps)
+        return ascend(model, x, y, training_loss(budget), ball, budget.step, budget.steps)

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from muskox.attacks._steps import Network, climb
+from muskox.attacks.gradient.loop import Network, ascend, training_loss
+from muskox.attacks.gradient.norms import LinfBall
 from muskox.plugins import Attack, Budget
 
 
@@ -12,7 +13,8 @@ class FGSM(Attack):
     per_example = True
 
     def perturb(self, model: Network, x: Tensor, y: Tensor, budget: Budget) -> Tensor:
-        return climb(model, x, x, budget, budget.eps, 1)
+        ball = LinfBall(x, budget.eps)
+        return ascend(model, x, y, training_loss(budget), ball, budget.eps, 1)
 
     def usual_step(self, eps: float, steps: int) -> float:
         return eps

@@ -1,9 +1,9 @@
 """N-FGSM (de Jorge et al., 2022): noise of twice eps, one step, and no projection."""
 
-import torch
 from torch import Tensor
 
-from muskox.attacks._steps import Network, gradient
+from muskox.attacks.gradient.loop import Network, ascend, training_loss
+from muskox.attacks.gradient.norms import Region, add_noise
 from muskox.plugins import Attack, Budget
 
 
@@ -15,8 +15,8 @@ class NoiseFGSM(Attack):
     per_example = True
 
     def perturb(self, model: Network, x: Tensor, y: Tensor, budget: Budget) -> Tensor:
-        noisy = torch.addcmul(x, budget.noise, 2 * budget.eps).clamp_(0, 1)
-        return torch.addcmul(noisy, gradient(model, noisy, budget).sign(), budget.step).clamp_(0, 1)
+        anywhere, start = Region(x, 1), add_noise(x, budget.noise, 2 * budget.eps)
+        return ascend(model, start, y, training_loss(budget), anywhere, budget.step, 1)
 
     def usual_step(self, eps: float, steps: int) -> float:
         return eps

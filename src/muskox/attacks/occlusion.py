@@ -7,9 +7,9 @@ from typing import Annotated
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional
 
-from muskox.attacks._steps import Network, gradient
+from muskox.attacks.gradient.loop import Network, ascend, input_gradient, training_loss
+from muskox.attacks.gradient.norms import Patch
 from muskox.plugins import Attack, Budget
 
 _GREY = 0.5
@@ -29,23 +29,10 @@ class Occlusion(Attack):
         return "patch", self.patch
 
     def perturb(self, model: Network, x: Tensor, y: Tensor, budget: Budget) -> Tensor:
-        inside = self._rectangle(gradient(model, x, budget))
-        attacked = torch.where(inside, x.lerp(torch.full_like(x, _GREY), budget.ramp), x)
-        for _ in range(budget.steps):
-            direction = gradient(model, attacked, budget).sign() * inside
-            attacked = torch.addcmul(attacked, direction, budget.step).clamp_(0, 1)
-        return attacked
+        patch, loss = Patch(x, self.patch), training_loss(budget)
+        patch.mask = patch.strongest(input_gradient(model, x, y, loss)[0].square())
+        start = torch.where(patch.mask, x.lerp(torch.full_like(x, _GREY), budget.ramp), x)
+        return ascend(model, start, y, loss, patch, budget.step, budget.steps)
 
     def usual_step(self, eps: float, steps: int) -> float:
         return super().usual_step(_GREY, steps)  # from grey to black or white
-
-    def _rectangle(self, slope: Tensor) -> Tensor:
-        height, width = slope.shape[-2:]
-        tall, wide = (max(1, round(side * self.patch)) for side in (height, width))
-        energy = slope.square().sum(1, keepdim=True)
-        for window in ((tall, 1), (1, wide)):
-            energy = functional.avg_pool2d(energy, window, stride=1)
-        best = energy.flatten(1).argmax(1).view(-1, 1, 1, 1)
-        rows = torch.arange(height, device=best.device)[:, None] - best // energy.shape[-1]
-        columns = torch.arange(width, device=best.device) - best % energy.shape[-1]
-        return (rows >= 0) & (rows < tall) & (columns >= 0) & (columns < wide)

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from muskox.attacks._steps import Network, climb, random_start
+from muskox.attacks.gradient.loop import Network, ascend, training_loss
+from muskox.attacks.gradient.norms import LinfBall, add_noise
 from muskox.plugins import Attack, Budget
 
 
@@ -12,4 +13,5 @@ class PGD(Attack):
     per_example = True
 
     def perturb(self, model: Network, x: Tensor, y: Tensor, budget: Budget) -> Tensor:
-        return climb(model, x, random_start(x, budget), budget, budget.step, budget.steps)
+        ball, start = LinfBall(x, budget.eps), add_noise(x, budget.noise, budget.eps)
+        return ascend(model, start, y, training_loss(budget), ball, budget.step, budget.steps)

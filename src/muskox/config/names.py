@@ -31,7 +31,7 @@ BUILT_IN = {
     key: tuple(
         module.name.replace("_", "-")
         for module in pkgutil.iter_modules([str(_ROOT.joinpath(*package.split(".")))])
-        if not module.name.startswith("_")
+        if not module.name.startswith("_") and not module.ispkg
     )
     for key, package in PACKAGES.items()
 } | {

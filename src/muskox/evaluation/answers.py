@@ -1,7 +1,7 @@
-"""From a model's answers to a practitioner's figures, directly or through counts that add up."""
+"""A model's predictions, and their figures: sensitivity, specificity, AUC and the confusion."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -11,37 +11,48 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from muskox.data.images import Images
 from muskox.evaluation.score import wilson
+from muskox.evaluation.target import Target
 from muskox.store.evaluations import ClassFigures, Confused, Figures, Tally
 
-MOST_RANKED = 200  # classes. Above it there is no AUC, whose scores grow with images times classes
-BINS = 128
+_MOST_RANKED = 200  # classes. Above it there is no AUC, whose scores take too much memory
+_BINS = 128
 _REACH = 4.0  # the bins cover log-odds to sinh(4), or 27, and are finest around 0
 
 Cells = Sequence[tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
-class Answers:
+class Predictions:
     labels: Tensor
-    given: Tensor
+    classes: Tensor
     odds: Tensor | None  # [N, classes]: the log-odds of each class against the others
 
-    def take(self, rows: Tensor) -> "Answers":
-        odds = None if self.odds is None else self.odds[rows]
-        return Answers(self.labels[rows], self.given[rows], odds)
+    @property
+    def correct(self) -> Tensor:
+        return self.classes == self.labels
 
-    def figures(self, names: list[str]) -> Figures:
+    @property
+    def accuracy(self) -> float:
+        return accuracy(self.correct)
+
+    def take(self, rows: Tensor) -> "Predictions":
+        odds = None if self.odds is None else self.odds[rows]
+        return Predictions(self.labels[rows], self.classes[rows], odds)
+
+    def figures(self, names: Sequence[str]) -> Figures:
         aucs = {}
-        for label in self.labels.unique().tolist() if self.odds is not None else ():
-            assert self.odds is not None
-            aucs[label] = _auc((self.labels == label).numpy(), self.odds[:, label].numpy())
+        if self.odds is not None:
+            for label in self.labels.unique().tolist():
+                aucs[label] = _auc((self.labels == label).numpy(), self.odds[:, label].numpy())
         return _figures(self._cells(), aucs, names)
 
     def tally(self) -> Tally:
+        """Counts that a coordinator can add up across sites."""
         scores = []
         if self.odds is not None:
-            bins = ((self.odds.asinh() / _REACH + 1) * BINS / 2).long().clamp(0, BINS - 1)
+            bins = ((self.odds.asinh() / _REACH + 1) * _BINS / 2).long().clamp(0, _BINS - 1)
             for label, column in enumerate(bins.T):
                 codes, counts = (2 * column + (self.labels == label)).unique(return_counts=True)
                 pairs = zip(codes.tolist(), counts.tolist(), strict=True)
@@ -49,8 +60,28 @@ class Answers:
         return Tally(answers=list(self._cells()), scores=scores)
 
     def _cells(self) -> Cells:
-        pairs = Counter(zip(self.labels.tolist(), self.given.tolist(), strict=True))
+        pairs = Counter(zip(self.labels.tolist(), self.classes.tolist(), strict=True))
         return [(*pair, count) for pair, count in sorted(pairs.items())]
+
+
+def accuracy(marks: Tensor) -> float:
+    return int(marks.sum()) / len(marks)
+
+
+def predict(target: Target, images: Images) -> Predictions:
+    classes, odds = [], []
+    for x, _ in images.batches(target.batch_size, target.device):
+        classes.append((logits := target(x)).argmax(1).cpu())
+        if target.classes <= _MOST_RANKED:
+            odds.append(log_odds(logits))
+    return Predictions(images.labels, torch.cat(classes), torch.cat(odds) if odds else None)
+
+
+def classify(
+    target: Target, images: Images, transform: Callable[[Tensor], Tensor] = lambda x: x
+) -> Tensor:
+    batches = images.batches(target.batch_size, target.device)
+    return torch.cat([target(transform(x)).argmax(1).cpu() for x, _ in batches])
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -65,7 +96,7 @@ def log_odds(logits: Tensor) -> Tensor:
     )
 
 
-def of_tallies(tallies: Iterable[Tally], names: list[str]) -> Figures:
+def of_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
     cells: Counter[tuple[int, int]] = Counter()
     scores: dict[int, list[tuple[int, bool, int]]] = {}
     for tally in tallies:
@@ -75,22 +106,22 @@ def of_tallies(tallies: Iterable[Tally], names: list[str]) -> Figures:
             scores.setdefault(row[0], []).append(row[1:])
     aucs = {}
     for label, rows in scores.items():
-        bins, is_of_it, counts = np.array(rows).T
-        aucs[label] = _auc(is_of_it, bins, counts)
+        bins, is_positive, counts = np.array(rows).T
+        aucs[label] = _auc(is_positive, bins, counts)
     return _figures([(*pair, count) for pair, count in sorted(cells.items())], aucs, names)
 
 
 def _auc(
-    is_of_it: NDArray[Any], scores: NDArray[Any], counts: NDArray[Any] | None = None
+    is_positive: NDArray[Any], scores: NDArray[Any], counts: NDArray[Any] | None = None
 ) -> float | None:
     from sklearn.metrics import roc_auc_score  # it is slow to load
 
-    if is_of_it.all() or not is_of_it.any():
+    if is_positive.all() or not is_positive.any():
         return None
-    return min(1.0, float(roc_auc_score(is_of_it, scores, sample_weight=counts)))
+    return min(1.0, float(roc_auc_score(is_positive, scores, sample_weight=counts)))
 
 
-def _figures(cells: Cells, aucs: dict[int, float | None], names: list[str]) -> Figures:
+def _figures(cells: Cells, aucs: dict[int, float | None], names: Sequence[str]) -> Figures:
     held, answered, right = Counter[int](), Counter[int](), Counter[int]()
     for true, given, count in cells:
         held[true] += count

@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 from muskox import events, plugin_loader, rng
+from muskox.attacks.gradient.loop import Network
 from muskox.config import recipes
-from muskox.config.settings import SUITES
+from muskox.config.settings import SUITES, replace
 from muskox.config.values import AUTO, one_of, radius
 from muskox.data.images import Images
 from muskox.data.readers import array_checks, torch_datasets
 from muskox.errors import MuskoxError
-from muskox.evaluation import evaluator, outside_attacks
-from muskox.evaluation.score import Score
-from muskox.evaluation.threat import Logits, Threat
+from muskox.evaluation import evaluator
+from muskox.evaluation.suite_runner import AttackPlan
+from muskox.evaluation.threat import Threat
+from muskox.store.evaluations import Evaluation
 
 
 def evaluate(
-    model: Logits,
+    model: Network,
     x: Any,
     y: Any = None,
     *,
@@ -33,12 +35,12 @@ def evaluate(
     attacks: Sequence[str] = (),
     step: float | str | None = None,
     queries: int | None = None,
-    surrogate: Logits | None = None,
+    surrogate: Network | None = None,
     seed: int = 0,
     cache: str | PathLike[str] | None = None,
     progress: bool = False,
     options: Mapping[str, Any] | None = None,
-) -> Score:
+) -> Evaluation:
     """The clean accuracy, and the share of images that survive every attack of the suite.
 
     The model and the global random state are left as they were.
@@ -62,56 +64,36 @@ def evaluate(
         progress: Show progress bars on standard error.
         options: Keyword arguments for the plug-ins in `attacks`.
     """
-    given: dict[str, Any] = {
-        "norm": norm,
-        "attacks": attacks,
-        "samples": samples,
-        "queries": queries,
-    }
-    given |= {"options": options}
-    settings = recipes.load(
-        None, {"seed": seed, "evaluation": {k: v for k, v in given.items() if v is not None}}
-    )
-    asked = settings.evaluation
+    given = {"norm": norm, "attacks": attacks, "samples": samples, "queries": queries}
+    scoring = {k: v for k, v in (given | {"options": options}).items() if v is not None}
+    settings = recipes.load(None, {"seed": seed, "evaluation": scoring})
+    asked = replace(settings.evaluation, suite=one_of(*SUITES)(suite))
     threat = Threat(radius(eps, asked.norm), asked.norm)
-    with plugin_loader.permitting(asked.attacks):
-        outside = outside_attacks.named(asked.attacks, asked.options)
+    stride = radius(step, asked.norm) / threat.eps if step and threat.eps else 0.25
     with events.shown(progress), torch.inference_mode(False), torch.enable_grad():
-        images = _images(x, y, getattr(model, "class_names", ()))
+        images = _read_images(x, y, getattr(model, "class_names", ()))
         count = len(images) if asked.samples == AUTO else min(len(images), asked.samples)
         if count < len(images):
             order = torch.randperm(len(images), generator=rng.generator(settings.seed, "sample"))
             images = images.take(order)
-        plan = evaluator.AttackPlan(
-            suite=one_of(*SUITES)(suite),
-            threat=threat,
-            samples=count,
-            attacks=asked.attacks,
-            outside=outside,
-            stride=radius(step, asked.norm) / threat.eps if step and threat.eps else 0.25,
-            queries=None if asked.queries == AUTO else asked.queries,
-            seed=settings.seed,
-        )
-        folder = None if cache is None else Path(cache)
-        score = evaluator.examined(
-            model, images, plan, _device(model, x), surrogate=surrogate, cache=folder
-        ).score
-    for warning in score.warnings:
-        events.warn(warning["message"])
-    return score
+        with plugin_loader.permitting(asked.attacks):
+            plan = AttackPlan.from_settings(asked, threat, count, stride, settings.seed)
+        device, folder = _find_device(model, x), None if cache is None else Path(cache)
+        result = evaluator.examined(model, images, plan, device, surrogate=surrogate, cache=folder)
+    for warning in result.warnings:
+        events.warn(warning.message)
+    return result
 
 
-def _images(x: Any, y: Any, classes: Sequence[str]) -> Images:
+def _read_images(x: Any, y: Any, classes: Sequence[str]) -> Images:
     if torch_datasets.is_one(x) != (y is None):
         raise MuskoxError(
             "Give images as x and their labels as y, or a Dataset or DataLoader alone."
         )
     if y is None:
         x, y = torch_datasets.as_arrays(x, classes)
-    pixels, labels = (
-        array_checks.as_array("x", x),
-        array_checks.labels("y", array_checks.as_array("y", y)),
-    )
+    pixels = array_checks.as_array("x", x)
+    labels = array_checks.labels("y", array_checks.as_array("y", y))
     # A model may take any number of channels, so only a clear [N,H,W,C] is turned round.
     if pixels.ndim != 4 or not pixels.size or (pixels.shape[3] in (1, 3) and pixels.shape[1] > 3):
         pixels = array_checks.channels_first("x", pixels)
@@ -125,6 +107,6 @@ def _images(x: Any, y: Any, classes: Sequence[str]) -> Images:
     return Images(stored, torch.arange(len(labels)), torch.from_numpy(labels))
 
 
-def _device(model: object, x: object) -> torch.device:
+def _find_device(model: object, x: object) -> torch.device:
     held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
     return next((t.device for t in (*held, x) if isinstance(t, torch.Tensor)), torch.device("cpu"))

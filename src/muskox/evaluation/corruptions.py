@@ -14,22 +14,22 @@ from muskox import rng
 from muskox.data import transforms
 
 
-def every() -> dict[str, Callable[[Tensor], Tensor]]:
-    randomness = rng.generator(0, "corruptions")
+def make_all() -> dict[str, Callable[[Tensor], Tensor]]:
+    generator = rng.generator(0, "corruptions")
 
     def noise(x: Tensor) -> Tensor:
-        return (x + 0.08 * torch.randn(x.shape, generator=randomness).to(x)).clamp(0, 1)
+        return (x + 0.08 * torch.randn(x.shape, generator=generator).to(x)).clamp(0, 1)
 
     def speckles(x: Tensor) -> Tensor:
-        lot = torch.rand(x.shape, generator=randomness).to(x)
-        return x.masked_fill(lot < 0.015, 0).masked_fill(lot > 0.985, 1)
+        draw = torch.rand(x.shape, generator=generator).to(x)
+        return x.masked_fill(draw < 0.015, 0).masked_fill(draw > 0.985, 1)
 
-    of_flats: dict[str, Callable[[Tensor], Tensor]] = {
+    flats: dict[str, Callable[[Tensor], Tensor]] = {
         kind: partial(transforms.corrupt, kind=kind, strength=strength)
         for kind, strength in transforms.STRENGTHS.items()
     }
     common = {"noise": noise, "speckles": speckles, "blur": _blur, "haze": _haze, "jpeg": _jpeg}
-    return of_flats | common
+    return flats | common
 
 
 def _blur(x: Tensor) -> Tensor:

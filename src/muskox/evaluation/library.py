@@ -1,4 +1,4 @@
-"""The one place that calls `pyautoattack`. It reseeds the global generator, so callers fence it."""
+"""AutoAttack's parts, from `pyautoattack`. It reseeds the global generator: callers restore it."""
 
 import logging
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from muskox import rng
-from muskox.evaluation.threat import Logits, Threat
+from muskox.attacks.gradient.loop import Network
+from muskox.evaluation.threat import Threat
 
 TARGETS = 9
 _DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits
@@ -26,7 +27,7 @@ _quiet = logging.Logger("pyautoattack", logging.ERROR)
 
 def attack(
     name: str,
-    model: Logits,
+    model: Network,
     x: Tensor,
     y: Tensor,
     threat: Threat,
@@ -81,7 +82,7 @@ def _seeding_only(device: torch.device) -> Iterator[None]:
             module.torch = torch
 
 
-def _on_tileable_canvas(part: Any, model: Logits, x: Tensor, y: Tensor) -> Tensor:
+def _on_tileable_canvas(part: Any, model: Network, x: Tensor, y: Tensor) -> Tensor:
     """L2 Square starts from a grid of tiles, and crashes where one crosses the image's edge.
 
     Such images get the few rows and columns that the grid needs, which the model never sees.
@@ -100,7 +101,7 @@ def _is_tileable(height: int, width: int) -> bool:
     return tile == 1 or width % tile >= margin
 
 
-def _padded(model: Logits, classes: int) -> Logits:
+def _padded(model: Network, classes: int) -> Network:
     """Classes that never win. They turn the DLR loss into a plain margin."""
 
     def logits(x: Tensor) -> Tensor:

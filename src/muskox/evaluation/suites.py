@@ -6,18 +6,21 @@ from enum import Enum
 
 from torch import Tensor
 
+from muskox.attacks.gradient import losses
+from muskox.attacks.gradient.norms import Patch
+from muskox.attacks.scoring import deepfool, finite_differences, one_pixel, patch_search
 from muskox.config.names import SCORING, is_plugin
 from muskox.errors import MuskoxError, some
-from muskox.evaluation import differences, gradient_attacks, library, searches
+from muskox.evaluation import library
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import SPARSE, Threat, margin
+from muskox.evaluation.threat import SPARSE, Threat, pgd
 
 _LOSSES = {
-    "bim": gradient_attacks.cross_entropy,
-    "pgd": gradient_attacks.cross_entropy,
-    "pgd-margin": margin,
-    "pgd-ranks": margin,
-    "jitter": gradient_attacks.jitter,
+    "bim": losses.cross_entropy,
+    "pgd": losses.cross_entropy,
+    "pgd-margin": losses.margin,
+    "pgd-ranks": losses.margin,
+    "jitter": losses.jitter,
 }
 
 
@@ -26,7 +29,7 @@ class Kind(Enum):
     ITERATED = "iterated"
     BLACK_BOX = "black-box"
     SEARCH = "search"
-    OUTSIDE = "plug-in"
+    PLUGIN = "plug-in"
 
 
 @dataclass(frozen=True)
@@ -40,22 +43,23 @@ class SuiteAttack:
 
     def __call__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, seed: int) -> Tensor:
         if self.method == "differences":
-            return differences.attack(model, x, y, threat, model.batch_size)
+            return finite_differences.attack(model, threat.around(x), y, model.batch_size)
         if self.method == "deepfool":
-            return searches.deepfool(model, x, y, threat)
+            return deepfool.attack(model, threat.around(x), y)
         if self.method == "patch-search":
-            return searches.patch(model, x, y, threat, self.steps or 1)
+            patch, tries = Patch(x, threat.eps), self.steps or 1
+            return patch_search.attack(model, patch, y, tries, has_gradient=model.tracks_gradients)
         if self.method == "one-pixel":
-            return searches.one_pixel(model, x, y, threat, seed)
+            return one_pixel.attack(model, x, y, int(threat.eps), model.batch_size, seed)
         if self.method not in _LOSSES:
             return library.attack(self.method, model, x, y, threat, model.classes, seed, self.steps)
-        return gradient_attacks.pgd(
+        return pgd(
             model,
             x,
             y,
             threat,
             steps=self.steps or 1,
-            step=self.stride * threat.eps,
+            stride=self.stride,
             random_start=self.method != "bim",
             loss=_LOSSES[self.method],
             # A transfer attack is not done when it fools the surrogate.
@@ -65,7 +69,7 @@ class SuiteAttack:
 
 @dataclass(frozen=True)
 class Chain:
-    """Attacks that each take on the images that the ones before them left standing."""
+    """Attacks that each take on the images that the ones before them left unbroken."""
 
     attacks: tuple[SuiteAttack, ...]
     label: str | None = None  # reported as one attack, where there is a label
@@ -77,7 +81,7 @@ FFGSM = SuiteAttack("FFGSM", "pgd", Kind.ONE_STEP, 1, stride=1.25)
 SCREEN = SuiteAttack("PGD-10", "pgd", Kind.ITERATED, 10)
 MARGIN = SuiteAttack("PGD-20 on the margin", "pgd-margin", Kind.ITERATED, 20)
 # AUC goes by the scores, which an attack that stops at the first wrong answer leaves too good.
-TO_THE_END = SuiteAttack("PGD-20, for the AUC", "pgd-ranks", Kind.ITERATED, 20)
+FOR_AUC = SuiteAttack("PGD-20, for the AUC", "pgd-ranks", Kind.ITERATED, 20)
 SHORT_SQUARE = SuiteAttack("Square, 200 queries", "square", Kind.BLACK_BOX, 200)
 DIFFERENCES = SuiteAttack("Finite differences", "differences", Kind.BLACK_BOX)
 AUTOATTACK = (
@@ -92,8 +96,8 @@ _PATCHES = {
     suite: (MARGIN, SuiteAttack(f"Patch search, {n} places", "patch-search", Kind.SEARCH, n))
     for suite, n in (("quick", 3), ("standard", 10))
 }
-_OF_SPARSE = ("fgsm", "bim", "pgd", "jitter")
-_ALONE = {
+_FOR_SPARSE = ("fgsm", "bim", "pgd", "jitter")
+_PAPER_SUITES = {
     "fatcc": ("fgsm", "bim", "pgd", "square", "autoattack"),
     "flats": ("fgsm", "ffgsm", "square-ce"),
 }
@@ -104,16 +108,14 @@ def check(suite: str, names: Sequence[str], norm: str) -> None:
     built_in = [name for name in names if not is_plugin(SCORING, name)]
     if "one-pixel" in built_in and norm != "l0":
         raise MuskoxError("one-pixel needs evaluation.norm=l0, with the number of pixels as eps.")
-    fitting = {*_OF_SPARSE, "one-pixel"}
-    if norm in SPARSE and (others := {*(built_in if names else _ALONE.get(suite, ()))} - fitting):
+    fitting = {*_FOR_SPARSE, "one-pixel"}
+    if norm in SPARSE and (
+        others := {*(built_in if names else _PAPER_SUITES.get(suite, ()))} - fitting
+    ):
         raise MuskoxError(
             f"{some(sorted(others))} cannot attack under the norm {norm}. Use the quick or "
-            f"standard suite, or {some([*_OF_SPARSE])}."
+            f"standard suite, or {some([*_FOR_SPARSE])}."
         )
-
-
-def _transferred(norm: str) -> list[str]:
-    return [name for name in _TRANSFERRED if norm not in SPARSE or name in _OF_SPARSE]
 
 
 def _ensemble(suite: str, norm: str) -> tuple[SuiteAttack, ...]:
@@ -148,7 +150,7 @@ def chains(
         "one-pixel": ONE_PIXEL,
     }
     by_name |= {name: replace(attack, stride=stride) for name, attack in outside.items()}
-    names = list(dict.fromkeys(names or _ALONE.get(suite, ())))
+    names = list(dict.fromkeys(names or _PAPER_SUITES.get(suite, ())))
     found = [
         Chain(AUTOATTACK, "AutoAttack")
         if name == "autoattack"
@@ -156,7 +158,8 @@ def chains(
         for name in names
     ] or [Chain(_ensemble(suite, norm))]
     if transfer:
-        for name in [name for name in names if name != "autoattack"] or _transferred(norm):
+        usual = [name for name in _TRANSFERRED if norm not in SPARSE or name in _FOR_SPARSE]
+        for name in [name for name in names if name != "autoattack"] or usual:
             attack = replace(by_name[name], label=f"{by_name[name].label}, transfer", transfer=True)
             found.append(Chain((attack,), attack.label))
     return found

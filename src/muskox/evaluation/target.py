@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from muskox import machine, rng
+from muskox.attacks.gradient.loop import Network
 from muskox.errors import MuskoxError, first_line
-from muskox.evaluation import probes
-from muskox.evaluation.threat import Logits
+from muskox.evaluation import tracing
 from muskox.models import outputs as model_outputs
 from muskox.models.classifier import tune
 
 MEMORY_BYTES = 2**30
 LARGEST_BATCH = 250  # AutoAttack's own
+PROBED = 64  # images that are enough for a check of the model
 _COPIES_OF_IMAGE = 60  # FAB's projections hold the most
 _HEADROOM = 1.5  # for the kernels' scratch space, and what the allocator holds on to
 _SATURATED_GAP = 30  # float32 cross-entropy loses the true class's gradient from about 17
 _BATCH_EFFECT = 0.05  # of the logits' spread; dynamic quantisation stays below it
-_PROBED = 64
 _RNN_REFUSAL = "RNN backward can only be called in training mode"
 
 
@@ -32,13 +32,13 @@ class Target:
     Undoing a softmax or a large scale changes no prediction, and unmasks the gradient.
     """
 
-    def __init__(self, model: Logits, x: Tensor, role: str = "model") -> None:
+    def __init__(self, model: Network, x: Tensor, role: str = "model") -> None:
         """`x` holds a few images on the device to use. Refusals call the model `role`."""
         self.device, self._role = x.device, role
         self.ends_in_softmax, self._gives_probabilities, self.scale = False, False, 1.0
         self._dtype, self._takes_one, self._avoids_cudnn = torch.float32, True, False
         self.has_one_output = self.ends_in_sigmoid = False
-        self._model = self._private(model)
+        self._model = self._copy(model)
         pair = torch.cat([x[:1], x[-1:]])
         self.classes = self._first_call(pair).shape[1]
         self._inspect_one_output(x[:8])
@@ -46,10 +46,10 @@ class Target:
             tune(self._model, pair.to(self._dtype, copy=True))
         self.tracks_gradients = self._tracks_gradients(pair)
         self.batch_size = self._batch_size(pair)
-        x = x[: min(_PROBED, self.batch_size)]
+        x = x[: min(PROBED, self.batch_size)]
         with torch.no_grad():
             self._inspect_outputs(x if len(x) > 1 else pair)
-            self._refuse_batch_effects(pair)
+            self._check_batch_independence(pair)
             self._takes_one = self._works_on_one(pair[:1])
             best, second = self._logits(x).topk(2).values.T
         gap = float((best - second).median())
@@ -69,7 +69,7 @@ class Target:
         values = self._model.state_dict().values() if isinstance(self._model, nn.Module) else []
         return [value for value in values if isinstance(value, Tensor)]
 
-    def _private(self, model: Logits) -> Logits:
+    def _copy(self, model: Network) -> Network:
         if not isinstance(model, nn.Module):
             if not callable(model):
                 raise MuskoxError(
@@ -97,12 +97,12 @@ class Target:
 
     def _first_call(self, x: Tensor) -> Tensor:
         try:
-            with torch.no_grad(), probes.NoBatchStatistics():
+            with torch.no_grad(), tracing.NoBatchStatistics():
                 outputs = self._output(x)
         except MuskoxError:
             raise
-        except probes.TrainingModeError:
-            raise self._depends_on_batch() from None
+        except tracing.TrainingModeError:
+            raise self._batch_error() from None
         except Exception as error:  # it is the user's code, and may raise anything
             if machine.is_out_of_memory(error):
                 raise
@@ -146,7 +146,7 @@ class Target:
         return outputs.float().clamp(-1e30, 1e30) / self.scale
 
     def _before_softmax(self, x: Tensor) -> Tensor:
-        with probes.LastSoftmax() as last:
+        with tracing.LastSoftmax() as last:
             outputs = self._output(x)
         if outputs is last.output:
             logits: Tensor = last.input
@@ -154,7 +154,7 @@ class Target:
         return outputs.float().clamp(min=1e-38).log() if self._gives_probabilities else outputs
 
     def _inspect_outputs(self, x: Tensor) -> None:
-        with probes.LastSoftmax() as last:
+        with tracing.LastSoftmax() as last:
             outputs = self._output(x)
         if outputs.isnan().any():
             raise MuskoxError(f"The {self._role} gives NaN on clean images. Check its weights.")
@@ -166,7 +166,7 @@ class Target:
             outputs is last.output and torch.equal(outputs.argmax(1), last.input.argmax(1))
         )
 
-    def _refuse_batch_effects(self, pair: Tensor) -> None:
+    def _check_batch_independence(self, pair: Tensor) -> None:
         """The same seed and batch size each time, so that only the other images differ."""
 
         def beside(others: Tensor) -> Tensor:
@@ -176,9 +176,9 @@ class Target:
         usual, again, changed = beside(pair), beside(pair), beside(torch.zeros_like(pair))
         allowed = _BATCH_EFFECT * (usual.max() - usual.min()) + 1e-6
         if torch.allclose(usual, again, atol=1e-5) and (changed - usual).abs().max() > allowed:
-            raise self._depends_on_batch()
+            raise self._batch_error()
 
-    def _depends_on_batch(self) -> MuskoxError:
+    def _batch_error(self) -> MuskoxError:
         return MuskoxError(
             f"The {self._role}'s answer for an image depends on the other images in its batch, as "
             "with BatchNorm in train mode, so it has no accuracy of its own. Call .eval() on it "
@@ -210,7 +210,7 @@ class Target:
 
     def _batch_size(self, pair: Tensor) -> int:
         """As many images as fit `MEMORY_BYTES`, going by the peak of a pass over two."""
-        point, peak = pair.clone().requires_grad_(self.tracks_gradients), probes.PeakMemory()
+        point, peak = pair.clone().requires_grad_(self.tracks_gradients), tracing.PeakMemory()
         with (
             torch.set_grad_enabled(self.tracks_gradients),
             torch.autograd.graph.saved_tensors_hooks(peak.saved, lambda tensor: tensor),
@@ -226,7 +226,7 @@ class _InputGradientOnly(torch.autograd.Function):
     """Keeps `backward()` away from the caller's weights, and gives zeros for a missing gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, model: Logits) -> Tensor:
+    def forward(ctx: Any, x: Tensor, model: Network) -> Tensor:
         ctx.x = x.detach().requires_grad_()
         with torch.enable_grad():
             ctx.logits = model(ctx.x)

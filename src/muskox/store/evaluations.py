@@ -1,6 +1,7 @@
 """An evaluation, in its one shape: a run's, a site's, the sites' together, or a sweep's."""
 
-from typing import Annotated, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field, computed_field, model_validator
 
@@ -15,19 +16,32 @@ Interval = tuple[Share, Share]
 PLUGIN = "plug-in"  # the kind of an attack that is not built in
 
 
-class Finding(Record):
+class Row(Mapping[str, Any], Record):
+    """A part of an evaluation. Users read its fields by key too, as in `row["name"]`."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+class Finding(Row):
     code: Annotated[str, Field(pattern=r"^[\w-]{1,48}$")]
     message: str = ""
 
 
-class AttackRow(Record):
+class AttackRow(Row):
     name: Name
     kind: Name
     accuracy: Share
     alone: bool
 
 
-class ClassRow(Record):
+class ClassRow(Row):
     name: str
     images: int
     clean: Share
@@ -35,12 +49,12 @@ class ClassRow(Record):
     robust: Share | None
 
 
-class EpsRow(Record):
+class EpsRow(Row):
     eps: Annotated[float, Field(ge=0, le=1e9)]
     accuracy: Share
 
 
-class ClassFigures(Record):
+class ClassFigures(Row):
     """One class against all the others."""
 
     name: str
@@ -54,13 +68,13 @@ class ClassFigures(Record):
     auc: Share | None
 
 
-class Confused(Record):
+class Confused(Row):
     true: str
     given: str
     images: int
 
 
-class Figures(Record):
+class Figures(Row):
     images: int
     accuracy: Share
     interval: Interval
@@ -113,7 +127,7 @@ class SiteRow(Record):
 
 
 class Evaluation(Document):
-    """`docs/evaluation.md` describes each field. Without an attack, `robust` is None."""
+    """Public as `muskox.Score`. Accuracies are fractions. Without an attack, `robust` is None."""
 
     rounds: int = 0
     on: str = "test"
@@ -145,6 +159,11 @@ class Evaluation(Document):
         if (self.robust is None) != (self.samples is None):
             raise ValueError("robust and samples go together")
         return self
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """The headline alone, since the tables fill pages."""
+        shown = "clean robust interval images samples suite eps norm warnings"
+        return ((name, getattr(self, name)) for name in shown.split())
 
     @property
     def worst_first(self) -> list[ClassRow]:

@@ -9,9 +9,8 @@ import torch
 from muskox import cpu, machine, rng
 from muskox.core import State
 from muskox.data.images import Images
-from muskox.evaluation import gradient_attacks
 from muskox.evaluation.runs.held_out import HeldOut
-from muskox.evaluation.threat import Threat
+from muskox.evaluation.threat import Threat, pgd
 from muskox.models.classifier import Classifier
 from muskox.store.records import Point
 from muskox.training import server_step
@@ -55,10 +54,9 @@ class LearningCurves:
     def _accuracy(self, images: Images, *, attacked: bool) -> float:
         settings, model, right = self.job.settings, self._model, 0
         norm, eps = self.job.attack.threat or ("linf", settings.attack.eps)
-        threat = Threat(eps, norm)
         for x, y in images.batches(max(64, settings.training.batch_size), self.job.device):
             if attacked:
-                x = gradient_attacks.pgd(model, x, y, threat, steps=_STEPS, step=eps * 0.4)
+                x = pgd(model, x, y, Threat(eps, norm), steps=_STEPS, stride=0.4)
             with torch.no_grad():
                 right += int((model(x).argmax(1) == y).sum())
         return right / len(images)

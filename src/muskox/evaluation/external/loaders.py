@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from muskox import plugin_loader, rng
+from muskox.attacks.gradient.loop import Network
 from muskox.config.options import Signature
 from muskox.core import Tensors
 from muskox.data.decoders.windowing import Window
 from muskox.errors import MuskoxError
-from muskox.evaluation.threat import Logits
 from muskox.events import warn
 from muskox.models import timm_models
 from muskox.store import tensor_files
@@ -31,7 +31,7 @@ class ExternalModel:
 
     name: str
     version: str  # tells it from another model of that name
-    build: Callable[[Shape, int], Logits]  # for images of this shape, and the data's classes
+    build: Callable[[Shape, int], Network]  # for images of this shape, and the data's classes
     channels: int | None = None
     size: tuple[int, int] | None = None
     largest: tuple[int, int] | None = None  # larger pictures are shrunk to this
@@ -46,7 +46,7 @@ def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> Exte
     if not callable(found):
         raise MuskoxError(f"{name} must be a module, a class or a function, not {found!r}.")
 
-    def build(shape: Shape, classes: int) -> Logits:
+    def build(shape: Shape, classes: int) -> Network:
         made = found
         if not isinstance(found, nn.Module) and (isinstance(found, type) or _makes(found, options)):
             takes = Signature(found)
@@ -62,7 +62,7 @@ def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> Exte
             _load(made, weights, name)
         elif made is not found:
             warn(f"{name} is scored with the weights that it gives itself. --weights loads others.")
-        model: Logits = made
+        model: Network = made
         return model
 
     shape = getattr(found, "input_shape", None)
@@ -104,7 +104,7 @@ def of_timm(typed: str, file: Path | None) -> ExternalModel:
         raise MuskoxError(f"{file} has no {config.classifier}.weight, so it is not for {name}.")
     channels, size = 3 if first is None else first.shape[1], config.input_size[1:]
 
-    def build(shape: Shape, classes: int) -> Logits:
+    def build(shape: Shape, classes: int) -> Network:
         sized = {"img_size": shape[1:]} if config.fixed_input_size else {}
         with rng.borrowed(0):
             network = timm.create_model(name, num_classes=len(last), in_chans=channels, **sized)  # type: ignore[arg-type]

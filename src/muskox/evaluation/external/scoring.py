@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from muskox import machine
+from muskox.attacks.gradient.loop import Network
 from muskox.config import keys, names
 from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings
@@ -25,7 +26,6 @@ from muskox.evaluation.external.loaders import ExternalModel
 from muskox.evaluation.runs import scorer as scores
 from muskox.evaluation.runs.held_out import unseen
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Logits
 from muskox.events import note
 from muskox.report import writer
 from muskox.store.evaluations import Evaluation
@@ -50,7 +50,7 @@ class _Wrapped(nn.Module):
 
     class_names: list[str]
 
-    def __init__(self, model: Logits, settings: Resolved, size: tuple[int, int]) -> None:
+    def __init__(self, model: Network, settings: Resolved, size: tuple[int, int]) -> None:
         super().__init__()
         self.model, self._size = model, size
         self.register_buffer("mean", torch.tensor(settings.model.mean).view(-1, 1, 1))
@@ -67,7 +67,7 @@ def evaluate(
     request = replace(Request.of(given), group="none")
     source = open_source(given.data.source, request)
     settings = _resolved(model, given, source.survey())
-    every, (channels, height, width) = scores.at_each(settings, sizes), settings.input_shape
+    every, (channels, height, width) = scores.with_each_eps(settings, sizes), settings.input_shape
     pool = source.load(channels, (height, width), windowing.of_setting(settings.data.window))
     inner = round(height * settings.model.enlarge), round(width * settings.model.enlarge)
     wrapped = _Wrapped(model.build((channels, *inner), len(pool.classes)), settings, inner)

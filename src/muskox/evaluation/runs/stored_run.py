@@ -49,7 +49,7 @@ def evaluate_run(
             raise MuskoxError(f"{run} holds a face model, which has no classes to score.")
         asked = given.typed
         settings = _settings(record, data, asked)
-        every = scores.at_each(settings, sizes)
+        every = scores.with_each_eps(settings, sizes)
         model, rounds = load_model(folder.path), folder.model()[1].rounds
         if rounds != settings.rounds:
             warn(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -17,7 +18,6 @@ from muskox.config.settings import (
 from muskox.config.values import AUTO
 from muskox.data import transforms
 from muskox.errors import MuskoxError, some
-from muskox.evaluation.threat import Named
 from muskox.events import note
 from muskox.models import catalogue
 from muskox.models.classifier import Classifier
@@ -28,6 +28,14 @@ _EPOCHS = 10
 
 TrainOther = Callable[[Path, Settings], object]
 """Trains another run on the same images, into a folder, with the given settings."""
+
+
+class NamedClasses(Protocol):
+    """A model that knows the names of its outputs."""
+
+    class_names: list[str]
+
+    def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
 def named(settings: Settings) -> str:
@@ -47,8 +55,8 @@ def named(settings: Settings) -> str:
     return name
 
 
-def surrogate(
-    folder: RunFolder, settings: Settings, model: Named, train: TrainOther | None
+def load_or_train(
+    folder: RunFolder, settings: Settings, model: NamedClasses, train: TrainOther | None
 ) -> tuple[str, nn.Module] | tuple[None, None]:
     if (name := named(settings)) == "none":
         return None, None
@@ -86,7 +94,7 @@ def recipe_for(settings: Settings, name: str) -> Settings:
 class _Adapted(nn.Module):
     """A surrogate that takes the model's images and gives its classes, matched by name."""
 
-    def __init__(self, other: Classifier, model: Named) -> None:
+    def __init__(self, other: Classifier, model: NamedClasses) -> None:
         super().__init__()
         position = {name: index for index, name in enumerate(other.class_names)}
         if lacking := [name for name in model.class_names if name not in position]:

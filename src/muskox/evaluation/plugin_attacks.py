@@ -1,15 +1,14 @@
 """Plug-in attacks, as the evaluator runs them."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from muskox import plugin_loader, plugins, rng
+from muskox.attacks.gradient.losses import cross_entropy
 from muskox.config import names
+from muskox.config.settings import EvaluationSettings
 from muskox.documents import digest
 from muskox.evaluation.suites import Kind, SuiteAttack
 from muskox.evaluation.target import Target
@@ -21,7 +20,7 @@ _STEPS = 40  # as PGD-40 takes
 
 
 @dataclass(frozen=True)
-class OutsideAttack(SuiteAttack):
+class PluginAttack(SuiteAttack):
     """Its `method` holds a hash of its source and options, by which its results are cached."""
 
     plugin: plugins.Attack = field(kw_only=True, repr=False, compare=False)
@@ -34,22 +33,24 @@ class OutsideAttack(SuiteAttack):
             norm=threat.norm,
             ramp=x.new_ones(()),
             noise=2 * torch.rand_like(x) - 1,
-            loss=lambda logits: functional.cross_entropy(logits, y, reduction="sum"),
+            loss=lambda logits: cross_entropy(logits, y),
         )
         with rng.python_borrowed(seed):
             return checked_images(self.plugin, self.plugin.perturb(model, x, y, budget), x)
 
 
-def named(attacks: Sequence[str], options: Mapping[str, Any]) -> dict[str, SuiteAttack]:
+def load(settings: EvaluationSettings) -> dict[str, SuiteAttack]:
+    """The plug-ins among `evaluation.attacks`, by name."""
+    attacks, options = settings.attacks, settings.options
     code = plugin_loader.digests(n for n in attacks if names.is_plugin(names.SCORING, n))
-    found = registry.scoring_attacks(list(attacks), options)
+    found = registry.scoring_attacks(attacks, options)
     labels = [plugin.label for plugin in found.values()]
     return {
-        name: OutsideAttack(
+        name: PluginAttack(
             # Rows and columns go by label, so none may pass for another attack.
             plugin.label if labels.count(plugin.label) == 1 and _is_free(plugin.label) else name,
-            f"{name} {digest([code[name], dict(options)])}",
-            Kind.OUTSIDE,
+            f"{name} {digest([code[name], options])}",
+            Kind.PLUGIN,
             plugin=plugin,
         )
         for name, plugin in found.items()

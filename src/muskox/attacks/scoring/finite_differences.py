@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muskox.evaluation.threat import Logits, Threat, margin
+from muskox.attacks.gradient.loop import Network
+from muskox.attacks.gradient.losses import margins
+from muskox.attacks.gradient.norms import Region
 
 _MOST_CELLS = 3072  # larger images are probed in square cells
 _RIVALS = 9
@@ -19,24 +21,22 @@ _STRIDES = (2.0, 1.0, 0.5)  # in eps; the first reaches any corner from anywhere
 
 
 @torch.no_grad()
-def attack(model: Logits, x: Tensor, y: Tensor, threat: Threat, batch_size: int) -> Tensor:
-    pairs = zip(x.split(1), y.split(1), strict=True)
-    return torch.cat(
-        [_attack_one(model, image, label, threat, batch_size) for image, label in pairs]
-    )
+def attack(model: Network, region: Region, y: Tensor, batch_size: int) -> Tensor:
+    each = torch.arange(len(y), device=y.device).split(1)
+    return torch.cat([_attack_one(model, region.take(row), y[row], batch_size) for row in each])
 
 
-def _attack_one(model: Logits, x: Tensor, y: Tensor, threat: Threat, batch_size: int) -> Tensor:
-    best, logits = x, model(x)
+def _attack_one(model: Network, region: Region, y: Tensor, batch_size: int) -> Tensor:
+    best, logits, eps = region.x, model(region.x), float(region.eps)
     for _ in range(_ROUNDS):
         rivals = logits[0].scatter(0, y, -torch.inf).topk(min(_RIVALS, logits.shape[1] - 1)).indices
-        slopes = _slopes(model, best, logits, threat, batch_size, torch.cat([y, rivals]))
-        towards = threat.direction(slopes[1:] - slopes[:1])
-        tried = torch.cat([best + stride * threat.eps * towards for stride in _STRIDES])
-        tried = threat.project(tried, x.expand_as(tried))
+        slopes = _slopes(model, best, logits, eps, batch_size, torch.cat([y, rivals]))
+        towards = region.direction(slopes[1:] - slopes[:1])
+        tried = torch.cat([best + stride * eps * towards for stride in _STRIDES])
+        tried = region.project(tried)
         answers = torch.cat([model(part) for part in tried.split(batch_size)])
-        lead, winner = margin(answers, y.expand(len(tried))).max(0)
-        if lead <= margin(logits, y):
+        lead, winner = margins(answers, y.expand(len(tried))).max(0)
+        if lead <= margins(logits, y):
             break
         best, logits = tried[winner][None], answers[winner][None]
         if lead > 0:
@@ -45,7 +45,7 @@ def _attack_one(model: Logits, x: Tensor, y: Tensor, threat: Threat, batch_size:
 
 
 def _slopes(
-    model: Logits, x: Tensor, logits: Tensor, threat: Threat, batch_size: int, classes: Tensor
+    model: Network, x: Tensor, logits: Tensor, eps: float, batch_size: int, classes: Tensor
 ) -> Tensor:
     """[classes,C,H,W]: each logit's change when one cell moves."""
     _, channels, height, width = x.shape
@@ -56,7 +56,7 @@ def _slopes(
         return functional.interpolate(cells.view(-1, *grid), (height, width))
 
     # A long probe steps over the flat stretches of a model that rounds its input.
-    reach = min(0.5, max(threat.eps, 2 / 255))
+    reach = min(0.5, max(eps, 2 / 255))
     # Apple's GPUs pool only by whole factors.
     grey = functional.adaptive_avg_pool2d(x.cpu(), grid[1:]).flatten().to(x.device)
     moves = torch.where(grey < 0.5, reach, -reach)

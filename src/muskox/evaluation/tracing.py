@@ -1,4 +1,4 @@
-"""Looking inside one pass of a model that we know nothing about, by the functions it calls."""
+"""Tracing the torch functions that an unknown model calls in one forward pass."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 _ORDER_KEEPING = {"log", "add", "radd", "iadd", "clamp", "clamp_min", "clip", "float", "contiguous"}
 
 
-class _Watcher(TorchFunctionMode):
+class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -33,7 +33,7 @@ class _Watcher(TorchFunctionMode):
         pass
 
 
-class LastSoftmax(_Watcher):
+class LastSoftmax(_Tracer):
     """Catches what went into a softmax. A logarithm cannot restore probabilities of exactly 0.
 
     `output` follows the probabilities through endings such as `log(p + 1e-8)`.
@@ -53,7 +53,7 @@ class TrainingModeError(Exception):
     """The model is about to normalise by the statistics of its batch."""
 
 
-class NoBatchStatistics(_Watcher):
+class NoBatchStatistics(_Tracer):
     """Stops a BatchNorm in train mode before it overwrites the caller's running statistics."""
 
     def before(self, name: str, named: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ class NoBatchStatistics(_Watcher):
             raise TrainingModeError
 
 
-class PeakMemory(_Watcher):
+class PeakMemory(_Tracer):
     """The most bytes that a pass's own tensors held at one time."""
 
     def __init__(self) -> None:

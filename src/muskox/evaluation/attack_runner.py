@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from muskox import files, rng
+from muskox.attacks.gradient.losses import margin, margins
+from muskox.attacks.gradient.norms import LinfBall
 from muskox.data.images import Images
 from muskox.evaluation.answers import log_odds
 from muskox.evaluation.suites import SuiteAttack
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat, margin
+from muskox.evaluation.threat import Threat
 from muskox.events import bar
 
 T = TypeVar("T")
@@ -24,7 +26,7 @@ _CACHE_FORMAT = 2
 _NOISE = (0.0, 0.01, 0.1, 0.5)
 
 
-class Referee:
+class AttackRunner:
     """Believes no attack: it projects what comes back, and asks the model itself.
 
     With a cache folder, each finished batch is kept under a hash of all that decides it.
@@ -41,60 +43,63 @@ class Referee:
         self._target, self._surrogate, self._images = target, surrogate, images
         self._seed, self._cache = seed, cache
         self._known: dict[tuple[SuiteAttack, Threat], tuple[Tensor, Tensor]] = {}
-        self._answers: dict[Threat, Tensor] = {}
+        self._wrong: dict[Threat, Tensor] = {}
         if cache is not None:
             data = _digest([images.hashes(), images.labels, images.gains])
-            self._contexts = {False: data + self._identify(target)}
+            self._contexts = {False: data + self._fingerprint(target)}
             if surrogate:
-                self._contexts[True] = self._contexts[False] + self._identify(surrogate)
+                self._contexts[True] = self._contexts[False] + self._fingerprint(surrogate)
 
-    def survivors(self, attack: SuiteAttack, threat: Threat, standing: Tensor) -> Tensor:
-        """Attacks the images marked in `standing`, and marks those that are still right.
+    def run(self, attack: SuiteAttack, threat: Threat, marked: Tensor) -> Tensor:
+        """Attacks the images that are `marked`, and marks those that are still right.
 
         No image meets the same attack twice, as it would with Square alone and in AutoAttack.
         """
         if not threat.eps:
-            return standing
+            return marked
         tried, broken = self._known.setdefault(
-            (attack, threat), (torch.zeros_like(standing), torch.zeros_like(standing))
+            (attack, threat), (torch.zeros_like(marked), torch.zeros_like(marked))
         )
         source = self._surrogate if attack.transfer and self._surrogate else self._target
-        rows, done = (standing & ~tried).nonzero()[:, 0], 0
-        work, answers = partial(self._broken, attack, threat, source), self.answers(threat)
+        rows, done = (marked & ~tried).nonzero()[:, 0], 0
+        work, wrong = (
+            partial(self._attack_batch, attack, threat, source),
+            self.wrong_classes(threat),
+        )
         if len(rows):
             with bar(attack.label, len(rows)) as advance:
                 for batch in rows.split(min(source.batch_size, self._target.batch_size)):
-                    for row, given in self._recalled(attack, threat, batch, work):
+                    for row, given in self._run_cached(attack, threat, batch, work):
                         broken[row] = True
-                        answers[row] = given if answers[row] < 0 else answers[row]
+                        wrong[row] = given if wrong[row] < 0 else wrong[row]
                     tried[batch] = True
                     done += len(batch)
                     advance(done, "images")
-        return standing & ~broken
+        return marked & ~broken
 
-    def answers(self, threat: Threat) -> Tensor:
+    def wrong_classes(self, threat: Threat) -> Tensor:
         """The class that each image was first taken for under this threat, or else -1."""
-        return self._answers.setdefault(threat, torch.full((len(self._images),), -1))
+        return self._wrong.setdefault(threat, torch.full((len(self._images),), -1))
 
-    def worst_odds(self, attack: SuiteAttack, threat: Threat) -> Tensor:
+    def find_worst_odds(self, attack: SuiteAttack, threat: Threat) -> Tensor:
         """Each class's log-odds, once every image has been pushed as far as the attack goes."""
         target, found = self._target, []
 
-        def pushed(batch: Tensor) -> list[list[float]]:
+        def push(batch: Tensor) -> list[list[float]]:
             x, y = self._images.batch(batch, target.device)
             with rng.borrowed(self._seed, x.device):
-                after = target(threat.project(attack(target, x.clone(), y, threat, self._seed), x))
-                before = target(x)
-            is_worse = margin(after, y) > margin(before, y)
+                attacked = attack(target, x.clone(), y, threat, self._seed)
+                after, before = target(threat.around(x).project(attacked)), target(x)
+            is_worse = margins(after, y) > margins(before, y)
             return log_odds(torch.where(is_worse[:, None], after, before)).tolist()
 
         with bar(attack.label, len(self._images)) as advance:
             for batch in torch.arange(len(self._images)).split(target.batch_size):
-                found += self._recalled(attack, threat, batch, pushed)
+                found += self._run_cached(attack, threat, batch, push)
                 advance(len(found), "images")
         return torch.tensor(found)
 
-    def _recalled(
+    def _run_cached(
         self, attack: SuiteAttack, threat: Threat, batch: Tensor, work: Callable[[Tensor], list[T]]
     ) -> list[T]:
         if self._cache is None:
@@ -107,27 +112,27 @@ class Referee:
         found: list[T] = files.read_json(path)
         return found
 
-    def _broken(
+    def _attack_batch(
         self, attack: SuiteAttack, threat: Threat, source: Target, batch: Tensor
     ) -> list[list[int]]:
         """Each broken image, with the class that it was taken for."""
         x, y = self._images.batch(batch, self._target.device)
         with rng.borrowed(self._seed, x.device):
             attacked = attack(source, x.clone(), y.clone(), threat, self._seed)
-            given = self._target(threat.project(attacked.detach(), x)).argmax(1).cpu()
+            given = self._target(threat.around(x).project(attacked.detach())).argmax(1).cpu()
         return torch.stack([batch, given], 1)[given != y.cpu()].tolist()
 
-    def _identify(self, model: Target) -> str:
+    def _fingerprint(self, model: Target) -> str:
         """Two models can differ in their code alone, and then only where an attack looks."""
         x, y = self._images.batch(slice(min(8, model.batch_size)), model.device)
         marks = model.weights()
         with rng.borrowed(0, model.device):
             for noise in _NOISE:
-                point = Threat(noise).random_point(x).requires_grad_(model.tracks_gradients)
+                point = LinfBall(x, noise).random_start().requires_grad_(model.tracks_gradients)
                 logits = model(point)
                 marks.append(logits.detach().half())
                 if model.tracks_gradients:
-                    marks.append(torch.autograd.grad(margin(logits, y).sum(), point)[0].sign())
+                    marks.append(torch.autograd.grad(margin(logits, y), point)[0].sign())
         return _digest(marks)
 
 

@@ -1,0 +1,1 @@
+"""Attacks that only scoring uses. `evaluation/suites.py` decides which of them run."""
