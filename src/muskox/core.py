@@ -21,7 +21,7 @@ class State:
 
 @dataclass(frozen=True)
 class Task:
-    """One client's orders for one round."""
+    """What one client is to do in one round."""
 
     round: int
     client: int
@@ -35,7 +35,7 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    """All that leaves a client."""
+    """What a client's training gives. `training/codecs/` encodes it for the server."""
 
     client: int
     examples: int
@@ -49,7 +49,6 @@ class Update:
 class ClientResult:
     update: Update
     kept: Tensors = field(default_factory=dict)  # it stays on the client's machine
-    spent: float | None = None  # the epsilon that a site says it has spent
 
 
 Backend = Callable[[State, Sequence[Task]], Iterator[ClientResult]]
@@ -70,7 +69,7 @@ def advance(steps: Steps) -> ClientResult | None:
 
 
 def learnt(weights: Tensors) -> list[str]:
-    """A variance that was moved further than the clients moved it could turn negative."""
+    """The weights that a server may move past the clients' mean. A variance could turn negative."""
     return [
         name
         for name, value in weights.items()
@@ -104,3 +103,8 @@ def grouped(tensors: Tensors) -> dict[str, Tensors]:
 def size(*groups: Tensors) -> int:
     """In bytes."""
     return sum(value.nbytes for tensors in groups for value in tensors.values())
+
+
+def layout(tensors: Tensors) -> dict[str, object]:
+    """The shapes and types, to compare."""
+    return {name: (value.shape, value.dtype) for name, value in tensors.items()}

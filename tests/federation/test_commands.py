@@ -1,6 +1,7 @@
 """Whole federations, as the commands run them."""
 
 import json
+import os
 import shutil
 import signal
 from contextlib import closing
@@ -23,9 +24,9 @@ from tests.support.federation_sites import (
 
 
 @pytest.fixture
-def federation(monkeypatch):
+def federation(monkeypatch, request):
     monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
-    with closing(Federation()) as started:
+    with closing(Federation(is_fresh=getattr(request, "param", False))) as started:
         yield started
 
 
@@ -38,6 +39,7 @@ def listening(command):
     return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
+@pytest.mark.parametrize("federation", [True], indirect=True, ids=["new interpreters"])
 def test_two_sites_train_the_model_that_a_simulation_would(federation):
     names = ["east", "west"]
     write_sites("sites", {name: CLASSES[name] for name in names})
@@ -78,7 +80,9 @@ def test_fatcc_outlives_the_killing_of_a_site_and_of_the_coordinator(federation)
     coordinator.kill()
     coordinator = federation.serve(settings, "--quorum", 3)
     coordinator.says("Resuming run after round 3 of 5")
-    coordinator.says("east is online")  # though it is still busy with the last coordinator's order
+    coordinator.says(
+        "east is online"
+    )  # though it is still busy with the last coordinator's request
     Path("go-4").touch()
 
     assert "Traceback" not in coordinator.ends()
@@ -103,7 +107,7 @@ def test_a_flats_schedule_gives_the_simulations_weights_after_ctrl_c(federation)
     sites = [federation.join(name, {3: "stall"}) for name in CLASSES]
     wait_until(lambda: any("Stalled in round 3" in site.output for site in sites))
     coordinator.children()
-    coordinator.process.send_signal(signal.SIGINT)
+    os.kill(coordinator.process.pid, signal.SIGINT)
     said = coordinator.ends(130)
     assert "Run the same command again" in said
     assert "Traceback" not in said
@@ -159,7 +163,7 @@ def test_sites_can_be_slow_late_or_revoked(federation):
     for site in sites.values():
         site.says("Cannot reach the coordinator")
     # Every site that is not stalled must meet this deadline, on a busy machine too.
-    coordinator = federation.serve(SETTINGS | {"rounds": 4}, "--deadline", 20)
+    coordinator = federation.serve(SETTINGS | {"rounds": 4}, "--deadline", 10)
 
     coordinator.says("Round 2: going on without north (too slow)")
     Path("go-2").touch()

@@ -111,24 +111,26 @@ def message(serde, message_pb2):
 
 @pytest.fixture
 def link(state_class, store_class, manager_class, federation_id, superlink_node, message):
-    """A state with one node, and an order for it."""
+    """A state with one node, and an request for it."""
     state = state_class(manager_class(), store_class())
     run = state.create_run(None, None, None, {}, federation_id, None, None, "")
     node = state.create_node("", "", b"key", 0)
     state.activate_node(node, heartbeat_interval=math.inf)
-    order = message(run_id=run, message_id="order", src_node_id=superlink_node, dst_node_id=node)
-    assert state.store_message_ins(order) == "order"
-    return state, node, order.metadata
+    request = message(
+        run_id=run, message_id="request", src_node_id=superlink_node, dst_node_id=node
+    )
+    assert state.store_message_ins(request) == "request"
+    return state, node, request.metadata
 
 
-def reply_fields(order):
+def reply_fields(request):
     return {
-        "run_id": order.run_id,
+        "run_id": request.run_id,
         "message_id": "reply",
-        "reply_to_message_id": order.message_id,
-        "src_node_id": order.dst_node_id,
-        "dst_node_id": order.src_node_id,
-        "created_at": order.created_at,
+        "reply_to_message_id": request.message_id,
+        "src_node_id": request.dst_node_id,
+        "dst_node_id": request.src_node_id,
+        "created_at": request.created_at,
     }
 
 
@@ -189,11 +191,13 @@ def test_the_store_refuses_content_under_another_name(store_class, inflatable):
     assert not store.get(name)
 
 
-def test_the_state_hands_an_order_out_once_in_a_run_that_never_started(state_class, link):
+def test_the_state_hands_a_request_out_once_in_a_run_that_never_started(state_class, link):
     state, node, _ = link
     assert isinstance(state, state_class)
     assert state.get_message_ins(node + 1, limit=1) == []
-    assert [each.metadata.message_id for each in state.get_message_ins(node, limit=1)] == ["order"]
+    assert [each.metadata.message_id for each in state.get_message_ins(node, limit=1)] == [
+        "request"
+    ]
     assert state.get_message_ins(node, limit=1) == []
 
 
@@ -204,17 +208,17 @@ def test_a_node_can_be_online_for_ever_without_heartbeats(link):
     assert state.get_node_id_by_public_key(b"key") == node
 
 
-def test_a_reply_may_be_stored_twice_and_is_deleted_with_its_order(link, message):
-    state, _, order = link
+def test_a_reply_may_be_stored_twice_and_is_deleted_with_its_request(link, message):
+    state, _, request = link
     for _ in range(2):
-        assert state.store_message_res(message(**reply_fields(order))) == "reply"
-    state.delete_messages({"order"})
+        assert state.store_message_res(message(**reply_fields(request))) == "reply"
+    state.delete_messages({"request"})
     assert (state.num_message_ins(), state.num_message_res()) == (0, 0)
 
 
 def test_the_state_takes_replies_only_for_the_superlink(superlink_node, link, message):
-    state, _, order = link
-    astray = reply_fields(order) | {"dst_node_id": superlink_node + 1}
+    state, _, request = link
+    astray = reply_fields(request) | {"dst_node_id": superlink_node + 1}
     assert state.store_message_res(message(**astray)) is None
 
 
@@ -269,7 +273,7 @@ class Answering:
         "PushObject": "push-object",
     }.items(),
 )
-def test_the_client_posts_to_the_fronts_routes(client_class, node_pb2, method, route):
+def test_the_client_posts_to_the_gateways_routes(client_class, node_pb2, method, route):
     answering = Answering()
     with closing(client_class("http://127.0.0.1", interceptors=[answering])) as client:
         getattr(client, method)(node_pb2.Node())

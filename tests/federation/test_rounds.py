@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,16 +16,16 @@ from muskox.cli import terminal
 from muskox.config import keys, recipes
 from muskox.core import Task
 from muskox.evaluation.runs.stored_run import evaluate_run
-from muskox.federation.coordinator import replies, totals
+from muskox.federation.coordinator import pooled_scores, reply_checks
 from muskox.federation.protocol import messages, terms
-from muskox.federation.site.orders import Site, Stance
+from muskox.federation.site.join import Site, SiteOptions
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
 from muskox.report.writer import write_report
 from muskox.store.evaluations import Evaluation
-from muskox.store.records import Holdings
 from muskox.store.run_folder import RunFolder
 from muskox.training.backends import eager
+from muskox.training.codecs.chain import Chain
 from muskox.training.simulation import train_other
 from tests.support.common import (
     CLASSIFYING,
@@ -82,7 +83,7 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
     replied = [reply for reply in network.replied if reply]
     assert {key for reply in replied for key in json.loads(reply.header)} == {
         *("channels", "size", "uniform", "classes", "train", "validation", "test"),
-        *("round", "examples", "point", "score", "epsilon", "identity"),
+        *("round", "examples", "share", "point", "score", "epsilon", "identity"),
         *("window", "blinded", "names_its_classes", "compared"),
     }
     groups = messages.unpack(
@@ -90,7 +91,7 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
     )
     assert groups["weights"].keys() == weights("run").keys()
     assert groups["stats"].keys() == {"loss", "attacked", "contrast"}
-    assert groups["sums"].keys() == {"means", "present"}
+    assert groups["sums"].keys() == {"objective/means", "objective/present"}
     headers = b"".join(packet.header for packet in replied + network.sent)
     assert str(tmp_path).encode() not in headers
     scores = [json.loads(reply.header).get("score") for reply in replied]
@@ -101,8 +102,8 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
 
 def test_bad_replies_are_dropped_with_the_sites_name(network, capsys):
     faults = dict(enumerate(REASONS, 1))
-    network.meddle = lambda site, order, reply: (
-        spoilt(reply, faults[round_of(order)]) if site == "north" and round_of(order) else reply
+    network.meddle = lambda site, request, reply: (
+        spoilt(reply, faults[round_of(request)]) if site == "north" and round_of(request) else reply
     )
     network.join(*CLASSES)
     network.serve(FATCC | {"rounds": len(faults)})
@@ -114,8 +115,8 @@ def test_bad_replies_are_dropped_with_the_sites_name(network, capsys):
 
 
 def test_nan_from_every_site_blames_the_settings(network):
-    network.meddle = lambda site, order, reply: (
-        spoilt(reply, "nan") if round_of(order) == 2 else reply
+    network.meddle = lambda site, request, reply: (
+        spoilt(reply, "nan") if round_of(request) == 2 else reply
     )
     network.join(*CLASSES)
     with pytest.raises(MuskoxError, match=r"diverged in round 2, at every site.*round 1 is kept"):
@@ -123,8 +124,8 @@ def test_nan_from_every_site_blames_the_settings(network):
 
 
 def test_below_the_quorum_training_waits_and_says_for_whom_then_resumes(network, capsys):
-    def vanish(site, order, reply):
-        if site != "east" and round_of(order) == 2:
+    def vanish(site, request, reply):
+        if site != "east" and round_of(request) == 2:
             return network.leave(site)
         return reply
 
@@ -144,7 +145,7 @@ def test_below_the_quorum_training_waits_and_says_for_whom_then_resumes(network,
         network.serve(settings | {"seed": 1})
     assert snapshot("run") == before
 
-    network.meddle = lambda site, order, reply: reply
+    network.meddle = lambda site, request, reply: reply
     network.join("north", "west")
     network.serve(settings)
     assert same(weights("run"), weights(simulated("sites", settings, "simulation")))
@@ -153,7 +154,7 @@ def test_below_the_quorum_training_waits_and_says_for_whom_then_resumes(network,
 @pytest.mark.parametrize(("silent_for", "second"), [(1, [0, 1, 2]), (31, [0, 2])])
 def test_a_round_waits_for_a_site_that_may_only_be_restarting(network, silent_for, second):
     network.join(*CLASSES)
-    network.leave_after("north", lambda order: round_of(order) == 1)
+    network.leave_after("north", lambda request: round_of(request) == 1)
     network.returning, network.silent_for = ["north"], silent_for
     network.serve(SETTINGS)
     assert trained() == [[0, 1, 2], second]
@@ -162,7 +163,7 @@ def test_a_round_waits_for_a_site_that_may_only_be_restarting(network, silent_fo
 @pytest.mark.parametrize(("deadline", "silent_for"), [(60, 1e3), (1e-9, 1)])
 def test_a_site_that_restarts_before_round_1_keeps_its_classes(network, deadline, silent_for):
     network.join("east", "north")
-    network.leave_after("north", lambda order: b'"look"' in order.header)
+    network.leave_after("north", lambda request: b'"look"' in request.header)
     network.returning, network.silent_for = ["north"], silent_for
     summary = network.serve(SETTINGS, quorum=1, deadline=deadline)
     assert summary["classes"] == ["ant", "bee", "cat", "dog"]
@@ -170,7 +171,7 @@ def test_a_site_that_restarts_before_round_1_keeps_its_classes(network, deadline
 
 def test_a_site_that_is_lost_before_round_1_is_named(network, capsys):
     network.join(*CLASSES)
-    network.leave_after("north", lambda order: True)
+    network.leave_after("north", lambda request: True)
     assert network.serve(SETTINGS, deadline=0.2)["classes"] == ["ant", "bee", "dog"]
     assert "Starting without north" in capsys.readouterr().err
 
@@ -183,8 +184,8 @@ def test_the_coordinator_stays_until_its_sites_have_heard_that_they_may_leave(ne
 
 
 def test_a_newcomer_makes_up_a_quorum_that_was_lost(network):
-    def swap(site, order, reply):
-        if site == "west" and round_of(order) == 2:
+    def swap(site, request, reply):
+        if site == "west" and round_of(request) == 2:
             network.invited.remove("west")
             network.join("late")
             return None
@@ -223,10 +224,11 @@ def test_an_absent_site_gets_the_model_later_and_more_rounds_can_follow(network,
     assert same(weights("at-east"), weights("run"))
 
 
-def test_an_order_for_a_site_that_has_since_restarted_is_let_pass(network):
+def test_a_request_for_a_site_that_has_since_restarted_is_let_pass(network):
     network.join("east")
     assert (
-        network.online["east"].answer(Packet(messages.Watch(round=1, counted=0).encode())) is None
+        network.online["east"].answer(Packet(messages.Evaluate(round=1, counted=0).encode()))
+        is None
     )
 
 
@@ -291,7 +293,7 @@ def test_the_coordinators_own_images_give_the_headline(network):
 
 def test_the_headline_is_there_while_the_coordinator_waits_for_a_site(network):
     network.join(*CLASSES)
-    network.leave_after("north", lambda order: round_of(order) == 2)
+    network.leave_after("north", lambda request: round_of(request) == 2)
     with pytest.raises(StillWaitingError):
         network.serve(SETTINGS, data=write_folder("own", ("bee", "dog"), seed=9), patience=0)
     assert RunFolder(Path("run")).summary().evaluation.on.startswith("own")
@@ -309,7 +311,7 @@ def test_a_folder_is_kept_for_its_own_run(network):
     network.join("east", "west")
     network.serve(SETTINGS)
     with pytest.raises(MuskoxError, match="holds another run"):
-        Site("west", "sites/west", Path("at-east"), SiteFolder.named("west"), Stance())
+        Site("west", "sites/west", Path("at-east"), SiteFolder.named("west"), SiteOptions())
     shutil.rmtree("run")
     network.join("east", "west")
     with pytest.raises(MuskoxError, match="holds another run"):
@@ -340,12 +342,12 @@ def test_a_folder_is_kept_for_its_own_run(network):
 def test_a_site_refuses_settings_that_name_code_or_files(network, key, value):
     network.join("east")
     asked = messages.Terms(settings={key: value}, code={})
-    for order in (
+    for request in (
         messages.Describe(terms=asked),
         messages.Prepare(run="0" * 16, terms=asked, classes=["ant", "bee"]),
     ):
         with pytest.raises(terms.RefusedSettingsError):
-            network.online["east"].answer(Packet(order.encode()))
+            network.online["east"].answer(Packet(request.encode()))
 
 
 def test_every_setting_that_takes_a_path_is_the_sites_own():
@@ -364,41 +366,53 @@ def test_every_setting_that_takes_a_path_is_the_sites_own():
     }
 
 
-def holding(images):
-    return Holdings(classes=["ant"], train=images, validation=0, test=0)
+TASK = Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+
+
+def reply_with(change):
+    header = messages.TrainReply(round=1, examples=change.examples, share=change.share)
+    return Packet(header.encode(), messages.pack_change(change))
+
+
+def honest(changes=None):
+    """A reader, the round's chain, and a client's update."""
+    job, state = make_job(changes)
+    update = next(eager.backend(job)(state, [TASK])).update
+    return reply_checks.ChangeReader(job), Chain(job, state), update
 
 
 @pytest.mark.parametrize("objective", CLASSIFYING)
 def test_every_objectives_honest_update_is_accepted_whole(objective):
-    job, state = make_job({"objective.name": objective, "objective.proximal": 0.1})
-    reader, task = replies.UpdateReader(job), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
-    update = next(eager.backend(job)(state, [task])).update
-    header = messages.Trained(round=1, examples=update.examples).encode()
-    tensors = messages.pack(weights=update.weights, stats=update.stats, sums=update.sums)
-    assert len(header + tensors) <= reader.size_limit
-    read = reader.result(Packet(header, tensors), task, holding(update.examples), state).update
+    reader, chain, update = honest({"objective.name": objective, "objective.proximal": 0.1})
+    packet = reply_with(chain.encode(update))
+    assert len(packet.header + packet.tensors) <= reader.size_limit
+    read = reader.read(packet, chain, TASK, update.examples)[0].as_update()
     assert same(read.weights, update.weights)
     assert same(read.stats, update.stats)
     assert same(read.sums, update.sums)
     assert read.steps == update.steps
 
 
+@pytest.mark.parametrize("sums", [{}, {"rule/counts": torch.ones(3).double()}])
+def test_a_site_cannot_choose_the_sums_of_the_servers_rule(sums):
+    reader, chain, update = honest({"server.aggregator": "fednova"})
+    packet = reply_with(replace(chain.encode(update), sums=sums))
+    with pytest.raises(reply_checks.BadReplyError, match="not weighted as"):
+        reader.read(packet, chain, TASK, update.examples)
+
+
 def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
-    job, state = make_job()
-    reader, task = replies.UpdateReader(job), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
-    header = messages.Trained(round=1, examples=9).encode()
-    like = next(eager.backend(job)(state, [task])).update
-    whole = header + messages.pack(weights=like.weights, stats=like.stats)
+    reader, chain, update = honest()
+    sent = reply_with(chain.encode(update))
+    whole, cut = sent.header + sent.tensors, len(sent.header)
 
     @given(st.integers(0, 1200) | st.integers(0, len(whole)), st.binary(min_size=1, max_size=4))
     def check(at, patch):
         data = whole[:at] + patch + whole[at + len(patch) :]
-        with suppress(replies.BadReplyError):
-            packet = Packet(data[: len(header)], data[len(header) :])
-            for name, value in reader.result(
-                packet, task, holding(9), state
-            ).update.weights.items():
-                assert value.shape == like.weights[name].shape
+        with suppress(reply_checks.BadReplyError):
+            change, _ = reader.read(Packet(data[:cut], data[cut:]), chain, TASK, update.examples)
+            for name, value in change.end.items():
+                assert value.shape == update.weights[name].shape
                 assert torch.isfinite(value).all()
 
     check()
@@ -406,20 +420,19 @@ def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
 
 @pytest.mark.parametrize("shape", [[0, 2**63], [0, 2**62, 2**62]])
 def test_an_empty_tensor_of_an_impossible_shape_is_dropped(shape):
-    job, state = make_job()
-    reader, task = replies.UpdateReader(job), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    reader, chain, _ = honest()
     index = json.dumps({"weights/a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}})
     tensors = len(index).to_bytes(8, "little") + index.encode()
-    packet = Packet(messages.Trained(round=1, examples=9).encode(), tensors)
-    with pytest.raises(replies.BadReplyError, match="its tensors cannot be read"):
-        reader.result(packet, task, holding(9), state)
+    packet = Packet(messages.TrainReply(round=1, examples=9).encode(), tensors)
+    with pytest.raises(reply_checks.BadReplyError, match="its tensors cannot be read"):
+        reader.read(packet, chain, TASK, 9)
 
 
 @pytest.mark.parametrize("count", [0, -1, 10**9, 2.5, "9"])
 def test_a_site_cannot_join_with_an_absurd_count(count):
     header = json.dumps({"classes": ["ant"], "train": count, "validation": 0, "test": 0})
-    with pytest.raises(replies.BadReplyError, match="its 'train' is missing or absurd"):
-        replies.header(Packet(header.encode()), messages.Declared)
+    with pytest.raises(reply_checks.BadReplyError, match="its 'train' is missing or absurd"):
+        reply_checks.read_header(Packet(header.encode()), messages.DescribeReply)
 
 
 def test_pooled_figures_count_each_image_once():
@@ -429,7 +442,7 @@ def test_pooled_figures_count_each_image_once():
         return Evaluation(**figures, attacks=[row], warnings=[{"code": each} for each in warnings])
 
     scores = {"a": score(30, 1.0, 30, 0.5, []), "b": score(10, 0.2, 10, 0.1, ["collapsed"])}
-    pooled = totals.evaluation(scores, resolved({}), []).plain()
+    pooled = pooled_scores.pool_evaluations(scores, resolved({}), []).plain()
     assert (pooled["clean"], pooled["robust"]) == pytest.approx((32 / 40, 16 / 40))
     assert pooled["attacks"][0]["accuracy"] == pytest.approx(16 / 40)
     assert [each["code"] for each in pooled["warnings"]] == ["collapsed-at-a-site"]

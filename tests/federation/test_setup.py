@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from muskox import MuskoxError
 from muskox.cli.main import main
 from muskox.federation.enrolment import addresses, credentials, invitation
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from tests.support.common import snapshot, write_folder
 
 ADDRESS = "127.0.0.1:19092"
@@ -25,8 +25,8 @@ def muskox(monkeypatch, capsys):
     def unreachable(*_):
         pytest.fail("It went on to use the network.")
 
-    monkeypatch.setattr("muskox.federation.transport.flower.link.opened", unreachable)
-    monkeypatch.setattr("muskox.federation.site.orders.Node", unreachable)
+    monkeypatch.setattr("muskox.federation.coordinator.serve.open_link", unreachable)
+    monkeypatch.setattr("muskox.federation.site.join.Node", unreachable)
 
     def call(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["muskox", "federation", *map(str, arguments)])

@@ -16,7 +16,9 @@ from muskox.core import ClientResult, State, Update
 from muskox.methods import registry
 from muskox.methods.aggregators.fednova import gradient_weight
 from muskox.training import server_step
-from muskox.training.codecs import sums
+from muskox.training.codecs.chain import Chain
+from muskox.training.codecs.fixed_point import FixedPoint
+from muskox.training.codecs.masking import Masking
 from tests.support.common import RULES, make_job, resolved
 
 PLAIN_SGD = {
@@ -163,20 +165,19 @@ def test_the_average_starts_as_a_plain_mean_and_leaves_training_alone():
 
 
 @pytest.mark.parametrize("name", ["fedavg", "fednova"])
-def test_terms_may_be_masked_on_their_way_without_a_method_knowing(name, monkeypatch):
+def test_changes_may_be_masked_on_their_way_without_a_method_knowing(name):
     updates = update(0, 30, 3.0), update(1, 10, -2.0, loss=5.0)
-    plain, encode = aggregate(*updates, aggregator=name), sums.encode
+    job, state = job_with(aggregator=name), State(4, holding(0.0), {})
+    like = Chain(job, state).weigh(updates[0])
 
-    def masked(job, each):
-        term, mask = encode(job, each), 1000.0 if each.client else -1000.0
-        weights = {k: term.scale * v.double() + mask for k, v in term.weights.items()}
-        return sums.Term(1.0, weights, {k: v + mask for k, v in term.extras.items()})
+    def chain(*masks):
+        fixed_point = FixedPoint(job, 40, ["loss"], like.sums)
+        return Chain(job, state, [fixed_point, Masking(lambda: masks)])
 
-    monkeypatch.setattr(sums, "encode", masked)
-    result = server_step.step(
-        job_with(aggregator=name), State(4, holding(0.0), {}), map(ClientResult, updates)
-    )
-    torch.testing.assert_close(result.state.weights, plain.weights)
+    sent = [chain((bytes(32), each.client == 0)).encode(each) for each in updates]
+    assert not sent[0].sums["wide"].equal(chain().encode(updates[0]).sums["wide"])
+    result = server_step.aggregate(job, state, chain(), sent)
+    torch.testing.assert_close(result.state.weights, aggregate(*updates, aggregator=name).weights)
     assert result.stats == {"loss": 2.0}
 
 
@@ -201,7 +202,7 @@ def test_the_trimmed_mean_is_the_same_in_pieces_of_any_size(monkeypatch, clients
 def test_the_trimmed_mean_of_1000_clients_takes_under_half_their_memory_again():
     script = """
 import resource, torch, types
-from muskox.methods.rules.trimmed_mean import TrimmedMean
+from muskox.methods.aggregators.trimmed_mean import TrimmedMean
 updates = [types.SimpleNamespace(weights={"w": torch.rand(50_000)}) for _ in range(1000)]
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 TrimmedMean(0.2).combine(updates, updates[0])

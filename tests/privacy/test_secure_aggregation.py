@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -15,12 +14,12 @@ from scipy import stats
 from muskox import MuskoxError, machine
 from muskox.config import recipes
 from muskox.config.recipes import Recipe
-from muskox.federation.coordinator import hub, polls
+from muskox.federation.coordinator import serve, site_pool
 from muskox.federation.coordinator.audited_link import AuditedLink
 from muskox.federation.enrolment import invitation
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.protocol import messages
-from muskox.federation.site.orders import Site, Stance
+from muskox.federation.site.join import Site, SiteOptions
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.flower.node import Node
 from muskox.federation.transport.interface import Packet
@@ -29,10 +28,9 @@ from muskox.privacy.secure_aggregation.masker import (
     BrokenProtocolError,
     Masker,
     StaleError,
-    advertised,
 )
 from muskox.store.run_folder import RunFolder
-from muskox.training.codecs.fixed_point import Codec
+from muskox.training.codecs.fixed_point import FixedPoint
 from tests.support.common import metrics, weights, write_folder
 from tests.support.federation_processes import loopback_address
 from tests.support.federation_sites import FATCC, SETTINGS, simulated, write_sites
@@ -48,8 +46,8 @@ class Killed(BaseException):
 
 
 def stage_of(header):
-    order = json.loads(header)
-    return order["do"], order.get("task", order).get("round")
+    request = json.loads(header)
+    return request["do"], request.get("task", request).get("round")
 
 
 def far(first, second):
@@ -59,8 +57,8 @@ def far(first, second):
 def without_the_absent(network):
     """Or the coordinator would wait to give them the final model."""
 
-    def meddle(site, order, reply):
-        if stage_of(order.header)[0] == "finish" and "north" not in network.online:
+    def meddle(site, request, reply):
+        if stage_of(request.header)[0] == "finish" and "north" not in network.online:
             network.invited = [each for each in network.invited if each != "north"]
         return reply
 
@@ -76,20 +74,21 @@ def four(network):
 
 @pytest.fixture
 def updates(monkeypatch):
-    """Each site's last term in each round, before it was masked."""
-    found, encode, mask = {}, Codec.encode, Masker.mask
+    """Each site's last change in each round, before it was masked."""
+    found, encode, mask = {}, FixedPoint.encode, Masker.take_masks
     local = threading.local()
 
-    def encoding(codec, term):
-        local.term = term
-        return encode(codec, term)
+    def encoding(codec, change):
+        local.change = change
+        return encode(codec, change)
 
     def masking(masker, round_, *rest):
-        mask(masker, round_, *rest)
-        found[round_, masker._path.parent.name] = local.term
+        masks = mask(masker, round_, *rest)
+        found[round_, masker._path.parent.name] = local.change
+        return masks
 
-    monkeypatch.setattr(Codec, "encode", encoding)
-    monkeypatch.setattr(Masker, "mask", masking)
+    monkeypatch.setattr(FixedPoint, "encode", encoding)
+    monkeypatch.setattr(Masker, "take_masks", masking)
     return found
 
 
@@ -98,9 +97,9 @@ def assert_each_round_is_the_mean_of_its_sites(updates, rounds):
     members, lines = folder.record().data.sites, metrics("run")
     assert [line["round"] for line in lines] == [*range(1, rounds + 1)]
     for line in lines:
-        terms = [updates[line["round"], members[row["client"]]] for row in line["clients"]]
-        total = sum(term.scale for term in terms)
-        mean = {k: sum(t.scale * t.weights[k] for t in terms) / total for k in terms[0].weights}
+        changes = [updates[line["round"], members[row["client"]]] for row in line["clients"]]
+        total = sum(change.share for change in changes)
+        mean = {k: sum(t.share * t.end[k] for t in changes) / total for k in changes[0].end}
         assert far(folder.kept_round(line["round"]) or weights("run"), mean) < 1e-6
 
 
@@ -143,7 +142,7 @@ def looks_like_noise(packet):
 @pytest.mark.parametrize("how", ["masked", "plain", "without the masks"])
 def test_a_sites_message_is_uniform_noise_and_is_not_without_masking(four, how, monkeypatch):
     if how == "without the masks":
-        monkeypatch.setattr(primitives, "apply", lambda words, masks: None)
+        monkeypatch.setattr(primitives, "apply_masks", lambda words, masks: None)
     four.serve(FATCC | {"rounds": 1} | ({} if how == "plain" else MASKED))
     sent = [reply for reply in four.replied if reply and b'"examples"' in reply.header]
     assert [looks_like_noise(reply) for reply in sent] == [how == "masked"] * 4
@@ -158,8 +157,8 @@ def test_a_rule_that_needs_single_updates_is_refused_by_name(four, rule):
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_site_may_drop_out_or_restart_after_any_stage(four, updates, stage, restarts):
-    def meddle(site, order, reply):
-        if (site, *stage_of(order.header)) == ("north", stage, 1):
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("north", stage, 1):
             four.meddle = without_the_absent(four)
             four.join("north") if restarts else four.leave("north")
         return reply
@@ -175,8 +174,8 @@ def test_a_site_may_drop_out_or_restart_after_any_stage(four, updates, stage, re
 def test_a_killed_coordinator_never_unmasks_two_sums_of_a_round(four, updates, stage):
     """A site goes with it, so a new attempt would have other sites than the first."""
 
-    def meddle(site, order, reply):
-        if (site, *stage_of(order.header)) == ("east", stage, 1):
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("east", stage, 1):
             raise Killed
         return reply
 
@@ -187,29 +186,29 @@ def test_a_killed_coordinator_never_unmasks_two_sums_of_a_round(four, updates, s
     four.leave("north")
     four.serve(asked)
     assert_each_round_is_the_mean_of_its_sites(updates, 2)
-    orders = [json.loads(order.header) for order in four.sent]
+    requests = [json.loads(request.header) for request in four.sent]
     assert (
-        len({str(o["survivors"]) for o in orders if (o["do"], o.get("round")) == ("confirm", 1)})
+        len({str(o["survivors"]) for o in requests if (o["do"], o.get("round")) == ("confirm", 1)})
         == 1
     )
 
 
 def test_too_few_sites_make_it_wait_and_nothing_is_unmasked(four):
-    four.leave_after("north", lambda order: stage_of(order.header)[0] == "distribute")
+    four.leave_after("north", lambda request: stage_of(request.header)[0] == "distribute")
     with pytest.raises(StillWaitingError):
         four.serve(SETTINGS | MASKED | {"privacy.min_sites": 4}, deadline=0.1, patience=1)
-    assert not {"confirm", "unmask"} & {stage_of(order.header)[0] for order in four.sent}
+    assert not {"confirm", "unmask"} & {stage_of(request.header)[0] for request in four.sent}
 
 
 def test_a_site_checks_its_own_update_and_the_coordinator_the_sum(four):
     with pytest.raises(MuskoxError, match="diverged in round 1, at every site"):
         four.serve(SETTINGS | MASKED | {"training.lr": 1e9, "training.clip": 0}, out="wild")
 
-    def meddle(site, order, reply):
-        stage, round_ = stage_of(order.header)
+    def meddle(site, request, reply):
+        stage, round_ = stage_of(request.header)
         if site == "west" and stage == "train-masked" and round_ > 1:
-            words = messages.unpack(reply.tensors)["masked"]
-            return Packet(reply.header, messages.pack(masked={k: v * 3 for k, v in words.items()}))
+            words = messages.unpack(reply.tensors)["sums"]
+            return Packet(reply.header, messages.pack(sums={k: v * 3 for k, v in words.items()}))
         return reply
 
     for site in FOUR:
@@ -231,10 +230,10 @@ def test_a_site_checks_its_own_update_and_the_coordinator_the_sum(four):
 
 
 def test_a_sum_whose_sites_are_gone_is_void_and_the_others_go_on(four):
-    def meddle(site, order, reply):
-        if stage_of(order.header) == ("train-masked", 1) and site == "west":
+    def meddle(site, request, reply):
+        if stage_of(request.header) == ("train-masked", 1) and site == "west":
             return Packet(b"{}")
-        if stage_of(order.header) == ("confirm", 1) and site == "east":
+        if stage_of(request.header) == ("confirm", 1) and site == "east":
             four.invited.remove(site)
             four.leave(site)
         return reply
@@ -246,8 +245,8 @@ def test_a_sum_whose_sites_are_gone_is_void_and_the_others_go_on(four):
 
 
 def test_a_run_with_too_few_sites_still_invited_says_so(four):
-    def meddle(site, order, reply):
-        if stage_of(order.header) == ("advertise", 2):
+    def meddle(site, request, reply):
+        if stage_of(request.header) == ("advertise", 2):
             four.invited = ["east", "north"]
         return reply
 
@@ -260,11 +259,13 @@ def test_a_run_with_too_few_sites_still_invited_says_so(four):
 def test_sites_that_were_told_other_scales_or_settings_unmask_nothing(four, monkeypatch, stage):
     def send(headers, *others):
         for site in headers.keys() & {"east", "north"}:
-            if (order := json.loads(headers[site]))["do"] == stage == "prepare":
-                order["terms"]["settings"]["training.lr"] /= 1 + 1e-12
-            elif order["do"] == stage:
-                order["planned_shares"] *= 1000
-            headers[site] = json.dumps(order).encode() if order["do"] == stage else headers[site]
+            if (request := json.loads(headers[site]))["do"] == stage == "prepare":
+                request["terms"]["settings"]["training.lr"] /= 1 + 1e-12
+            elif request["do"] == stage:
+                request["planned_shares"] *= 1000
+            headers[site] = (
+                json.dumps(request).encode() if request["do"] == stage else headers[site]
+            )
         honest(headers, *others)
 
     honest = four.send
@@ -279,9 +280,9 @@ class Bench:
     def __init__(self, folder):
         self._folder, self._secrets = (
             folder,
-            sorted((primitives.new_secret() for _ in range(5)), key=primitives.identity_of),
+            sorted((primitives.new_secret() for _ in range(5)), key=primitives.public_identity),
         )
-        self.peers = [*map(primitives.identity_of, self._secrets)]
+        self.peers = [*map(primitives.public_identity, self._secrets)]
 
     def site(self, number):
         """As after a restart."""
@@ -299,9 +300,7 @@ class Bench:
             theirs = {
                 peer: each[own] for peer, each in zip(self.peers, boxes, strict=True) if peer != own
             }
-            self.site(n).mask(
-                1, theirs, models[n], (torch.zeros(4, dtype=torch.int32), torch.zeros(1).long())
-            )
+            self.site(n).take_masks(1, theirs, models[n])
 
     def confirmed(self, numbers, by=None):
         listed = [self.peers[n] for n in numbers]
@@ -310,10 +309,12 @@ class Bench:
 
 def test_swapped_keys_and_made_up_sites_are_refused(tmp_path):
     bench, secret = Bench(tmp_path), primitives.new_secret()
-    adverts, public = bench.adverts(), primitives.public_of(secret)
-    signature = primitives.signed(secret, advertised("run", 1, adverts[1].channel, public))
+    adverts, public = bench.adverts(), primitives.public_key(secret)
+    signature = primitives.sign(
+        secret, primitives.statement("keys", "run", 1, adverts[1].channel, public)
+    )
     swapped = adverts[1].model_copy(update={"mask": public, "signature": signature})
-    made_up = swapped.model_copy(update={"identity": primitives.identity_of(secret)})
+    made_up = swapped.model_copy(update={"identity": primitives.public_identity(secret)})
     for shown, message in [
         ([adverts[0], swapped, *adverts[2:]], "keys were swapped"),
         ([adverts[0], made_up, *adverts[2:]], "has no part in this"),
@@ -364,7 +365,7 @@ def test_whatever_lists_it_shows_in_whatever_attempts_one_sum_of_three_or_more_o
 def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypatch):
     """In round 1 sites die at each stage and come back. In round 2 the coordinator does."""
     monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
-    monkeypatch.setattr(polls, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(site_pool, "GRACE_SECONDS", 0)
     names = [f"site{number:02}" for number in range(20)]
     write_sites("sites", dict.fromkeys(names, ("ant", "bee")))
     home = CoordinatorFolder.create(Path("federation"), loopback_address())
@@ -379,14 +380,14 @@ def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypa
                 str(Path("sites", name).resolve()),
                 Path(f"at-{name}"),
                 SiteFolder.named(name),
-                Stance(),
+                SiteOptions(),
             )
             with closing(site), closing(Node(invitation.read(path))) as node, suppress(Killed):
                 while not site.finished:
-                    order = node.receive()
-                    is_due = (kill := (name, *stage_of(order.header))) in site_kills
+                    request = node.receive()
+                    is_due = (kill := (name, *stage_of(request.header))) in site_kills
                     # Half of them die before their work, and half between that and their reply.
-                    reply = None if is_due and name < names[5] else site.answer(order)
+                    reply = None if is_due and name < names[5] else site.answer(request)
                     if is_due:
                         site_kills.remove(kill)
                         node._unreachable = True  # so that it says no goodbye
@@ -423,8 +424,11 @@ def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypa
             thread.start()
         for _ in range(len(STAGES) + 1):
             with suppress(Killed):
-                hub.serve(
-                    home, Recipe.of(given_), Path("run"), hub.Rules(quorum=None, deadline=120)
+                serve.serve(
+                    home,
+                    Recipe.of(given_),
+                    Path("run"),
+                    serve.ServeOptions(quorum=None, deadline=120),
                 )
         for thread in threads:
             thread.join(60)

@@ -1,30 +1,45 @@
 """A federation of real processes on loopback."""
 
-import json
+import multiprocessing
 import os
+import random
 import socket
-import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.cli.main import main
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from tests.support.common import MUSKOX, flags
+from tests.support.federation_sites import inject_faults
 
 _PATIENCE_SECONDS = 300  # it only ends a test that has failed
 
-WITH_FAULTS = (
-    f"import runpy, sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
-    "runpy.run_module('tests.support.federation_sites', run_name='__main__')"
+# Imports are most of a command's time, so each is forked from one process that has done them.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    [
+        "muskox.cli.main",
+        "muskox.federation.coordinator.serve",
+        "muskox.federation.site.dry_run",
+        "opacus",
+        "torch._dynamo",
+        "pytest",
+    ]
 )
 
 
 def loopback_address():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return f"127.0.0.1:{spare.getsockname()[1]}"
+    """Its port is below those that the system hands out, and in this xdist worker's own range."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        port = 20_000 + 200 * (worker % 60) + random.SystemRandom().randrange(200)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
 
 
 def wait_until(condition, explain=lambda: "It never happened."):
@@ -42,17 +57,29 @@ def is_gone(process):
         return True
 
 
+def _run_command(arguments, log, environment, faults, is_fresh):
+    os.environ.clear()
+    os.environ.update(environment, OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1")
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+            stream.reconfigure(line_buffering=True)
+    if is_fresh:
+        os.execv(MUSKOX[0], [*MUSKOX, *arguments])
+    torch.set_num_threads(1)
+    inject_faults(faults or {})
+    sys.argv = ["muskox", *arguments]
+    main()
+
+
 class Command:
-    def __init__(self, arguments, log):
+    def __init__(self, arguments, log, faults=None, *, is_fresh=False):
+        """`muskox` in a process of its own. A fresh one is a new interpreter."""
         self._log, self.descendants = log, set()
-        with log.open("wb") as file:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)),
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
-            )
+        log.touch()
+        given = [*map(str, arguments)], log, dict(os.environ), faults, is_fresh
+        self.process = _PROCESSES.Process(target=_run_command, args=given)
+        self.process.start()
 
     @property
     def output(self):
@@ -61,7 +88,7 @@ class Command:
     def children(self):
         """Also remembers them, to see later that none was left behind."""
         with suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
+            if self.process.is_alive():
                 found = psutil.Process(self.process.pid).children(recursive=True)
                 self.descendants.update(found)
                 return found
@@ -70,7 +97,7 @@ class Command:
     def says(self, text, times=1):
         def said():
             self.children()
-            ended = self.process.poll() is not None
+            ended = not self.process.is_alive()
             found = self.output.count(text) >= times
             assert found or not ended, f"It ended without saying {text!r}:\n{self.output}"
             return found
@@ -78,15 +105,15 @@ class Command:
         wait_until(said, lambda: f"It never said {text!r}:\n{self.output}")
 
     def ends(self, status=0):
-        wait_until(lambda: not self.children() and self.process.poll() is not None, self._stuck)
-        assert self.process.returncode == status, self.output
+        wait_until(lambda: not self.children() and not self.process.is_alive(), self._stuck)
+        assert self.process.exitcode == status, self.output
         self._leaves_nothing()
         return self.output
 
     def kill(self):
         self.children()
         self.process.kill()
-        self.process.wait()
+        self.process.join()
         self._leaves_nothing()
 
     def _stuck(self):
@@ -99,33 +126,29 @@ class Command:
 class Federation:
     """It lives in the working folder. A site's images are in sites/NAME, its run in at-NAME."""
 
-    def __init__(self, *, existing=False):
+    def __init__(self, *, existing=False, is_fresh=False):
         if not existing:
             CoordinatorFolder.create(Path("federation"), loopback_address())
         self.home = CoordinatorFolder.existing(Path("federation"))
-        self._commands = []
+        self._commands, self._is_fresh = [], is_fresh
 
     def invite(self, *sites):
         for site in sites:
             self.home.invite(site, None)
 
     def serve(self, settings, *options):
-        return self._start(
-            "serve", *MUSKOX, "federation", "serve", "--out", "run", *flags(settings), *options
-        )
+        return self._start("serve", None, "serve", "--out", "run", *flags(settings), *options)
 
     def join(self, site, faults=None, *options):
-        faulty = [sys.executable, "-c", WITH_FAULTS, json.dumps(faults)]
-        program = faulty if faults else MUSKOX
         where = ["--data", f"sites/{site}", "--out", f"at-{site}", *options]
-        return self._start(site, *program, "federation", "join", f"{site}.invitation", *where)
+        return self._start(site, faults, "join", f"{site}.invitation", *where)
 
     def close(self):
         for command in self._commands:
             command.kill()
 
-    def _start(self, name, *arguments):
-        self._commands.append(
-            Command(arguments, Path(f"{name}-{len(self._commands)}.log").resolve())
-        )
-        return self._commands[-1]
+    def _start(self, name, faults, *arguments):
+        log = Path(f"{name}-{len(self._commands)}.log").resolve()
+        command = Command(["federation", *arguments], log, faults, is_fresh=self._is_fresh)
+        self._commands.append(command)
+        return command

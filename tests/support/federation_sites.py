@@ -1,7 +1,4 @@
-"""Sites for the federation's tests. As a script, it is `muskox` with faults in chosen rounds.
-
-python -m tests.support.federation_sites '{"2": "nan", "3": "stall"}' federation join ...
-"""
+"""Sites for the federation's tests, and the faults that they can have."""
 
 import json
 import sys
@@ -12,6 +9,7 @@ import torch
 
 import muskox
 from muskox.federation.protocol import messages
+from muskox.federation.site.join import Site
 from muskox.federation.transport.interface import Packet
 from tests.support.common import TINY, write_folder
 
@@ -38,6 +36,7 @@ REASONS = {
     "negative count": "it counts -5 examples",
     "huge count": "it counts 1000000000 examples",
     "wrong round": "it is for round 0",
+    "own weight": "it is not weighted as the server's rule asks",
     "garbage": "its tensors cannot be read",
     "other header": "it is not the reply that is due",
 }
@@ -77,6 +76,8 @@ def spoilt(reply, fault):
             header["examples"] = 10**9
         case "wrong round":
             header["round"] = 0
+        case "own weight":
+            header["share"] *= 2
         case "garbage":
             return Packet(reply.header, b"\x80\x04not tensors")
         case "other header":
@@ -84,32 +85,25 @@ def spoilt(reply, fault):
     return Packet(json.dumps(header).encode(), messages.pack(**groups))
 
 
-def round_of(order):
-    """The round of an order to train, or else None."""
-    return json.loads(order.header).get("task", {}).get("round")
+def round_of(request):
+    """The round of a request to train, or else None."""
+    return json.loads(request.header).get("task", {}).get("round")
 
 
-def _main():
-    from muskox.cli.main import main
-    from muskox.federation.site.orders import Site
+def inject_faults(faults):
+    """For every site in this process, by round, as in {2: "nan", 3: "stall"}."""
+    answer = Site.answer
 
-    faults, answer = json.loads(sys.argv.pop(1)), Site.answer
-
-    def faulty(site, order):
-        fault = faults.get(str(round_of(order)))
+    def faulty(site, request):
+        fault = faults.get(round_of(request))
         if fault == "stall":
-            print(f"Stalled in round {round_of(order)}.", file=sys.stderr, flush=True)
-            while not Path(f"go-{round_of(order)}").exists():
+            print(f"Stalled in round {round_of(request)}.", file=sys.stderr, flush=True)
+            while not Path(f"go-{round_of(request)}").exists():
                 time.sleep(0.05)
         elif fault == "raise":
             raise OSError("/home/someone/private.png is gone")
         elif fault:
-            return spoilt(answer(site, order), fault)
-        return answer(site, order)
+            return spoilt(answer(site, request), fault)
+        return answer(site, request)
 
     Site.answer = faulty
-    main()
-
-
-if __name__ == "__main__":
-    _main()

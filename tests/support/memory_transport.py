@@ -8,8 +8,8 @@ from pathlib import Path
 from muskox import events, plugin_loader
 from muskox.config import recipes
 from muskox.federation.audit import AuditLog
-from muskox.federation.coordinator import hub
-from muskox.federation.site.orders import Site, Stance
+from muskox.federation.coordinator.serve import ServeOptions, check, coordinate
+from muskox.federation.site.join import Site, SiteOptions
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.status import StatusBoard
 from muskox.federation.transport.interface import Packet, Presence
@@ -27,18 +27,18 @@ class Network:
     """
 
     def __init__(self, stack):
-        self._stack, self._orders, self._idle_since = stack, {}, 0.0
+        self._stack, self._requests, self._idle_since = stack, {}, 0.0
         self.invited, self.online, self.sent, self.replied = [], {}, [], []
-        self.meddle = lambda site, order, reply: reply
+        self.meddle = lambda site, request, reply: reply
         self.returning, self.silent_for = [], 1e3
         self.plugins = []  # those that the sites have named
 
-    def join(self, *names, own=None, out=None, **stance):
+    def join(self, *names, own=None, out=None, **options):
         for name in names:
             self.leave(name)
-            data, home = str(Path("sites", name).resolve()), SiteFolder.named(name)
+            data, state = str(Path("sites", name).resolve()), SiteFolder.named(name)
             place = Path(out or f"at-{name}")
-            site = Site(name, data, place, home, Stance(own=own or {}, **stance))
+            site = Site(name, data, place, state, SiteOptions(settings=own or {}, **options))
             self.online[name] = self._stack.enter_context(closing(site))
             self.invited += [name] * (name not in self.invited)
 
@@ -47,22 +47,22 @@ class Network:
             site.close()
 
     def leave_after(self, name, is_last):
-        def meddle(site, order, reply):
-            if site == name and is_last(order):
+        def meddle(site, request, reply):
+            if site == name and is_last(request):
                 self.leave(name)
             return reply
 
         self.meddle = meddle
 
     def serve(self, settings, quorum=None, deadline=60.0, data=None, patience=20, out="run"):
-        self._orders, self._patience, self._idle_since = {}, patience, time.monotonic()
-        rules = hub.Rules(quorum=quorum, deadline=deadline, data=data)
+        self._requests, self._patience, self._idle_since = {}, patience, time.monotonic()
+        options = ServeOptions(quorum=quorum, deadline=deadline, data=data)
         folder, given = RunFolder(Path(out)), recipes.read(None, settings)
         named = plugin_loader.named_in(given.settings)
         with events.shown(True), folder.locked(), plugin_loader.permitting(named):
-            hub.check(folder, given.settings, rules, self.invited)
-            return hub.coordinate(
-                folder, given, rules, self, AuditLog(Path()), StatusBoard(None)
+            check(folder, given.settings, options, self.invited)
+            return coordinate(
+                folder, given, options, self, AuditLog(Path()), StatusBoard(None)
             ).plain()
 
     def sites(self):
@@ -70,34 +70,33 @@ class Network:
         return {name: Presence(sessions.get(name), self.silent_for) for name in self.invited}
 
     def send(self, headers, tensors, reply_limit):
-        self._orders |= {site: Packet(header, tensors) for site, header in headers.items()}
+        self._requests |= {site: Packet(header, tensors) for site, header in headers.items()}
 
     def receive(self, timeout):
-        if not self._orders:
+        if not self._requests:
             while self.returning:
                 self.join(self.returning.pop())
             if time.monotonic() - self._idle_since > self._patience:
                 raise StillWaitingError
             time.sleep(0.01)
             return {}
-        name, order = self._orders.popitem()  # so replies come in the opposite order
-        reply = Context().run(
-            self._answer, name, order
-        )  # what the coordinator permits, no site does
-        self.sent.append(order)
+        name, request = self._requests.popitem()  # so replies come in the opposite order
+        # In a new context, since what the coordinator permits, no site does.
+        reply = Context().run(self._answer, name, request)
+        self.sent.append(request)
         self.replied.append(reply)
         if self.online[name].finished:
             self.leave(name)
-        reply = reply and self.meddle(name, order, reply)
+        reply = reply and self.meddle(name, request, reply)
         self._idle_since = time.monotonic()
         return {name: reply} if reply else {}
 
-    def _answer(self, name, order):
+    def _answer(self, name, request):
         with plugin_loader.permitting(self.plugins):
-            return self.online[name].answer(order)
+            return self.online[name].answer(request)
 
-    def offer(self, terms):
-        self.offered = terms
+    def offer(self, content):
+        self.offered = content
 
-    def tell(self, site, text):
+    def notify(self, site, text):
         pass

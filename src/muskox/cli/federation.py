@@ -15,22 +15,24 @@ from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, printable
 
 if TYPE_CHECKING:
-    from muskox.federation.enrolment.home import CoordinatorFolder
+    from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
 app = PlainApp(
     help="Train across machines. Each site's images stay at the site.",
 )
 
-_HOME = Path("federation")
-Home = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The coordinator's folder.")]
+_DEFAULT_DIR = Path("federation")
+CoordinatorDir = Annotated[
+    Path, typer.Option("--dir", metavar="DIR", help="The coordinator's folder.")
+]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
 
 
-def _existing(home: Path) -> "CoordinatorFolder":
+def _open_folder(directory: Path) -> "CoordinatorFolder":
     extras.require("federation")
-    from muskox.federation.enrolment.home import CoordinatorFolder
+    from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
-    return CoordinatorFolder.existing(home.expanduser())
+    return CoordinatorFolder.existing(directory.expanduser())
 
 
 @app.command()
@@ -42,14 +44,14 @@ def init(
             help="Where sites reach this machine. The default is its host name, and port 9092.",
         ),
     ] = None,
-    home: Home = _HOME,
+    directory: CoordinatorDir = _DEFAULT_DIR,
 ) -> None:
     """Make the coordinator's folder, with its TLS certificate."""
     extras.require("federation")
-    from muskox.federation.enrolment.home import CoordinatorFolder
+    from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
-    folder = CoordinatorFolder.create(home.expanduser(), address)
-    option = "" if home == _HOME else f" --dir {shlex.quote(str(home))}"
+    folder = CoordinatorFolder.create(directory.expanduser(), address)
+    option = "" if directory == _DEFAULT_DIR else f" --dir {shlex.quote(str(directory))}"
     print(
         printable(
             f"Made {folder.path}. Sites will connect to {folder.address}; {folder.config} can "
@@ -70,10 +72,10 @@ def invite(
             metavar="WHEN", help="Shut the site out after this, such as 30d or 2027-06-30."
         ),
     ] = None,
-    home: Home = _HOME,
+    directory: CoordinatorDir = _DEFAULT_DIR,
 ) -> None:
     """Write the one file that a site needs in order to join."""
-    folder = _existing(home)
+    folder = _open_folder(directory)
     from muskox.federation.enrolment.invitation import expiry
 
     path = folder.invite(
@@ -89,9 +91,9 @@ def invite(
 
 
 @app.command()
-def revoke(name: Name, home: Home = _HOME) -> None:
+def revoke(name: Name, directory: CoordinatorDir = _DEFAULT_DIR) -> None:
     """Shut a site out, at once if training is under way."""
-    print(f"Revoked {_existing(home).revoke(name)}.")
+    print(f"Revoked {_open_folder(directory).revoke(name)}.")
 
 
 @app.command()
@@ -119,7 +121,7 @@ def serve(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. The default is under DIR/runs/."),
     ] = None,
-    home: Home = _HOME,
+    directory: CoordinatorDir = _DEFAULT_DIR,
     _plugins: Plugins = None,
 ) -> None:
     """Run the training with the invited sites. The same command again resumes it."""
@@ -131,17 +133,19 @@ def serve(
         raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
     if not 0 < deadline < math.inf:
         raise MuskoxError(f"--deadline is {deadline:g}. Give a number of seconds above 0.")
-    folder = _existing(home)
+    folder = _open_folder(directory)
 
     from muskox import events, plugin_loader
-    from muskox.federation.coordinator import hub
+    from muskox.federation.coordinator import serve as coordinator
 
-    rules = hub.Rules(quorum=quorum, deadline=deadline, data=data, is_default_out=out is None)
+    options = coordinator.ServeOptions(
+        quorum=quorum, deadline=deadline, data=data, is_default_out=out is None
+    )
     with events.shown(True), plugin_loader.permitting(plugin_loader.named_in(given.settings)):
         label = Path(recipe or "run").stem
-        out = out.expanduser() if out else hub.default_out(folder, label, given)
-        summary = hub.serve(folder, given, out, rules)
-    federation_site.show(out, summary)
+        out = out.expanduser() if out else coordinator.default_out(folder, label, given)
+        summary = coordinator.serve(folder, given, out, options)
+    federation_site.print_summary(out, summary)
 
 
 app.command()(federation_site.join)
@@ -153,7 +157,7 @@ def status(
     invitation: Annotated[
         Path | None, typer.Argument(help="At a site, its invitation. At the coordinator, nothing.")
     ] = None,
-    home: Home = _HOME,
+    directory: CoordinatorDir = _DEFAULT_DIR,
     state: federation_site.State = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
@@ -161,7 +165,7 @@ def status(
     if invitation:
         found, lines = federation_site.status(invitation, state)
     else:
-        folder = _existing(home)
+        folder = _open_folder(directory)
         from muskox.federation.status import read
 
         lines = _status_lines(found := read(folder))

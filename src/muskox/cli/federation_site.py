@@ -42,7 +42,8 @@ def join(
         ),
     ] = None,
     policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The terms that a run must meet, in TOML.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The limits that a run must keep to, in TOML."),
     ] = None,
     dry_run: Annotated[
         bool,
@@ -67,55 +68,54 @@ def join(
         events.note(f"Starting as {invited.site}. Loading PyTorch.")
 
         from muskox import plugin_loader
-        from muskox.federation.site import orders, preview
-        from muskox.federation.site.policy import Policy, of_file
+        from muskox.federation.site.dry_run import describe, fetch_offer
+        from muskox.federation.site.join import Site, SiteOptions, take_part
+        from muskox.federation.site.policy import Policy, read_policy
         from muskox.federation.site.site_folder import SiteFolder
 
-        terms = of_file(policy.expanduser()) if policy else Policy()
-        stance, home = (
-            orders.Stance(own=own, policy=terms, is_new=new_run),
-            SiteFolder.of(invited, state),
-        )
-        with plugin_loader.permitting(terms.plugins or []):
+        limits = read_policy(policy.expanduser()) if policy else Policy()
+        options = SiteOptions(settings=own, policy=limits, new_run=new_run)
+        with plugin_loader.permitting(limits.plugins or []):
             place = None if dry_run else out and out.expanduser()
-            site = orders.Site(invited.site, source, place, home, stance)
+            site = Site(invited.site, source, place, SiteFolder.invited(invited, state), options)
             if dry_run:
                 with closing(site):
-                    text, objections = preview.of(preview.offered(invited, site), site)
+                    text, objections = describe(fetch_offer(invited, site), site)
                 print(printable(text))
                 if objections:
                     raise MuskoxError(f"This site's policy would refuse it: {some(objections)}.")
                 return
-            folder = orders.join(invited, site)
+            folder = take_part(invited, site)
     if summary := folder.summary():
-        show(folder.path, summary)
+        print_summary(folder.path, summary)
 
 
 def fingerprint(invitation: InvitationFile, state: State = None) -> None:
     """Print this site's fingerprint, for the other sites to pin in their policies."""
-    home = _home(invitation, state)
+    folder = _open_folder(invitation, state)
     from muskox.privacy.secure_aggregation import primitives
 
-    print(primitives.fingerprint(home.identity))
+    print(primitives.fingerprint(folder.identity))
 
 
 def status(invitation: Path, state: Path | None) -> tuple[dict[str, Any], list[str]]:
-    home = _home(invitation, state)
+    folder = _open_folder(invitation, state)
+    from muskox.config.settings import PrivacySettings
     from muskox.privacy import accountant
 
-    consent = home.consent()
-    delta = consent.settings.get("privacy.delta", 1e-5) if consent else 1e-5
-    books = accountant.Accountant(home.ledger, consent.run if consent else "")
+    consent = folder.consent()
+    delta = (consent.settings if consent else {}).get("privacy.delta", PrivacySettings().delta)
+    accounts = accountant.Accountant(folder.ledger, consent.run if consent else "")
     found = {
         "run": consent and consent.folder,
         "round": consent.round if consent else 0,
         "rounds": consent and consent.rounds,
         "ended": bool(consent and consent.has_ended),
-        "epsilon": books.spent(delta),
-        "epsilon_ever": books.spent(delta, ever=True),
+        "epsilon": accounts.spent(delta),
+        "epsilon_ever": accounts.spent(delta, ever=True),
         "delta": delta,
-        "unprotected_runs": len(books.ledger().unprotected),
-        "state": str(home.path),
+        "unprotected_runs": len(accounts.ledger().unprotected),
+        "state": str(folder.path),
     }
     lines = ["This site has joined no run."]
     if consent:
@@ -124,19 +124,19 @@ def status(invitation: Path, state: Path | None) -> tuple[dict[str, Any], list[s
         )
         lines = [f"{consent.folder}: {stage}."]
         lines += [f"Spent in this run: epsilon {found['epsilon']:.3g}."] * bool(found["epsilon"])
-    lines.append(f"Spent in all: {accountant.summary(home.ledger, delta)}.")
-    return found, [*lines, f"Audit log: {home.path / 'audit.jsonl'}"]
+    lines.append(f"Spent in all: {accountant.summary(folder.ledger, delta)}.")
+    return found, [*lines, f"Audit log: {folder.path / 'audit.jsonl'}"]
 
 
-def _home(invitation: Path, state: Path | None) -> "SiteFolder":
+def _open_folder(invitation: Path, state: Path | None) -> "SiteFolder":
     extras.require("federation")
     from muskox.federation.enrolment import invitation as invitations
     from muskox.federation.site.site_folder import SiteFolder
 
-    return SiteFolder.of(invitations.read(invitation.expanduser()), state)
+    return SiteFolder.invited(invitations.read(invitation.expanduser()), state)
 
 
-def show(run: Path, summary: "Summary") -> None:
+def print_summary(run: Path, summary: "Summary") -> None:
     from muskox import events
     from muskox.cli import terminal
 

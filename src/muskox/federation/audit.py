@@ -13,7 +13,7 @@ FORMAT = 1
 NAME = "audit.jsonl"
 
 
-def measured(**parts: bytes) -> dict[str, object]:
+def measure(**parts: bytes) -> dict[str, object]:
     """Each part's size and hash. A site's and a coordinator's lines can be matched by them."""
     found: dict[str, object] = {}
     for name, content in parts.items():
@@ -23,11 +23,11 @@ def measured(**parts: bytes) -> dict[str, object]:
     return found
 
 
-def kind_of(header: bytes) -> dict[str, object]:
-    """What an order is, for the log. It may be anything."""
+def describe_request(header: bytes) -> dict[str, object]:
+    """What a request is, for the log. It may be anything."""
     try:
-        order = json.loads(header)
-        found = {"what": order["do"], "round": order.get("task", order).get("round")}
+        request = json.loads(header)
+        found = {"what": request["do"], "round": request.get("task", request).get("round")}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {"what": "unreadable"}
     return {

@@ -10,7 +10,7 @@ import filelock
 from pydantic import Field
 
 from muskox.documents import Document, Record
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
 _FILE, _LOCK = "status.json", ".serving"
 
@@ -53,20 +53,23 @@ class StatusBoard:
 
 
 @contextmanager
-def serving(home: CoordinatorFolder) -> Iterator[StatusBoard]:
+def serving(coordinator: CoordinatorFolder) -> Iterator[StatusBoard]:
     """The system drops the lock with its process, so a killed coordinator is seen to be gone."""
-    with filelock.FileLock(home.path / _LOCK):
-        yield StatusBoard(home.path)
+    with filelock.FileLock(coordinator.path / _LOCK):
+        yield StatusBoard(coordinator.path)
 
 
-def read(home: CoordinatorFolder) -> dict[str, Any]:
-    status, roster = Status.read_if_there(home.path / _FILE) or Status(), home.roster()
+def read(coordinator: CoordinatorFolder) -> dict[str, Any]:
+    status, roster = (
+        Status.read_if_there(coordinator.path / _FILE) or Status(),
+        coordinator.roster(),
+    )
     try:
-        with filelock.FileLock(home.path / _LOCK, blocking=False):
+        with filelock.FileLock(coordinator.path / _LOCK, blocking=False):
             is_serving = False
     except filelock.Timeout:
         is_serving = True
-    ends, sites = home.expiries(), {}
+    ends, sites = coordinator.expiries(), {}
     for name in sorted({*roster, *status.sites, *ends}):
         site = status.sites.get(name, SiteStatus())
         if name not in roster:

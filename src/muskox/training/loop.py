@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from muskox.config.settings import Settings
 from muskox.core import Backend, ClientResult, State, Task, size
 from muskox.methods import schedules
 from muskox.privacy.accountant import Accountant
@@ -14,11 +15,11 @@ from muskox.store.records import ClientRow, Point, RoundRecord
 from muskox.training import backends, server_step
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
-from muskox.training.server_step import SPENT, Summed
+from muskox.training.server_step import EPSILON, RoundResult
 
 
 class Clients(Protocol):
-    """Those on other machines come and go, so a task may bring no result."""
+    """Simulated clients, or sites. Sites come and go, so a task may bring no result."""
 
     @property
     def left_out(self) -> dict[str, str] | None:
@@ -26,9 +27,11 @@ class Clients(Protocol):
 
     def plan(self, round_: int) -> list[Task]: ...
 
-    def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult] | Summed: ...
+    def run_round(self, state: State, tasks: Sequence[Task]) -> RoundResult:
+        """Trains the clients, and takes the server's step on what they send."""
 
-    def watch(self, state: State) -> Point: ...
+    def evaluate(self, state: State) -> Point:
+        """A point of the learning curves."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class LocalClients:
             return self.accounts.paid_for(self.job, tasks, partial(self.backend, state))
         return self.backend(state, tasks)
 
-    def watch(self, state: State) -> Point:
+    def run_round(self, state: State, tasks: Sequence[Task]) -> RoundResult:
+        return server_step.step(self.job, state, self.train(state, tasks))
+
+    def evaluate(self, state: State) -> Point:
         return self.monitor.point(state)
 
 
@@ -60,21 +66,25 @@ def on_this_machine(
 
 
 def rounds(job: Job, state: State, clients: Clients) -> Iterator[tuple[State, RoundRecord]]:
-    last, every = job.settings.rounds, job.settings.evaluation.every
-    while state.round < last:
+    while state.round < job.settings.rounds:
         started, tasks = time.perf_counter(), clients.plan(state.round + 1)
-        result = server_step.step(job, state, clients.train(state, tasks))
+        result = clients.run_round(state, tasks)
         sent = {
             "bytes_down": len(tasks) * size(state.weights, state.shared),
             "bytes_up": result.bytes_up,
         }
-        state, line = result.state, record(tasks, result.stats, result.by_client, started)
-        is_watched = every and (state.round % every == 0 or state.round == last)
-        point = clients.watch(state) if is_watched else Point()
+        state, line = result.state, make_record(tasks, result.stats, result.by_client, started)
+        point = clients.evaluate(state) if is_evaluated(job.settings, state.round) else Point()
         yield state, line.changed(left_out=clients.left_out, **sent, **dict(point))
 
 
-def record(
+def is_evaluated(settings: Settings, round_: int) -> bool:
+    """Whether the learning curves have a point after this round."""
+    last, every = settings.rounds, settings.evaluation.every
+    return every > 0 and 1 <= round_ <= last and (round_ % every == 0 or round_ == last)
+
+
+def make_record(
     tasks: Sequence[Task],
     stats: dict[str, float],
     by_client: dict[int, dict[str, float]],
@@ -84,7 +94,7 @@ def record(
         ClientRow(
             client=task.client,
             loss=round(own["loss"], 5) if "loss" in own else None,
-            epsilon=own.get(SPENT),
+            epsilon=own.get(EPSILON),
             attacked=round(own["attacked"], 5),
             corrupted=task.corrupted,
         )

@@ -1,4 +1,4 @@
-"""Turning a round's updates into the next state."""
+"""The server's step: it sums the clients' changes, and its rule gives the next state."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -8,32 +8,24 @@ from itertools import count
 
 import torch
 
-from muskox.core import ClientResult, State, Tensors, Update, learnt, prefixed, size, under
+from muskox.core import ClientResult, State, Tensors, Update, learnt, prefixed, under
 from muskox.errors import MuskoxError, some
 from muskox.methods.functions import checked_tensors
 from muskox.plugins import Server, ServerRule
 from muskox.training.client.trainer import EXAMPLES, LOCAL
-from muskox.training.codecs import sums
+from muskox.training.codecs.chain import Chain
+from muskox.training.codecs.change import OBJECTIVE, RULE, Change, Sum
 from muskox.training.job import Job
 
 _RULE, _VELOCITY, _AVERAGE = "rule", "velocity", "average"  # among the server's tensors
 DIVERGED = "Training diverged"
-SPENT = "\0epsilon"  # among a client's statistics, whose own names are printable
+EPSILON = "\0epsilon"  # among a client's statistics, whose own names are printable
 
 
 @dataclass(frozen=True)
 class RoundResult:
     state: State
-    stats: dict[str, float]
-    by_client: dict[int, dict[str, float]]
-    bytes_up: int
-
-
-@dataclass(frozen=True)
-class Summed:
-    """A round's updates, where only their sum is known."""
-
-    term: sums.Term | None  # None where it could not be read, so the weights stay
+    stats: dict[str, float]  # means over all the clients' images
     by_client: dict[int, dict[str, float]]
     bytes_up: int
 
@@ -42,31 +34,29 @@ def needs_single_updates(rule: ServerRule) -> bool:
     return type(rule).combine is not ServerRule.combine
 
 
-def step(job: Job, state: State, results: Iterable[ClientResult] | Summed) -> RoundResult:
-    rule, options, last = job.methods.rule, job.settings.server, job.sent(state.weights)
-    clients, by_client, total = dict(state.clients), {}, sums.Sum()
-    single, sizes = needs_single_updates(rule), []
-    if isinstance(results, Summed):
-        if results.term is None:
-            same = replace(state, round=state.round + 1)
-            return RoundResult(same, {"attacked": 0.0}, results.by_client, results.bytes_up)
-        by_client, sizes = results.by_client, [results.bytes_up]
-        total, results = sums.Sum([results.term]), ()
+def step(job: Job, state: State, results: Iterable[ClientResult]) -> RoundResult:
+    """For simulated clients, whose end of the chain runs here too."""
+    chain, kept = Chain(job, state), dict(state.clients)
 
-    def received() -> Iterator[Update]:
-        for result in results:
-            update = result.update
-            _refuse_divergence(update, state)
-            by_client[update.client] = {k: v.item() for k, v in update.stats.items()}
-            if result.spent is not None:
-                by_client[update.client][SPENT] = result.spent
-            if result.kept or update.client in clients:
-                clients[update.client] = result.kept
-            sizes.append(size(update.weights, update.stats, update.sums))
-            with job.seeded("encode", state.round, update.client):
-                term = sums.encode(job, update)
-            total.add(replace(term, weights={}) if single else term)
-            yield replace(update, weights=_as_floats(update.weights)) if single else update
+    def send(result: ClientResult) -> Change:
+        _refuse_divergence(result.update, state)
+        if result.kept or result.update.client in kept:
+            kept[result.update.client] = result.kept
+        return chain.encode(result.update)
+
+    done = aggregate(job, state, chain, map(send, results))
+    return replace(done, state=replace(done.state, clients=kept))
+
+
+def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -> RoundResult:
+    """`changes` are as the clients encoded them, or their masked sum."""
+    rule, options, last = job.methods.rule, job.settings.server, chain.start
+    by_client, sizes = {}, []
+
+    def receive(change: Change) -> Change:
+        by_client[change.client] = {name: value.item() for name, value in change.stats.items()}
+        sizes.append(change.nbytes)
+        return change
 
     server = Server(
         round=state.round + 1,
@@ -75,46 +65,51 @@ def step(job: Job, state: State, results: Iterable[ClientResult] | Summed) -> Ro
         kept=under(_RULE, state.server),
         settings=job.visible_settings,
     )
-    updates = received()
-    combined = _combined(job, updates, server) if single else {}
-    deque(updates, maxlen=0)
-    totals = total.decode()
-    if not single:
+    if needs_single_updates(rule):
+        combined, total = _combine(job, map(chain.decode, map(receive, changes)), server)
+    else:
+        total = chain.decode(Sum(map(receive, changes)).finish())
         with job.seeded("decode", state.round):
-            combined = rule.decode(totals.mean, totals.of_rule, server)
-    combined = _checked_weights(job, combined, last)
+            combined = rule.decode(total.end, under(RULE, total.sums), server)
+    combined = _check_weights(job, combined, last)
     kept = _add_momentum(combined, state, server.learnt, options.momentum)
     weights = dict(state.weights)
     for name, old in last.items():
         new = combined.pop(name)
         weights[name] = (new if old.is_floating_point() else new.round_()).to(old.dtype)
-    _refuse_unless_finite(job, weights, state)
-    kept |= _averaged(state, job.sent(weights), options.average)
+    if not _is_finite(weights, state):
+        cause = f": the server rule {options.aggregator} gave weights that are not finite"
+        raise divergence_error(state, cause)
+    kept |= _update_average(state, job.sent(weights), options.average)
     kept |= prefixed(_RULE, checked_tensors(server.kept, "server.kept"))
     with job.seeded("merge", state.round):
-        shared = job.methods.objective.merge(dict(state.shared), totals.of_objective)
-    after = State(
-        server.round, weights, checked_tensors(shared, "What `merge` returns"), kept, clients
-    )
-    return RoundResult(after, totals.stats, by_client, sum(sizes))
+        shared = job.methods.objective.merge(dict(state.shared), under(OBJECTIVE, total.sums))
+    shared = checked_tensors(shared, "What `merge` returns")
+    stats = {name: value.item() for name, value in sorted(total.stats.items())}
+    after = State(server.round, weights, shared, kept, state.clients)
+    return RoundResult(after, stats, by_client, sum(sizes))
 
 
-def _combined(job: Job, updates: Iterator[Update], server: Server) -> Tensors:
-    """Clients that are still training may need the global generators while an update is awaited."""
-    with ExitStack() as borrowed:
+def _combine(job: Job, changes: Iterator[Change], server: Server) -> tuple[Tensors, Change]:
+    """The weights that a rule makes of single updates, and the sum of all else that they hold."""
+    rule, total = job.methods.rule, Sum()
+    with ExitStack() as seeded:
 
-        def arriving() -> Iterator[Update]:
+        def updates() -> Iterator[Update]:
             for position in count(1):
-                borrowed.close()
-                update = next(updates, None)
-                borrowed.enter_context(job.seeded("combine", server.round, position))
-                if update is None:
+                seeded.close()  # clients that are still training may need the global generators
+                change = next(changes, None)
+                seeded.enter_context(job.seeded("combine", server.round, position))
+                if change is None:
                     return
-                yield update
+                total.add(replace(change, end={}))
+                yield replace(change.as_update(), weights=_as_floats(change.end))
 
-        rule = job.methods.rule
-        borrowed.enter_context(job.seeded("combine", server.round))
-        return rule.combine(arriving() if rule.one_pass else [*arriving()], server)
+        seeded.enter_context(job.seeded("combine", server.round))
+        arriving = updates()
+        combined = rule.combine(arriving if rule.one_pass else [*arriving], server)
+        deque(arriving, maxlen=0)  # the rule need not read them all
+    return combined, total.finish()
 
 
 def delivered(state: State) -> Tensors:
@@ -136,7 +131,7 @@ def _as_floats(weights: Tensors) -> Tensors:
     return {k: v if v.is_floating_point() else v.double() for k, v in weights.items()}
 
 
-def _checked_weights(job: Job, combined: object, last: Tensors) -> Tensors:
+def _check_weights(job: Job, combined: object, last: Tensors) -> Tensors:
     rule = f"The server rule {job.settings.server.aggregator}"
     found = checked_tensors(combined, f"{rule}'s result")
     if wrong := [k for k, v in last.items() if k not in found or found[k].shape != v.shape]:
@@ -158,7 +153,7 @@ def _add_momentum(combined: Tensors, state: State, names: list[str], momentum: f
     return prefixed(_VELOCITY, moves)
 
 
-def _averaged(state: State, weights: Tensors, decay: float) -> Tensors:
+def _update_average(state: State, weights: Tensors, decay: float) -> Tensors:
     """It is the plain mean until there are enough rounds, so the first weights leave no trace."""
     share, before = max(1 - decay, 1 / (state.round + 1)), under(_AVERAGE, state.server)
     average = {
@@ -182,18 +177,13 @@ def _is_finite(values: Tensors, state: State) -> bool:
 def _refuse_divergence(update: Update, state: State) -> None:
     values = update.weights | prefixed("stats", update.stats) | prefixed("sums", update.sums)
     if not _is_finite(values, state):
-        raise diverged(state, f": client {update.client}'s loss or weights are no longer finite")
+        cause = f": client {update.client}'s loss or weights are no longer finite"
+        raise divergence_error(state, cause)
 
 
-def _refuse_unless_finite(job: Job, weights: Tensors, state: State) -> None:
-    if not _is_finite(weights, state):
-        rule = job.settings.server.aggregator
-        raise diverged(state, f": the server rule {rule} gave weights that are not finite")
-
-
-def diverged(state: State, how: str) -> MuskoxError:
+def divergence_error(state: State, cause: str) -> MuskoxError:
     kept = f" The checkpoint of round {state.round} is kept." if state.round else ""
     return MuskoxError(
-        f"{DIVERGED} in round {state.round + 1}{how}.{kept} Lower training.lr or set "
+        f"{DIVERGED} in round {state.round + 1}{cause}.{kept} Lower training.lr or set "
         "training.clip, in a new run."
     )

@@ -5,7 +5,6 @@ It gives the settings that a simulation of the same folders would arrive at.
 
 import secrets
 import statistics
-from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 
 from muskox.config import recipes
@@ -20,10 +19,10 @@ from muskox.documents import digest
 from muskox.errors import MuskoxError, some
 from muskox.evaluation.runs.held_out import unseen
 from muskox.events import note, warn
-from muskox.federation.coordinator import replies, surveys
-from muskox.federation.coordinator.polls import Poll, Question, Sites, majority
+from muskox.federation.coordinator import reply_checks, surveys
+from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool, majority
 from muskox.federation.protocol import messages, terms
-from muskox.federation.protocol.messages import Surveyed
+from muskox.federation.protocol.messages import SurveyReply
 from muskox.federation.transport.interface import Packet
 from muskox.store.records import DataRecord, FederationRecord, Holdings, SurveyRecord
 from muskox.store.run_folder import RunFolder
@@ -34,51 +33,89 @@ class Agreement:
     """The coordinator's `DataProvider`. It is kept in `run.json`, so a restart needs no site."""
 
     def __init__(
-        self, sites: Sites, folder: RunFolder, given: Settings, quorum: int | None, own: str | None
+        self,
+        sites: SitePool,
+        folder: RunFolder,
+        given: Settings,
+        quorum: int | None,
+        own: str | None,
     ) -> None:
         """`own` names test images of the coordinator's own, which then give the headline."""
         self._sites, self._folder, self._given, self._quorum = sites, folder, given, quorum
         self._stored = folder.record()
-        self._own = None if own is None else own_source(own, given)
+        self._test_images = None if own is None else open_test_images(own, given)
 
     def survey(self) -> Survey:
         if self._stored and self._stored.federation and self._stored.federation.survey:
             return Survey(**dict(self._stored.federation.survey))
         self._surveys, self._is_closed = surveys.gather(self._sites, self._given, self._needed)
-        return _combined(list(self._surveys.values()))
+        return _combine_surveys(list(self._surveys.values()))
 
     def provide(self, layout: DataLayout) -> RunData:
         if (stored := self._stored) and stored.federation:
             classes, data, agreed = stored.classes, stored.data, stored.federation
             self._sites.holdings = dict(agreed.holdings or {})
         else:
-            order = messages.Describe(terms=terms.outgoing(layout.settings, self._given))
-            asked = self._surveys.keys if self._is_closed else self._sites.link.sites
-            held = _holdings(self._sites, order, asked, set(self._surveys), self._needed)
+            request = messages.Describe(terms=terms.outgoing(layout.settings, self._given))
+            held = self._gather_holdings(request)
             self._sites.holdings = held = dict(sorted(held.items()))
-            survey = replace(_combined(list(self._surveys.values())), sites=len(held))
+            survey = replace(_combine_surveys(list(self._surveys.values())), sites=len(held))
             agreed = FederationRecord(
                 run=secrets.token_hex(8),
                 survey=SurveyRecord(**asdict(survey)),
                 training_images=sum(each.train for each in held.values()),
                 holdings=dict(held),
-                peers=_peers(held) if self._given.privacy.secure_aggregation else None,
+                peers=_list_peers(held) if self._given.privacy.secure_aggregation else None,
             )
-            classes, data = _classes(held, layout), data_record(agreed, list(held))
+            classes, data = _agree_on_classes(held, layout), data_record(agreed, list(held))
         assert agreed.survey is not None
         count = ClientCounts(agreed.survey.sites, agreed.training_images or 0, agreed.survey.sites)
         run_data = RunData(classes=classes, count=count, record=data, federation=agreed)
-        if self._own:
-            name, source = self._own
+        if self._test_images:
+            name, source = self._test_images
             own = unseen(self._folder, name, layout.load(source), classes)
             return replace(run_data, held_out={layout.settings.evaluation.on: own})
         return run_data
+
+    def _gather_holdings(self, request: messages.Describe) -> dict[str, Holdings]:
+        """A site that was surveyed is waited for, since its classes cannot be added later."""
+        sites, surveyed = self._sites, set(self._surveys)
+        is_masked = self._given.privacy.secure_aggregation
+
+        def read(site: str, packet: Packet) -> Holdings:
+            if not (found := reply_checks.read_holdings(packet)).identity and is_masked:
+                raise reply_checks.BadReplyError("it has no key to mask with")
+            return found
+
+        def until(replies: Replies[Holdings]) -> bool:
+            # Decoding a large folder may take longer than any round, so that has no deadline.
+            if replies.working or surveyed & replies.returning:
+                return False
+            is_late = replies.seconds >= sites.deadline
+            return replies.has_quorum and (is_late or surveyed.isdisjoint(replies.missing))
+
+        broadcast = Broadcast(
+            label="Reading the images",
+            sites=self._surveys.keys if self._is_closed else sites.link.sites,
+            request=lambda site: request,
+            read=read,
+            needed=lambda count: self._needed(len(sites.link.sites())),
+        )
+        replies = sites.gather(broadcast, until)
+        if missing := [site for site in sites.link.sites() if site not in replies.accepted]:
+            later = (
+                "A masked run cannot take a site later"
+                if is_masked
+                else "A site can join later, but it cannot add classes"
+            )
+            note(f"Starting without {some(missing)}. {later}.")
+        return replies.accepted
 
     def _needed(self, invited: int) -> int:
         return max(fewest_sites(self._given, self._quorum)[0], self._quorum or majority(invited))
 
 
-def own_source(typed: str, given: Settings) -> tuple[str, Source]:
+def open_test_images(typed: str, given: Settings) -> tuple[str, Source]:
     name = recipes.load(None, {"data.source": typed}).data.source
     return name, open_source(name, replace(Request.of(given), split=TOGETHER))
 
@@ -107,55 +144,14 @@ def fewest_sites(settings: Settings, quorum: int | None) -> tuple[int, str]:
     return counts[cause], cause
 
 
-def _holdings(
-    sites: Sites,
-    order: messages.Describe,
-    asked: Callable[[], Collection[str]],
-    surveyed: set[str],
-    needed: Callable[[int], int],
-) -> dict[str, Holdings]:
-    """A site that answered the survey is waited for, since its classes cannot be added later."""
-
-    is_masked = order.terms.settings["privacy.secure_aggregation"]
-
-    def read(site: str, packet: Packet) -> Holdings:
-        if not (found := replies.holdings(packet)).identity and is_masked:
-            raise replies.BadReplyError("it has no key to mask with")
-        return found
-
-    def until(poll: Poll[Holdings]) -> bool:
-        # Decoding a large folder may take longer than any round, so that has no deadline.
-        if poll.working or surveyed & poll.returning:
-            return False
-        is_late = poll.seconds >= sites.deadline
-        return poll.has_quorum and (is_late or surveyed.isdisjoint(poll.missing))
-
-    question = Question(
-        label="Reading the images",
-        sites=asked,
-        order=lambda site: order,
-        read=read,
-        needed=lambda count: needed(len(sites.link.sites())),
-    )
-    poll = sites.gather(question, until)
-    if missing := [site for site in sites.link.sites() if site not in poll.answers]:
-        later = (
-            "A masked run cannot take a site later"
-            if is_masked
-            else "A site can join later, but it cannot add classes"
-        )
-        note(f"Starting without {some(missing)}. {later}.")
-    return poll.answers
-
-
-def _peers(holdings: dict[str, Holdings]) -> dict[str, str]:
+def _list_peers(holdings: dict[str, Holdings]) -> dict[str, str]:
     peers = {site: each.identity or "" for site, each in holdings.items()}
     if len(set(peers.values())) < len(peers):
         raise MuskoxError("Two sites have the same key. Give each a --state folder of its own.")
     return peers
 
 
-def _combined(found: list[Surveyed]) -> Survey:
+def _combine_surveys(found: list[SurveyReply]) -> Survey:
     height, width = (int(statistics.median(s.size[axis] for s in found)) for axis in (0, 1))
     uniform = all(each.uniform and each.size == (height, width) for each in found)
     window = windowing.widest(s.window for s in found if s.window and s.window[0] < s.window[1])
@@ -163,7 +159,7 @@ def _combined(found: list[Surveyed]) -> Survey:
     return Survey(channels, (height, width), uniform, len(found), window)
 
 
-def _classes(holdings: dict[str, Holdings], layout: DataLayout) -> list[str]:
+def _agree_on_classes(holdings: dict[str, Holdings], layout: DataLayout) -> list[str]:
     classes = sorted({name for each in holdings.values() for name in each.classes})
     classes = layout.classes(class_names.ordered(class_names.spellings(classes).values()))
     classes = class_names.of_list(layout.settings.data.classes) or classes

@@ -19,24 +19,24 @@ class AuditedLink:
         return present
 
     def send(self, headers: dict[str, bytes], tensors: bytes, reply_limit: int) -> None:
-        shared = audit.measured(tensors=tensors)
+        shared = audit.measure(tensors=tensors)
         for site, header in headers.items():
-            self._asked[site] = kind = audit.kind_of(header)
-            self._log.add("asked", site=site, **kind, **audit.measured(header=header), **shared)
+            self._asked[site] = kind = audit.describe_request(header)
+            self._log.add("asked", site=site, **kind, **audit.measure(header=header), **shared)
         self._link.send(headers, tensors, reply_limit)
 
     def receive(self, timeout: float) -> dict[str, Outcome]:
         outcomes = self._link.receive(timeout)
         for site, outcome in outcomes.items():
             if isinstance(outcome, Packet):
-                sizes = audit.measured(header=outcome.header, tensors=outcome.tensors)
+                sizes = audit.measure(header=outcome.header, tensors=outcome.tensors)
                 self._log.add("received", site=site, **self._asked.get(site, {}), **sizes)
             elif not isinstance(outcome, Refused):  # which is logged with its reason
                 self._log.add("lost", site=site, **self._asked.get(site, {}))
         return outcomes
 
-    def offer(self, terms: bytes) -> None:
-        self._link.offer(terms)
+    def offer(self, content: bytes) -> None:
+        self._link.offer(content)
 
-    def tell(self, site: str, text: str) -> None:
-        self._link.tell(site, text)
+    def notify(self, site: str, text: str) -> None:
+        self._link.notify(site, text)

@@ -9,9 +9,15 @@ from muskox.documents import digest
 from muskox.errors import some
 from muskox.evaluation.runs import scorer
 from muskox.events import note
-from muskox.federation.coordinator import replies
-from muskox.federation.coordinator.fleet import Fleet
-from muskox.federation.coordinator.polls import GRACE_SECONDS, Poll, Question, Sites, majority
+from muskox.federation.coordinator import reply_checks
+from muskox.federation.coordinator.remote_clients import RemoteClients
+from muskox.federation.coordinator.site_pool import (
+    GRACE_SECONDS,
+    Broadcast,
+    Replies,
+    SitePool,
+    majority,
+)
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.store.evaluations import Evaluation, SiteScores
@@ -38,18 +44,18 @@ class Deliveries:
         kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
         self.scores = dict(kept.sites) if kept and is_current else {}
-        self.is_news = False  # whether any came after this process started
+        self.has_new = False  # whether any came after this process started
 
     def add(self, site: str, score: Evaluation | None) -> None:
-        self.scores[site], self.is_news = score, True
+        self.scores[site], self.has_new = score, True
         self.run.folder.save_site_scores(
             SiteScores(asked=self._asked, sizes=self._sizes, sites=self.scores)
         )
 
 
 def deliver(
-    sites: Sites,
-    fleet: Fleet,
+    sites: SitePool,
+    clients: RemoteClients,
     deliveries: Deliveries,
     quorum: int | None,
     publish: Callable[[], object],
@@ -58,55 +64,52 @@ def deliver(
     state, report = deliveries.run.state, deliveries.run.folder.report
     published, last_news = False, time.monotonic()
 
-    def lacking() -> list[str]:
+    def undelivered() -> list[str]:
         return [site for site in sites.link.sites() if site not in deliveries.scores]
-
-    def online() -> list[str]:
-        return [site for site, presence in sites.link.sites().items() if presence.session]
 
     def read(site: str, packet: Packet) -> None:
         nonlocal last_news
-        reply = replies.header(packet, messages.Finished)
-        replies.require_round(reply.round, state.round)
-        replies.require_sound_tallies(reply.score, len(deliveries.run.record.classes))
+        reply = reply_checks.read_header(packet, messages.FinishReply)
+        reply_checks.require_round(reply.round, state.round)
+        reply_checks.require_sound_tallies(reply.score, len(deliveries.run.record.classes))
         deliveries.add(site, reply.score)
         note(f"{site} has the final model.")
         sites.dismiss(site)
         last_news = time.monotonic()
 
-    def until(poll: Poll[None]) -> bool:
+    def until(replies: Replies[None]) -> bool:
         nonlocal published
-        invited, is_late = len(sites.link.sites()), poll.seconds >= sites.deadline
+        invited, is_late = len(sites.link.sites()), replies.seconds >= sites.deadline
         if len(deliveries.scores) < min(invited, quorum or majority(invited)):
             return False
-        if lacking() and not published and (is_late or not poll.working):
+        if undelivered() and not published and (is_late or not replies.working):
             published = True
             publish()
             note(
                 f"The results so far are in {report}. Waiting to give the model to "
-                f"{some(lacking())}; Ctrl-C stops that, and loses nothing."
+                f"{some(undelivered())}; Ctrl-C stops that, and loses nothing."
             )
         # A suite can take hours, so a site that is at work has no deadline.
-        if poll.working or (lacking() and not is_late):
+        if replies.working or (undelivered() and not is_late):
             return False
         quiet_for = time.monotonic() - last_news
-        if online():  # a site that never hears that it may leave waits for ever
+        if sites.online():  # a site that never hears that it may leave waits for ever
             return quiet_for >= GRACE_SECONDS
         # Sites take a moment to find a coordinator that has restarted.
-        return deliveries.is_news or quiet_for >= _MOMENT_SECONDS
+        return deliveries.has_new or quiet_for >= _MOMENT_SECONDS
 
-    question = Question(
+    broadcast = Broadcast(
         label="The final model",
-        sites=lambda: sorted({*lacking(), *online()}),
-        order=lambda site: messages.Finish(round=state.round, counted=fleet.counted(site)),
+        sites=lambda: sorted({*undelivered(), *sites.online()}),
+        request=lambda site: messages.Finish(round=state.round, counted=clients.counted(site)),
         read=read,
         tensors=messages.pack(weights=server_step.delivered(state)),
     )
-    if lacking():
+    if undelivered():
         note("Sending the final model to the sites, which score it on their held-out images.")
-    sites.gather(question, until)
-    if lacking():
+    sites.gather(broadcast, until)
+    if undelivered():
         note(
-            f"The final model has not reached {some(lacking())}. To deliver it, run this command "
-            "again while `join` runs there."
+            f"The final model has not reached {some(undelivered())}. To deliver it, run this "
+            "command again while `join` runs there."
         )

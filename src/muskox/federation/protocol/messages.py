@@ -1,6 +1,7 @@
-"""The orders that a coordinator gives, and the replies that a site may make.
+"""The requests that a coordinator sends, and the replies that a site may make.
 
-Nothing else leaves a site. Both ends run the same version, so this needs no version of its own.
+Nothing else leaves a site. Any change here needs a new `PROTOCOL` in `transport/interface.py`.
+A request's `do` is its name in the audit log.
 """
 
 from typing import Annotated, Any, Literal
@@ -11,9 +12,11 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from muskox.config.settings import MOST_MASKED
 from muskox.core import Task, Tensors, grouped, joined
 from muskox.data.readers.folder.file_tree import MAX_FILES
+from muskox.privacy.secure_aggregation.masker import Advert, Hex
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
 from muskox.training.client.statistics import MOST_STATS
+from muskox.training.codecs.change import Change
 
 MOST_CLASSES = 10_000
 LONGEST_CLASS = 255
@@ -21,7 +24,6 @@ SMALL_REPLY = 2**22  # bytes, for any reply that holds no weights
 
 Count = Annotated[int, Field(ge=0, le=MAX_FILES)]
 Positive = Annotated[int, Field(ge=1, le=MAX_FILES)]
-Hex = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{2})+$", max_length=256)]
 ByPeer = Annotated[dict[Hex, Hex], Field(max_length=MOST_MASKED)]
 Level = Annotated[float, Field(ge=-1e12, le=1e12)]
 Classes = Annotated[
@@ -39,6 +41,8 @@ class Header(BaseModel):
 
 
 class Terms(Header):
+    """The settings that a coordinator shares with its sites."""
+
     settings: dict[str, Any]
     code: dict[str, str]  # each plug-in that they name, with a hash of its source
 
@@ -51,33 +55,35 @@ class Offer(Header):
     peers: list[Hex] | None = None
 
 
-class Look(Header):
+class SurveyImages(Header):
+    """Asks what the site's images are like."""
+
     do: Literal["look"] = "look"
     terms: Terms
     salt: Hex
 
 
-class Surveyed(Header):
+class SurveyReply(Header):
     channels: Literal[1, 3]
     size: tuple[Positive, Positive]
     uniform: bool
     window: tuple[Level, Level] | None = None
-    blinded: Annotated[list[Hex], Field(max_length=MOST_CLASSES)] = []  # its classes: see `overlap`
+    blinded: Annotated[list[Hex], Field(max_length=MOST_CLASSES)] = []  # see `set_intersection`
     names_its_classes: bool = False  # so it sends them, whatever the other sites have
 
 
-class Compare(Header):
+class CompareClasses(Header):
     """Asks for the other sites' blinded classes, which come with it, to be blinded again."""
 
     do: Literal["compare"] = "compare"
     salt: Hex
 
 
-class Compared(Header):
+class CompareReply(Header):
     compared: Literal[True] = True
 
 
-class Apart(Header):
+class NoCommonClass(Header):
     """The site shares no class with any other. It gets no reply."""
 
     do: Literal["apart"] = "apart"
@@ -91,7 +97,7 @@ class Describe(Header):
 
 
 class Prepare(Header):
-    """The same, for a run that is settled. It comes before any other order of that run."""
+    """The same, for a run that is settled. It comes before any other request of that run."""
 
     do: Literal["prepare"] = "prepare"
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
@@ -100,7 +106,7 @@ class Prepare(Header):
     peers: Annotated[list[Hex], Field(max_length=MOST_MASKED)] = []  # the keys of those that mask
 
 
-class Declared(Header):
+class DescribeReply(Header):
     classes: Classes
     train: Positive
     validation: Count
@@ -108,32 +114,34 @@ class Declared(Header):
     identity: Hex | None = None  # its public key, under secure aggregation
 
 
-class WithModel(Header):
+class ModelRequest(Header):
     counted: int  # the last round that used this site's update. It goes on from what it kept then
 
 
-class Train(WithModel):
+class Train(ModelRequest):
     do: Literal["train"] = "train"
     task: Task
 
 
-class Trained(Header):
+class TrainReply(Header):
+    """It comes with the tensors of the site's encoded change."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     round: int
     examples: int
+    share: Annotated[float, Field(allow_inf_nan=True)] = 0.0  # in the mean, unless it is masked
     epsilon: Annotated[float, Field(ge=0)] | None = None  # spent in this run
 
 
-# The five stages of a masked round. `secure/masker.py` says what each is for.
+# The five stages of a masked round. `secure_aggregation/masker.py` says what each is for.
 class Advertise(Header):
     do: Literal["advertise"] = "advertise"
     round: int
 
 
-class Advert(Header):
-    identity: Hex
-    channel: Hex
-    mask: Hex
-    signature: Hex
+class AdvertiseReply(Header):
+    advert: Advert
 
 
 class Distribute(Header):
@@ -142,13 +150,13 @@ class Distribute(Header):
     adverts: Annotated[list[Advert], Field(max_length=MOST_MASKED)]
 
 
-class ForEachPeer(Header):
+class SharesReply(Header):
     """Sealed shares, or revealed ones."""
 
     by_peer: ByPeer
 
 
-class TrainMasked(WithModel):
+class TrainMasked(ModelRequest):
     do: Literal["train-masked"] = "train-masked"
     task: Task
     boxes: ByPeer
@@ -162,7 +170,7 @@ class Confirm(Header):
     survivors: Annotated[list[Hex], Field(max_length=MOST_MASKED)]
 
 
-class Confirmed(Header):
+class ConfirmReply(Header):
     signature: Hex
 
 
@@ -172,7 +180,7 @@ class Unmask(Header):
     signatures: ByPeer
 
 
-class Watch(WithModel):
+class Evaluate(ModelRequest):
     """Asks for a point of the learning curves."""
 
     do: Literal["watch"] = "watch"
@@ -186,19 +194,19 @@ class SitePoint(Header):
     pgd: Share
 
 
-class Watched(Header):
+class EvaluateReply(Header):
     round: int
     point: SitePoint | None  # None where the site holds no image out
 
 
-class Finish(WithModel):
+class Finish(ModelRequest):
     """Delivers the final model, and asks for its score."""
 
     do: Literal["finish"] = "finish"
     round: int
 
 
-class Finished(Header):
+class FinishReply(Header):
     round: int
     score: Evaluation | None
 
@@ -209,20 +217,20 @@ class Leave(Header):
     do: Literal["leave"] = "leave"
 
 
-class Failed(Header):
+class Failure(Header):
     """An error's own text may name files, so it stays at the site."""
 
     failed: Literal["settings", "error", "stale", "diverged", "budget"]
 
 
-AnyOrder = (
-    Look
-    | Compare
-    | Apart
+AnyRequest = (
+    SurveyImages
+    | CompareClasses
+    | NoCommonClass
     | Describe
     | Prepare
     | Train
-    | Watch
+    | Evaluate
     | Finish
     | Leave
     | Advertise
@@ -231,7 +239,7 @@ AnyOrder = (
     | Confirm
     | Unmask
 )
-ORDERS: TypeAdapter[AnyOrder] = TypeAdapter(Annotated[AnyOrder, Field(discriminator="do")])
+REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="do")])
 
 
 def shareable(evaluation: Evaluation) -> Evaluation:
@@ -245,6 +253,10 @@ def shareable(evaluation: Evaluation) -> Evaluation:
 
 def pack(**groups: Tensors) -> bytes:
     return safetensors.torch.save(storable(joined(groups)))
+
+
+def pack_change(change: Change) -> bytes:
+    return pack(weights=change.end, stats=change.stats, sums=change.sums)
 
 
 def unpack(data: bytes) -> dict[str, Tensors]:

@@ -10,7 +10,7 @@ from muskox.federation.protocol.messages import Terms
 from muskox.models import catalogue
 
 # A site's own business. A coordinator that chose the column of labels could have any column sent.
-OF_THE_SITE: keys.Flat = {
+SITE_SETTINGS: keys.Flat = {
     "data.labels": AUTO,
     "data.columns": [],
     "data.group": AUTO,
@@ -19,7 +19,7 @@ OF_THE_SITE: keys.Flat = {
     "report.tensorboard": False,
 }
 # The rest name files or a machine's hardware. A site gives them these values itself.
-LOCAL = OF_THE_SITE | {
+LOCAL = SITE_SETTINGS | {
     "data.source": recipes.NO_DATA,
     "model.start": "none",
     "evaluation.surrogate": "none",
@@ -27,7 +27,7 @@ LOCAL = OF_THE_SITE | {
     "device": AUTO,
     "workers": 1,
 }
-OF_THE_MACHINE = ("device", "backend", "precision", "threads")  # a site may choose these
+MACHINE_SETTINGS = ("device", "backend", "precision", "threads")  # a site may choose these
 CLASSES = "data.classes"  # a site may add aliases, or list its own where the coordinator has none
 LABELLED = "data.labelled"  # a site may switch it off, and then sends no class name to anyone
 

@@ -1,1 +1,1 @@
-"""`muskox federation join`: a run whose rounds are the coordinator's orders."""
+"""`muskox federation join`: a run that trains when its coordinator asks."""

@@ -1,4 +1,4 @@
-"""A site's own terms, which it enforces itself. `docs/privacy.md` describes the file."""
+"""A site's policy: the limits that it enforces itself. `docs/privacy.md` describes the file."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -99,11 +99,11 @@ def _digits(fingerprint: str) -> str:
     return "".join(filter(str.isalnum, fingerprint.lower()))
 
 
-def of_file(path: Path) -> Policy:
+def read_policy(path: Path) -> Policy:
     given = {key.lower().replace("-", "_"): v for key, v in toml_file.read_toml(path).items()}
     for key in given.keys() - Policy.model_fields.keys():
         raise MuskoxError(
-            f"In {path}: '{key}' is no term of a policy. {suggestion(key, Policy.model_fields)}"
+            f"In {path}: '{key}' is no key of a policy. {suggestion(key, Policy.model_fields)}"
         )
     try:
         policy = Policy.model_validate(given)

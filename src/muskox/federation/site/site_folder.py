@@ -44,7 +44,7 @@ class SiteFolder:
     coordinator: str = ""  # a site may be in several federations, on one budget
 
     @classmethod
-    def of(cls, invitation: Invitation, path: Path | None) -> "SiteFolder":
+    def invited(cls, invitation: Invitation, path: Path | None) -> "SiteFolder":
         return cls.named(invitation.site, path, digest(invitation.certificate.split())[:16])
 
     @classmethod
@@ -66,7 +66,7 @@ class SiteFolder:
 
     @property
     def identity(self) -> str:
-        return primitives.identity_of(self.secret)
+        return primitives.public_identity(self.secret)
 
     @property
     def audit(self) -> AuditLog:

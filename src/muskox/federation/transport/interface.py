@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Protocol
 
+PROTOCOL = 2  # of `protocol/messages.py`
+_FLOWER = ".".join(version("flwr").split(".")[:2])
 # Both ends run the installed package, so nothing but this makes them run the same code.
-VERSION = f"muskox {version('muskox')} with Flower {'.'.join(version('flwr').split('.')[:2])}"
+VERSION = f"muskox {version('muskox')} with protocol {PROTOCOL} and Flower {_FLOWER}"
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Packet:
 
 @dataclass(frozen=True)
 class Lost:
-    """The order never reached its site, or the site has since restarted."""
+    """The request never reached its site, or the site has since restarted."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Presence:
 
 
 class Link(Protocol):
-    """The coordinator's end. A site has at most one order open, and each gets one outcome."""
+    """The coordinator's end. A site has at most one request open, and each gets one outcome."""
 
     def sites(self) -> dict[str, Presence]:
         """The sites that are invited now."""
@@ -45,8 +47,8 @@ class Link(Protocol):
 
     def receive(self, timeout: float) -> dict[str, Outcome]: ...
 
-    def offer(self, terms: bytes) -> None:
+    def offer(self, content: bytes) -> None:
         """What an invited site is given if it asks, without joining."""
 
-    def tell(self, site: str, text: str) -> None:
+    def notify(self, site: str, text: str) -> None:
         """Has the site show this line, for as long as it stands."""

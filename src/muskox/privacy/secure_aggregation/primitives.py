@@ -6,7 +6,7 @@ Keys and shares are hex text, as they travel and are stored.
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
@@ -17,8 +17,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from torch import Tensor
 
-from muskox.training.codecs.fixed_point import Words
+Mask = tuple[bytes, bool]  # a key, and whether its stream is added or subtracted
 
 _BLOCK = 16  # bytes, of an element of Shamir's field
 _AT_ONCE = 2**18  # bytes of a mask, which then stay in the cache
@@ -44,48 +45,48 @@ def statement(*parts: object) -> bytes:
     return json.dumps(["muskox", *parts]).encode()
 
 
-def identity_of(secret: str) -> str:
+def public_identity(secret: str) -> str:
     key = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
     return key.public_key().public_bytes_raw().hex()
 
 
-def signed(secret: str, said: bytes) -> str:
-    return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret)).sign(said).hex()
+def sign(secret: str, message: bytes) -> str:
+    return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret)).sign(message).hex()
 
 
-def is_signed(identity: str, signature: str, said: bytes) -> bool:
+def is_signed(identity: str, signature: str, message: bytes) -> bool:
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(identity))
-        key.verify(bytes.fromhex(signature), said)
+        key.verify(bytes.fromhex(signature), message)
     except (InvalidSignature, ValueError):
         return False
     return True
 
 
-def public_of(secret: str) -> str:
+def public_key(secret: str) -> str:
     key = X25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
     return key.public_key().public_bytes_raw().hex()
 
 
-def exchanged(secret: str, public: bytes) -> bytes:
+def exchange_keys(secret: str, public: bytes) -> bytes:
     key = X25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
     return key.exchange(X25519PublicKey.from_public_bytes(public))
 
 
-def derived(material: bytes, *purpose: str) -> bytes:
+def derive_key(material: bytes, *purpose: str) -> bytes:
     return HKDF(hashes.SHA256(), 32, salt=None, info=statement(*purpose)).derive(material)
 
 
-def agreed(secret: str, public: str, *purpose: str) -> bytes:
-    return derived(exchanged(secret, bytes.fromhex(public)), *purpose)
+def agree_key(secret: str, public: str, *purpose: str) -> bytes:
+    return derive_key(exchange_keys(secret, bytes.fromhex(public)), *purpose)
 
 
-def sealed(key: bytes, text: str) -> str:
+def seal(key: bytes, text: str) -> str:
     nonce = secrets.token_bytes(12)
     return (nonce + AESGCM(key).encrypt(nonce, bytes.fromhex(text), None)).hex()
 
 
-def unsealed(key: bytes, box: str) -> str:
+def unseal(key: bytes, box: str) -> str:
     content = bytes.fromhex(box)
     return AESGCM(key).decrypt(content[:12], content[12:], None).hex()
 
@@ -97,18 +98,18 @@ def split(secret: str, needed: int, holders: int) -> list[str]:
     return [(first + second).hex() for (_, first), (_, second) in zip(*blocks, strict=True)]
 
 
-def combined(shares: Mapping[int, str]) -> str:
+def combine(shares: Mapping[int, str]) -> str:
     held = [(number, bytes.fromhex(share)) for number, share in shares.items()]
     blocks = ([(number, share[n : n + _BLOCK]) for number, share in held] for n in (0, _BLOCK))
     return b"".join(Shamir.combine(block, False) for block in blocks).hex()
 
 
-def pair_masks(own: str, secret: str, others: Mapping[str, str]) -> list[tuple[bytes, bool]]:
-    """A key for each other site, and whether its mask is added. That site does the opposite."""
-    return [(agreed(secret, public, "mask"), own < peer) for peer, public in others.items()]
+def pair_masks(own: str, secret: str, others: Mapping[str, str]) -> list[Mask]:
+    """One for each other site, which adds what this one subtracts."""
+    return [(agree_key(secret, public, "mask"), own < peer) for peer, public in others.items()]
 
 
-def apply(words: Words, masks: Iterable[tuple[bytes, bool]]) -> None:
+def apply_masks(words: Sequence[Tensor], masks: Iterable[Mask]) -> None:
     """Adds or subtracts each key's stream of AES in counter mode, in place."""
     zeros, buffer = memoryview(bytes(_AT_ONCE)), bytearray(_AT_ONCE + _BLOCK)
     for key, is_added in masks:

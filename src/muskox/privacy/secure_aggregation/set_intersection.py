@@ -15,22 +15,22 @@ POINT = 32  # bytes
 
 def _secret(identity_secret: str, salt: str) -> str:
     """A site that restarts between the two steps finds the same again."""
-    return primitives.derived(bytes.fromhex(identity_secret), "classes", salt).hex()
+    return primitives.derive_key(bytes.fromhex(identity_secret), "classes", salt).hex()
 
 
-def blinded(identity_secret: str, salt: str, classes: Iterable[str]) -> list[str]:
+def blind(identity_secret: str, salt: str, classes: Iterable[str]) -> list[str]:
     secret = _secret(identity_secret, salt)
     points = (hashlib.sha256(primitives.statement(salt, folded(n))).digest() for n in classes)
-    return sorted({primitives.exchanged(secret, point).hex() for point in points})
+    return sorted({primitives.exchange_keys(secret, point).hex() for point in points})
 
 
-def again(identity_secret: str, salt: str, points: bytes) -> bytes:
+def blind_again(identity_secret: str, salt: str, points: bytes) -> bytes:
     secret = _secret(identity_secret, salt)
     each = (points[at : at + POINT] for at in range(0, len(points), POINT))
-    return b"".join(primitives.exchanged(secret, point) for point in each)
+    return b"".join(primitives.exchange_keys(secret, point) for point in each)
 
 
-def apart(counts: Mapping[str, int], replies: Mapping[str, bytes]) -> list[str]:
+def find_isolated(counts: Mapping[str, int], replies: Mapping[str, bytes]) -> list[str]:
     """The sites that share no class. A reply has all sites' points, in the order of `counts`."""
     spans, at = {}, 0
     for site, count in counts.items():
@@ -48,6 +48,6 @@ def apart(counts: Mapping[str, int], replies: Mapping[str, bytes]) -> list[str]:
 def is_point(text: str) -> bool:
     """X25519 refuses a few, which would stop every site that was given one."""
     try:
-        return bool(primitives.exchanged("01" * POINT, bytes.fromhex(text)))
+        return bool(primitives.exchange_keys("01" * POINT, bytes.fromhex(text)))
     except ValueError:
         return False

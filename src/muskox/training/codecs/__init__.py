@@ -1,1 +1,1 @@
-"""What a client sends, and how the server reads the sum."""
+"""What a client sends: its change to the model, encoded by one chain. Start at `chain.py`."""

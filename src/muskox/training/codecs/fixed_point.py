@@ -1,76 +1,100 @@
-"""A term as whole numbers, which masks can hide exactly. Their sums wrap around.
+"""Quantises a change to whole numbers, which masks can hide exactly. Their sums wrap around.
 
-Parameters travel as 32-bit changes from the global weights, so masking costs no more bytes. What
-can be large, as BatchNorm's variances and counts are, takes 64 bits.
+Parameters take 32 bits ("narrow"), so masking costs no more bytes. What can be large, as
+BatchNorm's variances and counts are, takes 64 ("wide"). Stored masked sums have this layout.
 """
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from muskox.core import Tensors, prefixed, under
-from muskox.training.codecs.sums import Term
+from muskox.core import Tensors, joined, under
+from muskox.training.codecs.change import Change
 from muskox.training.job import Job
 
-Words = tuple[Tensor, Tensor]  # int32 and int64
 _UNIT = 2.0**24
-MOST_CHANGE = 31.0  # of a parameter in one round. With MOST_SHARES, the sum stays inside 32 bits
-MOST_SHARES = 4.0  # times the planned total
-_MOST_WIDE = 2.0**32  # which leaves 64 bits room for the most sites
+_MAX_CHANGE = 31.0  # of a parameter in one round. With _MAX_SHARES, the sum stays inside 32 bits
+_MAX_SHARES = 4.0  # times the planned total
+_MAX_WIDE = 2.0**32  # which leaves 64 bits room for the most sites
 
 
-class TooLargeError(Exception):
-    """Nobody else can see that an update is absurd, so its own site must."""
+class OutOfRangeError(Exception):
+    """A change is too large to encode, or a sum is not one of sound changes."""
 
 
-class Codec:
-    def __init__(self, job: Job, start: Tensors, planned_shares: float) -> None:
-        """`start` holds the global weights, and `planned_shares` the terms' scales in all."""
-        parameters = dict(job.model.named_parameters(remove_duplicate=False))
-        self._start, self._planned = dict(sorted(job.sent(start).items())), planned_shares
-        self._narrow = {name: value for name, value in self._start.items() if name in parameters}
+class FixedPoint:
+    def __init__(self, job: Job, planned_shares: float, stats: list[str], sums: Tensors) -> None:
+        """Every site encodes the same `stats`. The server reads `sums` in these shapes."""
+        self._parameters = dict(job.model.named_parameters(remove_duplicate=False)).keys()
+        self._planned, self._sums = planned_shares, sums
+        self._stats = {name: torch.zeros(()) for name in stats}
 
-    def encode(self, term: Term) -> Words:
-        narrow = torch.empty(sum(v.numel() for v in self._narrow.values()), dtype=torch.int32)
-        wide, share, at = dict(term.extras), term.scale / self._planned, 0
-        for name, start in self._start.items():
-            new = term.weights[name].to(start.device)
-            if name not in self._narrow:
-                # A constant mask may hold infinities.
-                change = torch.where(new == start, 0, new.double() - start.double())
-                wide |= prefixed("weights", {name: change * term.scale})
-                continue
-            change = (new - start).flatten()
-            if not (change.abs().max() <= MOST_CHANGE and 0 <= share <= MOST_SHARES):
-                raise TooLargeError
-            narrow[at : (at := at + len(change))] = change.mul_(share * _UNIT).round_()
-        values = torch.cat([wide[name].double().flatten().cpu() for name in sorted(wide)])
-        if not values.abs().max() <= _MOST_WIDE:
-            raise TooLargeError
-        return narrow, (values * _UNIT).round().long()
+    def encode(self, change: Change) -> Change:
+        parameters, buffers = self._split(change.start)
+        share, at = change.share / self._planned, 0
+        narrow = torch.empty(_count(parameters), dtype=torch.int32)
+        for name, start in parameters.items():
+            moved = (change.end[name].to(start.device) - start).flatten()
+            if not (moved.abs().max() <= _MAX_CHANGE and 0 <= share <= _MAX_SHARES):
+                raise OutOfRangeError
+            narrow[at : (at := at + len(moved))] = moved.mul_(share * _UNIT).round_()
+        for name, start in buffers.items():
+            end = change.end[name].to(start.device)  # a constant mask may hold infinities
+            moved = torch.where(end == start, 0, end.double() - start.double())
+            buffers[name] = moved * change.share
+        stats = {
+            name: change.stats.get(name, zero).double() * change.examples
+            for name, zero in self._stats.items()
+        }
+        parts = _wide(change.share, change.examples, stats, change.sums, buffers).values()
+        wide = torch.cat([part.double().flatten().cpu() for part in parts])
+        if not wide.abs().max() <= _MAX_WIDE:
+            raise OutOfRangeError
+        words = {"narrow": narrow, "wide": (wide * _UNIT).round().long()}
+        return replace(change, end={}, share=0.0, stats={}, sums=words)
 
-    def blank(self, like: Term) -> Words:
-        """Zeros, as many as such a term has."""
-        narrow, every = (
-            sum(v.numel() for v in each.values()) for each in (self._narrow, self._start)
-        )
-        wide = every - narrow + sum(value.numel() for value in like.extras.values())
-        return torch.zeros(narrow, dtype=torch.int32), torch.zeros(wide, dtype=torch.int64)
+    def decode(self, total: Change) -> Change:
+        parameters, buffers = self._split(total.start)
+        wide = _unpack(total.sums["wide"], _wide(0, 0, self._stats, self._sums, buffers))
+        shares, examples = wide["counts"].tolist()
+        if not 0 < shares <= _MAX_SHARES * self._planned or examples != total.examples:
+            raise OutOfRangeError
+        narrow = _unpack(total.sums["narrow"], parameters)
+        end = {name: moved.mul_(self._planned) for name, moved in narrow.items()}
+        end |= under("weights", wide)
+        for name, start in total.start.items():
+            end[name].add_(start.cpu(), alpha=shares)
+            if name.endswith("running_var") and (end[name] < -1e-3).any():
+                raise OutOfRangeError
+            end[name].div_(shares)
+        stats = {name: value / examples for name, value in under("stats", wide).items()}
+        sums = {name: wide[name].to(like.dtype) for name, like in self._sums.items()}
+        return replace(total, end=end, share=shares, stats=stats, sums=sums)
 
-    def decode(self, words: Words, like: Term) -> Term:
-        """The sum of the terms. `like` has the names and shapes of their extras."""
-        others = {k: v for k, v in self._start.items() if k not in self._narrow}
-        wide = _unpacked(
-            words[1], dict(sorted((like.extras | prefixed("weights", others)).items()))
-        )
-        extras = {name: wide[name].to(value.dtype) for name, value in like.extras.items()}
-        changes = {k: v.mul_(self._planned) for k, v in _unpacked(words[0], self._narrow).items()}
-        shares, changes = float(extras["counts"][0]), changes | under("weights", wide)
-        if not 0 < shares <= MOST_SHARES * self._planned:
-            raise TooLargeError
-        weights = {k: changes[k].add_(v.cpu(), alpha=shares) for k, v in self._start.items()}
-        return Term(1.0, weights, extras)
+    def layout(self, start: Tensors) -> Tensors:
+        """The shapes and types of an encoded change's `sums`."""
+        parameters, buffers = self._split(start)
+        wide = _wide(0, 0, self._stats, self._sums, buffers)
+        return {
+            "narrow": torch.empty(_count(parameters), dtype=torch.int32, device="meta"),
+            "wide": torch.empty(_count(wide), dtype=torch.int64, device="meta"),
+        }
+
+    def _split(self, weights: Tensors) -> tuple[Tensors, Tensors]:
+        parameters = {name: weights[name] for name in sorted(weights) if name in self._parameters}
+        return parameters, {k: v for k, v in weights.items() if k not in parameters}
 
 
-def _unpacked(words: Tensor, like: Tensors) -> Tensors:
+def _wide(share: float, examples: int, stats: Tensors, sums: Tensors, buffers: Tensors) -> Tensors:
+    counts = {"counts": torch.tensor([share, examples], dtype=torch.float64)}
+    return dict(sorted((counts | sums | joined({"stats": stats, "weights": buffers})).items()))
+
+
+def _count(tensors: Tensors) -> int:
+    return sum(value.numel() for value in tensors.values())
+
+
+def _unpack(words: Tensor, like: Tensors) -> Tensors:
     parts = zip(like.items(), words.split([value.numel() for value in like.values()]), strict=True)
     return {name: part.double().div_(_UNIT).view(value.shape) for (name, value), part in parts}

@@ -1,6 +1,6 @@
 """Everything that touches Flower, whose internals are why its version is pinned.
 
-The coordinator holds a SuperLink's state in its own process, and serves it through the front. A
+The coordinator holds a SuperLink's state in its own process, and serves it through the gateway. A
 site is a node of that SuperLink, through Flower's own client. The stock SuperNode is not used: it
 sleeps 3 s between polls, starts a process for each message, and runs whatever code it is sent.
 """

@@ -1,4 +1,4 @@
-"""The coordinator's end of the network: a SuperLink in this process, behind the front."""
+"""The coordinator's end of the network: a SuperLink in this process, behind the gateway."""
 
 import asyncio
 import os
@@ -13,10 +13,10 @@ import uvicorn
 
 from muskox.errors import MuskoxError
 from muskox.events import note
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.transport.flower import wire
-from muskox.federation.transport.flower.front import Front
-from muskox.federation.transport.flower.lines import Errand, ErrandStage, SiteLine
+from muskox.federation.transport.flower.connections import Connection, Exchange, ExchangeStage
+from muskox.federation.transport.flower.gateway import Gateway
 from muskox.federation.transport.flower.superlink import SuperLink
 from muskox.federation.transport.interface import VERSION, Lost, Outcome, Presence, Refused
 
@@ -25,97 +25,107 @@ _UNREADABLE = Refused("it is not a muskox reply")
 
 
 @contextmanager
-def opened(folder: CoordinatorFolder) -> Iterator["FlowerLink"]:
+def open_link(folder: CoordinatorFolder) -> Iterator["FlowerLink"]:
     _check_certificate(folder)
     superlink = SuperLink()
-    front = Front(folder, superlink)
-    with _listener(folder) as listener, _serving(front, listener, folder):
-        yield FlowerLink(folder, front, superlink)
+    gateway = Gateway(folder, superlink)
+    with _listener(folder) as listener, _serving(gateway, listener, folder):
+        yield FlowerLink(folder, gateway, superlink)
 
 
 class FlowerLink:
-    def __init__(self, folder: CoordinatorFolder, front: Front, superlink: SuperLink) -> None:
-        self._folder, self._front, self._superlink = folder, front, superlink
+    def __init__(self, folder: CoordinatorFolder, gateway: Gateway, superlink: SuperLink) -> None:
+        self._folder, self._gateway, self._superlink = folder, gateway, superlink
         self._follow_roster()
 
     def sites(self) -> dict[str, Presence]:
         found, now = {}, time.monotonic()
-        for site, line in self._front.lines.items():
-            silent_for = now - line.heard
+        for site, connection in self._gateway.connections.items():
+            silent_for = now - connection.heard
             is_online = silent_for < _OFFLINE_SECONDS
-            found[site] = Presence(line.session if is_online else None, silent_for)
+            found[site] = Presence(connection.session if is_online else None, silent_for)
         return found
 
     def send(self, headers: dict[str, bytes], tensors: bytes, reply_limit: int) -> None:
         shared = wire.records(b"", tensors)
         with wire.hashing_once():
             for site, header in headers.items():
-                line = self._front.lines[site]
+                connection = self._gateway.connections[site]
                 parts = wire.records(header, b"") + shared
-                order = wire.parcel(self._superlink.addressed_to(line.node), parts)
-                self._close_errand(line)
-                self._superlink.stock(order)
-                self._superlink.post(order)
-                line.errand = Errand(order.tree.object_id, reply_limit)
-                self._front.wake(line)
+                message = wire.flower_message(self._superlink.addressed_to(connection.node), parts)
+                self._close_exchange(connection)
+                self._superlink.store(message)
+                self._superlink.post(message)
+                connection.exchange = Exchange(message.tree.object_id, reply_limit)
+                self._gateway.wake(connection)
 
     def receive(self, timeout: float) -> dict[str, Outcome]:
-        self._front.changed.wait(timeout)
-        self._front.changed.clear()
+        self._gateway.changed.wait(timeout)
+        self._gateway.changed.clear()
         outcomes: dict[str, Outcome] = dict.fromkeys(self._follow_roster(), Lost())
-        for line in self._front.lines.values():
-            _report_version(line)
-            if line.errand and not line.errand.is_open:
-                outcomes[line.site] = self._outcome(line.errand)
-                self._close_errand(line)
+        for connection in self._gateway.connections.values():
+            _report_version(connection)
+            if connection.exchange and not connection.exchange.is_open:
+                outcomes[connection.site] = self._outcome(connection.exchange)
+                self._close_exchange(connection)
         return outcomes
 
-    def offer(self, terms: bytes) -> None:
-        self._front.offer = terms
+    def offer(self, content: bytes) -> None:
+        self._gateway.offer = content
 
-    def tell(self, site: str, text: str) -> None:
-        if line := self._front.lines.get(site):
-            line.notice = text
+    def notify(self, site: str, text: str) -> None:
+        if connection := self._gateway.connections.get(site):
+            connection.notice = text
 
-    def _outcome(self, errand: Errand) -> Outcome:
-        if errand.stage == ErrandStage.LOST:
+    def _outcome(self, exchange: Exchange) -> Outcome:
+        if exchange.stage == ExchangeStage.LOST:
             return Lost()
-        if errand.stage != ErrandStage.ANSWERED:
-            return _too_large(errand) if errand.stage == ErrandStage.TOO_LARGE else _UNREADABLE
+        if exchange.stage != ExchangeStage.ANSWERED:
+            return (
+                _too_large(exchange) if exchange.stage == ExchangeStage.TOO_LARGE else _UNREADABLE
+            )
         try:
-            reply = wire.packet(self._superlink.records(errand.reply_id))
+            reply = wire.packet(self._superlink.records(exchange.reply_id))
         except Exception:  # Flower's decoders raise all sorts on content that they did not encode
             return _UNREADABLE
-        fits = len(reply.header) + len(reply.tensors) <= errand.reply_limit
-        return reply if fits else _too_large(errand)
+        fits = len(reply.header) + len(reply.tensors) <= exchange.reply_limit
+        return reply if fits else _too_large(exchange)
 
-    def _close_errand(self, line: SiteLine) -> None:
-        with self._front.lock:
-            if line.errand:
-                self._superlink.discard(line.errand.order_id, line.errand.reply_id)
-            line.errand = None
+    def _close_exchange(self, connection: Connection) -> None:
+        with self._gateway.lock:
+            if connection.exchange:
+                self._superlink.discard(
+                    connection.exchange.request_id, connection.exchange.reply_id
+                )
+            connection.exchange = None
 
     def _follow_roster(self) -> list[str]:
         """Returns the sites that have been revoked."""
-        roster, lines = self._folder.roster(), self._front.lines
-        revoked = [site for site, line in lines.items() if roster.get(site) != line.key]
-        for line in map(lines.pop, revoked):
-            note(f"{line.site} was revoked, or its invitation has expired.")
-            self._close_errand(line)
-            self._front.wake(line)
-        for site in roster.keys() - lines.keys():
-            lines[site] = SiteLine(site, roster[site], self._superlink.register(roster[site]))
+        roster, connections = self._folder.roster(), self._gateway.connections
+        revoked = [
+            site for site, connection in connections.items() if roster.get(site) != connection.key
+        ]
+        for connection in map(connections.pop, revoked):
+            note(f"{connection.site} was revoked, or its invitation has expired.")
+            self._close_exchange(connection)
+            self._gateway.wake(connection)
+        for site in roster.keys() - connections.keys():
+            connections[site] = Connection(
+                site, roster[site], self._superlink.register(roster[site])
+            )
         return revoked
 
 
-def _too_large(errand: Errand) -> Refused:
-    return Refused(f"it is larger than the {errand.reply_limit:,} bytes that it could need")
+def _too_large(exchange: Exchange) -> Refused:
+    return Refused(f"it is larger than the {exchange.reply_limit:,} bytes that it could need")
 
 
-def _report_version(line: SiteLine) -> None:
-    if version := line.wrong_version:
-        line.wrong_version = None
-        note(f"Turned {line.site} away: it runs {version}, and the coordinator runs {VERSION}.")
+def _report_version(connection: Connection) -> None:
+    if version := connection.wrong_version:
+        connection.wrong_version = None
+        note(
+            f"Turned {connection.site} away: it runs {version}, and the coordinator runs {VERSION}."
+        )
 
 
 def _check_certificate(folder: CoordinatorFolder) -> None:
@@ -146,10 +156,12 @@ def _listener(folder: CoordinatorFolder) -> socket.socket:
 
 
 @contextmanager
-def _serving(front: Front, listener: socket.socket, folder: CoordinatorFolder) -> Iterator[None]:
+def _serving(
+    gateway: Gateway, listener: socket.socket, folder: CoordinatorFolder
+) -> Iterator[None]:
     server = uvicorn.Server(
         uvicorn.Config(
-            front,
+            gateway,
             ssl_certfile=folder.certificate,
             ssl_keyfile=folder.key,
             interface="asgi3",
@@ -171,6 +183,6 @@ def _serving(front: Front, listener: socket.socket, folder: CoordinatorFolder) -
         yield
     finally:
         server.should_exit = True
-        for line in front.lines.values():
-            front.wake(line)
+        for connection in gateway.connections.values():
+            gateway.wake(connection)
         thread.join(5)

@@ -50,14 +50,16 @@ class Node:
         self._client._client.follow_redirects = False  # a site talks to this one address
         self._node: node_pb2.Node | None = None
         self._announced: node_pb2.Node | None = None
-        self._order: message_pb2.Metadata | None = None
+        self._request: message_pb2.Metadata | None = None
         self._held: dict[str, bytes] = {}
         self._unreachable = False
         self._closed = threading.Event()
-        threading.Thread(target=copy_context().run, args=[self._beat], daemon=True).start()
+        threading.Thread(
+            target=copy_context().run, args=[self._send_heartbeats], daemon=True
+        ).start()
 
     def receive(self, patience: float = math.inf) -> Packet | None:
-        """The next order. None where the coordinator was out of reach for `patience` seconds."""
+        """The next request. None where the coordinator was out of reach for `patience` seconds."""
         self._patience = patience
         try:
             while True:
@@ -72,7 +74,7 @@ class Node:
             self._patience = math.inf
 
     def offer(self, patience: float) -> bytes | None:
-        """The coordinator's terms. Asking for them does not join."""
+        """The run that is on offer. Asking for them does not join."""
 
         def ask() -> bytes:
             request = self._client._client.build_request("POST", self._url + wire.OFFER_ROUTE)
@@ -87,8 +89,8 @@ class Node:
 
     def reply(self, packet: Packet) -> None:
         with suppress(_AbandonedError), wire.hashing_once():
-            if self._node and self._order:
-                self._upload(self._node, _reply_to(self._order, packet))
+            if self._node and self._request:
+                self._upload(self._node, _reply_to(self._request, packet))
 
     def close(self) -> None:
         self._closed.set()
@@ -108,7 +110,7 @@ class Node:
         found = self._call(self._client.PullMessages, fleet_pb2.PullMessagesRequest(node=node))
         if not found.messages_list:
             return None
-        self._order = found.messages_list[0].metadata
+        self._request = found.messages_list[0].metadata
         # Objects are named by their hash. The model that was just scored is the next to be trained.
         wanted = wire.record_ids(found.message_object_trees[0])
         self._held = {name: self._held.get(name) or self._download(node, name) for name in wanted}
@@ -118,7 +120,7 @@ class Node:
         request = message_pb2.PullObjectRequest(node=node, object_id=name)
         return self._call(self._client.PullObject, request).object_content
 
-    def _upload(self, node: node_pb2.Node, reply: wire.Parcel) -> None:
+    def _upload(self, node: node_pb2.Node, reply: wire.FlowerMessage) -> None:
         request = fleet_pb2.PushMessagesRequest(
             node=node, messages_list=[reply.envelope], message_object_trees=[reply.tree]
         )
@@ -135,14 +137,14 @@ class Node:
                 self._note_connected()
                 return response
             except httpx.HTTPStatusError as error:
-                self._heed(error.response.status_code)
+                self._handle_status(error.response.status_code)
             except httpx.TransportError as error:
                 self._note_unreachable(error)
             if time.monotonic() - started > self._patience:
                 raise _OutOfPatienceError
             time.sleep(_RETRY_SECONDS)
 
-    def _heed(self, status: int) -> None:
+    def _handle_status(self, status: int) -> None:
         """Returns where the same request is worth another try."""
         site = self._invitation.site
         if status == wire.NOT_INVITED:
@@ -181,7 +183,7 @@ class Node:
             note(f"Cannot reach the coordinator at {address} ({reason}). Waiting.")
         self._unreachable = True
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(wire.HEARTBEAT_SECONDS):
             # The main thread meets the same trouble, and acts on it.
             with suppress(httpx.HTTPError, MuskoxError, RuntimeError):
@@ -198,7 +200,7 @@ class Node:
 
 
 class _Signer:
-    """Signs each request, and reads the front's headers in each answer.
+    """Signs each request, and reads the gateway's headers in each answer.
 
     It signs by the coordinator's clock, since a signature may be only 5 s early.
     """
@@ -247,9 +249,9 @@ def _allow_for_size(request: httpx.Request) -> None:
         request.extensions["timeout"][step] += allowance
 
 
-def _reply_to(order: message_pb2.Metadata, packet: Packet) -> wire.Parcel:
-    """It keeps the order's times, so that this site's clock does not matter."""
-    metadata = copy(order)
-    metadata.src_node_id, metadata.dst_node_id = order.dst_node_id, order.src_node_id
-    metadata.reply_to_message_id = order.message_id
-    return wire.parcel(metadata, wire.records(packet.header, packet.tensors))
+def _reply_to(request: message_pb2.Metadata, packet: Packet) -> wire.FlowerMessage:
+    """It keeps the request's times, so that this site's clock does not matter."""
+    metadata = copy(request)
+    metadata.src_node_id, metadata.dst_node_id = request.dst_node_id, request.src_node_id
+    metadata.reply_to_message_id = request.message_id
+    return wire.flower_message(metadata, wire.records(packet.header, packet.tensors))

@@ -28,7 +28,7 @@ class SuperLink:
         self._run = self._state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, None, "")
 
     def register(self, public_key: str) -> int:
-        """A node that owes Flower no heartbeat, since the front judges who is online."""
+        """A node that owes Flower no heartbeat, since the gateway judges who is online."""
         key = public_key.encode()
         node = self._state.get_node_id_by_public_key(key) or self._state.create_node("", "", key, 0)
         self._state.activate_node(node, heartbeat_interval=math.inf)
@@ -44,20 +44,20 @@ class SuperLink:
             message_type="train",
         )
 
-    def stock(self, order: wire.Parcel) -> None:
+    def store(self, message: wire.FlowerMessage) -> None:
         """Stores the objects that no other message holds already."""
-        for name in self.objects.preregister(self._run, order.tree):
-            self.objects.put(name, order.objects[name].deflate())
+        for name in self.objects.preregister(self._run, message.tree):
+            self.objects.put(name, message.objects[name].deflate())
 
-    def post(self, order: wire.Parcel) -> None:
-        self._state.store_message_ins(serde.message_from_proto(order.envelope))
+    def post(self, message: wire.FlowerMessage) -> None:
+        self._state.store_message_ins(serde.message_from_proto(message.envelope))
 
     def hand_out(self, node: int) -> fleet_pb2.PullMessagesResponse:
-        orders = self._state.get_message_ins(node, limit=1)
+        requests = self._state.get_message_ins(node, limit=1)
         return fleet_pb2.PullMessagesResponse(
-            messages_list=map(serde.message_to_proto, orders),
+            messages_list=map(serde.message_to_proto, requests),
             message_object_trees=[
-                self.objects.get_object_tree(order.metadata.message_id) for order in orders
+                self.objects.get_object_tree(request.metadata.message_id) for request in requests
             ],
         )
 
@@ -71,7 +71,7 @@ class SuperLink:
         names = set(wire.record_ids(self.objects.get_object_tree(message_id)))
         return [self.objects.get(name) or b"" for name in names]
 
-    def discard(self, order_id: str, reply_id: str) -> None:
-        self._state.delete_messages({order_id})
-        self.objects.delete(order_id)
+    def discard(self, request_id: str, reply_id: str) -> None:
+        self._state.delete_messages({request_id})
+        self.objects.delete(request_id)
         self.objects.delete(reply_id)

@@ -1,4 +1,4 @@
-"""Packets as the content of Flower's messages, and what the front and a site say to each other."""
+"""Packets as the content of Flower's messages, and the gateway's headers and statuses."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ hashing_once = inflatable_object.no_object_id_recompute
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FlowerMessage:
     """A message as it travels: an empty envelope, then its objects, which are named by hash."""
 
     envelope: message_pb2.Message
@@ -56,14 +56,14 @@ def records(header: bytes, tensors: bytes) -> list[ConfigRecord]:
     ]
 
 
-def parcel(metadata: message_pb2.Metadata, parts: list[ConfigRecord]) -> Parcel:
+def flower_message(metadata: message_pb2.Metadata, parts: list[ConfigRecord]) -> FlowerMessage:
     envelope = message_pb2.Message(metadata=metadata)
     envelope.content.SetInParent()
     message = serde.message_from_proto(envelope)
     message.content = RecordDict({str(position): part for position, part in enumerate(parts)})
     tree = inflatable_object.get_object_tree(message)
     envelope.metadata.message_id = tree.object_id
-    return Parcel(envelope, tree, inflatable_object.get_all_nested_objects(message))
+    return FlowerMessage(envelope, tree, inflatable_object.get_all_nested_objects(message))
 
 
 def record_ids(message: message_pb2.ObjectTree) -> list[str]:

@@ -28,7 +28,7 @@ _WARNINGS = {
 }
 
 
-def point(points: dict[str, SitePoint]) -> Point:
+def pool_points(points: dict[str, SitePoint]) -> Point:
     if not points:
         return Point()
     return Point(
@@ -39,13 +39,13 @@ def point(points: dict[str, SitePoint]) -> Point:
     )
 
 
-def by_site(
+def site_rows(
     sites: list[str], scores: dict[str, Evaluation | None], classes: list[str]
 ) -> list[SiteRow]:
     def row(site: str) -> SiteRow:
         found = {}
         if own := scores.get(site):
-            found = dict(_pooled([own]))
+            found = dict(_pool([own]))
             found["clean_interval"] = wilson(round(own.clean * own.images), own.images)
         if own and own.tallies:
             by_class = of_tallies([own.tallies.clean], classes)
@@ -55,14 +55,14 @@ def by_site(
     return [*map(row, dict.fromkeys(sites))]
 
 
-def evaluation(
+def pool_evaluations(
     scores: dict[str, Evaluation | None], settings: Resolved, classes: list[str]
 ) -> Evaluation | None:
-    """Like any other. Its figures by class are of the sites that sent their counts."""
+    """The figures by class are of the sites that sent their counts."""
     if not (scored := {site: each for site, each in scores.items() if each}):
         return None
     options, threat = settings.evaluation, threat_of(settings)
-    found = _pooled([*scored.values()]).changed(
+    found = _pool([*scored.values()]).changed(
         rounds=settings.rounds,
         on=options.on,
         sites=len(scored),
@@ -79,7 +79,7 @@ def evaluation(
     return found.changed(suite=suite, eps=threat.eps, norm=threat.norm) if found.samples else found
 
 
-def _pooled(scores: list[Evaluation]) -> Evaluation:
+def _pool(scores: list[Evaluation]) -> Evaluation:
     found = Evaluation(
         clean=_mean((each.clean, each.images) for each in scores),
         images=sum(each.images for each in scores),
@@ -89,8 +89,12 @@ def _pooled(scores: list[Evaluation]) -> Evaluation:
     samples = sum(count for _, count in attacked)
     survived = sum(round((each.robust or 0) * count) for each, count in attacked)
     # A probe has a row only where it broke something. `robust` counts it all the same.
-    by_name = _shared([({r.name: r.accuracy for r in each.attacks}, n) for each, n in attacked])
-    by_eps = _shared([({r.eps: r.accuracy for r in each.by_eps}, n) for each, n in attacked])
+    by_name = _mean_of_common(
+        [({r.name: r.accuracy for r in each.attacks}, n) for each, n in attacked]
+    )
+    by_eps = _mean_of_common(
+        [({r.eps: r.accuracy for r in each.by_eps}, n) for each, n in attacked]
+    )
     rows = [row for row in attacked[0][0].attacks if row.name in by_name]
     return found.changed(
         robust=survived / samples,
@@ -98,11 +102,11 @@ def _pooled(scores: list[Evaluation]) -> Evaluation:
         interval=wilson(survived, samples),
         attacks=[row.changed(accuracy=by_name[row.name]) for row in rows],
         by_eps=[EpsRow(eps=eps, accuracy=share) for eps, share in by_eps.items()],
-        by_corruption=_shared([(each.by_corruption, n) for each, n in attacked]),
+        by_corruption=_mean_of_common([(each.by_corruption, n) for each, n in attacked]),
     )
 
 
-def _shared(tables: list[tuple[dict[K, float], int]]) -> dict[K, float]:
+def _mean_of_common(tables: list[tuple[dict[K, float], int]]) -> dict[K, float]:
     """The mean of each entry that every table has."""
     return {
         key: _mean((table[key], weight) for table, weight in tables)

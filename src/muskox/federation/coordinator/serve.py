@@ -13,13 +13,13 @@ from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.federation import status
 from muskox.federation.audit import AuditLog
-from muskox.federation.coordinator import agreement, delivery, totals
-from muskox.federation.coordinator.fleet import Fleet
-from muskox.federation.coordinator.polls import ReplanError, Sites
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.coordinator import agreement, delivery, pooled_scores
+from muskox.federation.coordinator.remote_clients import RemoteClients
+from muskox.federation.coordinator.site_pool import ReplanError, SitePool
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.protocol import messages, terms
 from muskox.federation.status import StatusBoard
-from muskox.federation.transport.flower import link
+from muskox.federation.transport.flower.link import open_link
 from muskox.federation.transport.interface import Link
 from muskox.methods import registry
 from muskox.privacy.secure_aggregation import primitives
@@ -33,27 +33,29 @@ _SHOWN_ROUNDS = 100  # that the status looks back over, after a restart
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class ServeOptions:
     quorum: int | None  # None is a majority
     deadline: float
     data: str | None = None  # the coordinator's own test images
     is_default_out: bool = False
 
 
-def default_out(home: CoordinatorFolder, label: str, recipe: Recipe) -> Path:
-    return resume.default_folder(home.path, label, _for_sites(recipe), recipes.NO_DATA)
+def default_out(coordinator: CoordinatorFolder, label: str, recipe: Recipe) -> Path:
+    return resume.default_folder(coordinator.path, label, _for_sites(recipe), recipes.NO_DATA)
 
 
-def serve(home: CoordinatorFolder, recipe: Recipe, out: Path, rules: Rules) -> Summary:
+def serve(
+    coordinator: CoordinatorFolder, recipe: Recipe, out: Path, options: ServeOptions
+) -> Summary:
     folder = RunFolder(out)
     with folder.locked():
-        check(folder, recipe.settings, rules, list(home.roster()))
-        with link.opened(home) as network, status.serving(home) as board:
-            note(f"Listening on {home.listen}. Invited: {some(sorted(home.roster()), 20)}.")
-            return coordinate(folder, recipe, rules, network, home.audit, board)
+        check(folder, recipe.settings, options, invited := sorted(coordinator.roster()))
+        with open_link(coordinator) as link, status.serving(coordinator) as board:
+            note(f"Listening on {coordinator.listen}. Invited: {some(invited, 20)}.")
+            return coordinate(folder, recipe, options, link, coordinator.audit, board)
 
 
-def check(folder: RunFolder, given: Settings, rules: Rules, invited: list[str]) -> None:
+def check(folder: RunFolder, given: Settings, options: ServeOptions, invited: list[str]) -> None:
     if (earlier := folder.record()) and earlier.holdings is None:
         raise MuskoxError(
             f"{folder.path} holds a run that is not a coordinator's. Choose another --out."
@@ -61,25 +63,25 @@ def check(folder: RunFolder, given: Settings, rules: Rules, invited: list[str]) 
     terms.refuse_what_is_simulated(given)
     for name in plugin_loader.named_in(given):
         plugin_loader.load(name)
-    if rules.data is not None:
-        agreement.own_source(rules.data, given)
-    _check_counts(given, rules.quorum, None if earlier else len(invited))
+    if options.data is not None:
+        agreement.open_test_images(options.data, given)
+    _check_counts(given, options.quorum, None if earlier else len(invited))
     trainers.check_methods(given, registry.of(given))
     if given.privacy.secure_aggregation and not earlier:
         _check_masking(given, len(invited))
-    _mention_what_differs(given, rules)
+    _note_unused_settings(given, options)
 
 
 def coordinate(
     folder: RunFolder,
     recipe: Recipe,
-    rules: Rules,
-    network: Link,
+    options: ServeOptions,
+    link: Link,
     log: AuditLog,
     board: StatusBoard,
 ) -> Summary:
-    sites, asked = Sites(network, rules.deadline, log, board), _for_sites(recipe)
-    recipe = resume.continued(folder, asked, is_default=rules.is_default_out)
+    sites, asked = SitePool(link, options.deadline, log, board), _for_sites(recipe)
+    recipe = resume.continued(folder, asked, is_default=options.is_default_out)
     given = recipe.settings
     privacy = given.privacy
     board.change(
@@ -91,49 +93,49 @@ def coordinate(
         delta=privacy.delta if privacy.adds_noise else None,
     )
     if not folder.record():
-        network.offer(messages.Offer(terms=terms.outgoing(given, given)).encode())
+        link.offer(messages.Offer(terms=terms.outgoing(given, given)).encode())
     run = TrainingRun(
-        folder, recipe, agreement.Agreement(sites, folder, given, rules.quorum, rules.data)
+        folder, recipe, agreement.Agreement(sites, folder, given, options.quorum, options.data)
     )
     assert run.record.federation is not None
-    order = messages.Prepare(
+    request = messages.Prepare(
         run=run.record.federation.run,
         terms=terms.outgoing(run.settings, asked.settings),
         classes=run.record.classes,
         peers=sorted((run.record.federation.peers or {}).values()),
     )
-    network.offer(
-        messages.Offer(terms=order.terms, classes=order.classes, peers=order.peers).encode()
+    link.offer(
+        messages.Offer(terms=request.terms, classes=request.classes, peers=request.peers).encode()
     )
-    sites.prepare_with(order, messages.pack(weights=run.job.frozen_weights()))
+    sites.prepare_with(request, messages.pack(weights=run.job.frozen_weights()))
     run.begin()
     if run.job.local:
         warn(
             f"{run.record.method} keeps part of the model at each site, so only a site's model "
             "is whole. The coordinator's has the first weights in that part."
         )
-    fleet = Fleet(run, sites, rules.quorum)
+    clients = RemoteClients(run, sites, options.quorum)
     for line in folder.metrics()[-_SHOWN_ROUNDS:]:
-        fleet.show(line)
+        clients.show_status(line)
     while run.state.round < run.settings.rounds:
         with suppress(ReplanError):
-            run.train(fleet, on_round=fleet.show)
-    if fleet.masked:
-        fleet.masked.close()
+            run.train(clients, on_round=clients.show_status)
+    if clients.masked:
+        clients.masked.delete_sum()
     run.save_model()
     deliveries, score = delivery.Deliveries(run), cache(run.score)
 
     def publish() -> Summary:
         own, earlier = score()
         scores = dict(sorted(deliveries.scores.items()))
-        classes, every = run.record.classes, [*run.record.data.sites, *network.sites(), *scores]
-        together = totals.evaluation(scores, run.settings, classes)
+        classes, every = run.record.classes, [*run.record.data.sites, *link.sites(), *scores]
+        together = pooled_scores.pool_evaluations(scores, run.settings, classes)
         if together and together.clean_figures:
             counts = {row.name: row.images for row in together.clean_figures.classes}
             run.save_model([counts.get(name, 0) for name in classes])
-        return run.finish(own or together, earlier, totals.by_site(every, scores, classes))
+        return run.finish(own or together, earlier, pooled_scores.site_rows(every, scores, classes))
 
-    delivery.deliver(sites, fleet, deliveries, rules.quorum, publish)
+    delivery.deliver(sites, clients, deliveries, options.quorum, publish)
     delivered = dict.fromkeys(deliveries.scores, "has the final model")
     board.change_sites("state", delivered, stage="Finished")
     return publish()
@@ -145,8 +147,8 @@ def _for_sites(recipe: Recipe) -> Recipe:
         "data.source": recipes.NO_DATA,
         "data.split": "folders",
         "clients": "auto",
+        "evaluation.alone": False,
     }
-    changes |= {"evaluation.alone": False}
     return Recipe(keys.changed(recipe.settings, changes), recipe.typed | changes, recipe.preset)
 
 
@@ -177,13 +179,13 @@ def _check_masking(given: Settings, invited: int) -> None:
         )
 
 
-def _mention_what_differs(given: Settings, rules: Rules) -> None:
+def _note_unused_settings(given: Settings, options: ServeOptions) -> None:
     if given.data.source not in {"sample", recipes.NO_DATA} or given.clients != "auto":
         note("The sites are the clients, so data.source, data.split and clients do not apply.")
     flat = keys.table(given)
-    if theirs := [key for key, usual in terms.OF_THE_SITE.items() if flat[key] != usual]:
+    if theirs := [key for key, usual in terms.SITE_SETTINGS.items() if flat[key] != usual]:
         note(f"{some(theirs)} does not reach the sites. Each sets its own, with `join --set`.")
     if given.data.share < 1:
         note(f"data.share is {given.data.share:g}, so each site uses that share of its images.")
-    if rules.data is None and (given.evaluation.last > 1 or given.evaluation.suite == "flats"):
+    if options.data is None and (given.evaluation.last > 1 or given.evaluation.suite == "flats"):
         note("Sites score the last round alone, and run no transfer attack. Those need --data.")

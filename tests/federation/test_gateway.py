@@ -19,7 +19,7 @@ import pytest
 
 from muskox import MuskoxError, events
 from muskox.federation.enrolment import addresses, credentials, invitation
-from muskox.federation.enrolment.home import CoordinatorFolder
+from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.transport.flower import link, node, wire
 from muskox.federation.transport.interface import Lost, Packet
 from tests.support.federation_processes import loopback_address, wait_until
@@ -36,7 +36,7 @@ class Coordinator:
         self.network.receive(0)
         return invited
 
-    def order(self, site, joined, packet, reply_limit=2**10):
+    def request(self, site, joined, packet, reply_limit=2**10):
         """What the site's node receives."""
         with ThreadPoolExecutor(1) as pool:
             received = pool.submit(joined.receive)
@@ -53,8 +53,8 @@ class Coordinator:
 
 @pytest.fixture(scope="module")
 def coordinator(tmp_path_factory):
-    home = CoordinatorFolder.create(tmp_path_factory.mktemp("front") / "home", loopback_address())
-    with link.opened(home) as network:
+    home = CoordinatorFolder.create(tmp_path_factory.mktemp("gateway") / "home", loopback_address())
+    with link.open_link(home) as network:
         yield Coordinator(home, network)
 
 
@@ -68,7 +68,7 @@ def test_a_packet_of_several_chunks_goes_there_and_back(coordinator, join):
     site = join(coordinator.invite("plain"))
     # Flower would keep equal chunks as one object.
     packet = Packet(b"{}", bytes(2 * wire.CHUNK) + os.urandom(1000))
-    assert coordinator.order("plain", site, packet, 3 * wire.CHUNK) == packet
+    assert coordinator.request("plain", site, packet, 3 * wire.CHUNK) == packet
     site.reply(packet)
     assert coordinator.outcome("plain") == packet
 
@@ -81,7 +81,7 @@ def test_the_superlink_keeps_nothing_of_an_exchange_that_is_over(coordinator, jo
         return len(superlink.objects), state.num_message_ins(), state.num_message_res()
 
     before = held()
-    coordinator.order("tidy", site, Packet(b"order", os.urandom(100)))
+    coordinator.request("tidy", site, Packet(b"request", os.urandom(100)))
     site.reply(Packet(b"reply", os.urandom(100)))
     assert all(now > then for now, then in zip(held(), before, strict=True))
     assert coordinator.outcome("tidy").header == b"reply"
@@ -90,16 +90,16 @@ def test_the_superlink_keeps_nothing_of_an_exchange_that_is_over(coordinator, jo
 
 def test_a_site_does_not_download_the_same_model_twice(coordinator, join, monkeypatch):
     site, model, fetched = join(coordinator.invite("thrifty")), os.urandom(100), []
-    coordinator.order("thrifty", site, Packet(b"score", model))
+    coordinator.request("thrifty", site, Packet(b"score", model))
     site.reply(Packet(b"scored"))
     coordinator.outcome("thrifty")
     download = site._download
     monkeypatch.setattr(site, "_download", lambda *what: fetched.append(what) or download(*what))
-    assert coordinator.order("thrifty", site, Packet(b"train", model)) == Packet(b"train", model)
+    assert coordinator.request("thrifty", site, Packet(b"train", model)) == Packet(b"train", model)
     assert len(fetched) == 1
 
 
-def test_a_new_order_takes_the_place_of_one_that_was_not_fetched(coordinator, join):
+def test_a_new_request_takes_the_place_of_one_that_was_not_fetched(coordinator, join):
     site = join(coordinator.invite("dismissed"))
     site._activate()
     for header in (b"stale", b"leave"):
@@ -109,14 +109,14 @@ def test_a_new_order_takes_the_place_of_one_that_was_not_fetched(coordinator, jo
 
 def test_a_busy_site_stays_online_by_its_heartbeats(coordinator, join):
     site = join(coordinator.invite("busy"))
-    coordinator.order("busy", site, Packet(b"order"))
-    coordinator.network._front.lines["busy"].heard -= 3600
+    coordinator.request("busy", site, Packet(b"request"))
+    coordinator.network._gateway.connections["busy"].heard -= 3600
     wait_until(lambda: coordinator.session("busy"))
 
 
 def test_the_last_reply_of_a_site_that_has_left_is_read(coordinator, join):
     site = join(coordinator.invite("leaver"))
-    coordinator.order("leaver", site, Packet(b"order"))
+    coordinator.request("leaver", site, Packet(b"request"))
     site.reply(Packet(b"last words"))
     site.close()
     assert coordinator.session("leaver") is None
@@ -126,15 +126,15 @@ def test_the_last_reply_of_a_site_that_has_left_is_read(coordinator, join):
 def test_a_restarted_site_is_let_in_at_once_and_the_old_process_is_told(coordinator, join):
     invited = coordinator.invite("twice")
     old, new = join(invited), join(invited)
-    coordinator.order("twice", old, Packet(b"first"))
+    coordinator.request("twice", old, Packet(b"first"))
     new._activate()  # Flower alone refuses this until the old heartbeat has expired
     assert coordinator.outcome("twice") == Lost()
-    assert coordinator.order("twice", new, Packet(b"again")) == Packet(b"again")
+    assert coordinator.request("twice", new, Packet(b"again")) == Packet(b"again")
     with pytest.raises(MuskoxError, match="Another process has joined as twice"):
         old.reply(Packet(b"stale"))
 
 
-def test_the_front_is_the_only_way_in(tmp_path):
+def test_the_gateway_is_the_only_way_in(tmp_path):
     def listening():
         sockets = psutil.Process().net_connections("all")
         # psutil gives a Unix socket no status, and a path only once it is bound.
@@ -146,7 +146,7 @@ def test_the_front_is_the_only_way_in(tmp_path):
 
     home = CoordinatorFolder.create(tmp_path / "home", loopback_address())
     sockets, children = listening(), psutil.Process().children()
-    with link.opened(home):
+    with link.open_link(home):
         assert listening() - sockets == {("127.0.0.1", home.address.port)}
         assert set(psutil.Process().children()) <= set(children)
 
@@ -203,12 +203,12 @@ def test_an_invitation_stays_void_when_its_name_is_invited_again(coordinator, jo
     with pytest.raises(MuskoxError, match="revoked the invitation of again"):
         join(old).receive()
     coordinator.network.receive(0)
-    assert coordinator.order("again", new, Packet(b"hello")) == Packet(b"hello")
+    assert coordinator.request("again", new, Packet(b"hello")) == Packet(b"hello")
 
 
 def test_a_list_of_sites_that_cannot_be_read_revokes_nobody(coordinator, join, monkeypatch):
     site = join(coordinator.invite("patient"))
-    monkeypatch.setattr("muskox.federation.enrolment.home._SITES", "missing.json")
+    monkeypatch.setattr("muskox.federation.enrolment.coordinator_folder._SITES", "missing.json")
     with pytest.raises(httpx.HTTPStatusError) as refusal:
         site._activate()
     assert refusal.value.response.status_code == wire.NOT_READY
@@ -241,21 +241,21 @@ def test_a_site_with_a_wrong_clock_takes_part(coordinator, join, monkeypatch, ho
     monkeypatch.setattr(node, "time", clock)
     name = f"clock{hours}"
     site = join(coordinator.invite(name))
-    coordinator.order(name, site, Packet(b"order"))
+    coordinator.request(name, site, Packet(b"request"))
     site.reply(Packet(b"reply"))
     assert coordinator.outcome(name) == Packet(b"reply")
 
 
-def test_a_site_cannot_give_orders_to_another(coordinator, join):
+def test_a_site_cannot_give_requests_to_another(coordinator, join):
     victim = join(coordinator.invite("victim"))._activate()
     site = join(coordinator.invite("bossy"))
-    coordinator.order("bossy", site, Packet(b"order"))
-    site._order.message_id, site._order.src_node_id = "", victim.node_id
+    coordinator.request("bossy", site, Packet(b"request"))
+    site._request.message_id, site._request.src_node_id = "", victim.node_id
     site.reply(Packet(b"do this"))
     assert coordinator.outcome("bossy").reason == "it is not a muskox reply"
 
 
-def test_a_site_cannot_fetch_the_order_of_another(coordinator, join):
+def test_a_site_cannot_fetch_the_request_of_another(coordinator, join):
     other, nosy = join(coordinator.invite("other")), join(coordinator.invite("nosy"))
     theirs, _ = other._activate(), nosy._activate()
     coordinator.network.send({"other": b"theirs", "nosy": b"its own"}, b"", 2**10)
@@ -266,8 +266,8 @@ def test_a_site_cannot_fetch_the_order_of_another(coordinator, join):
 @pytest.mark.parametrize("fault", ["run", "addressee", "name", "content", "record"])
 def test_a_reply_that_flower_did_not_make_is_refused(coordinator, join, fault):
     site = join(coordinator.invite(fault))
-    coordinator.order(fault, site, Packet(b"order"))
-    reply = node._reply_to(site._order, Packet(b"reply"))
+    coordinator.request(fault, site, Packet(b"request"))
+    reply = node._reply_to(site._request, Packet(b"reply"))
     (record,) = reply.tree.children[0].children
     match fault:
         case "run":
@@ -279,7 +279,7 @@ def test_a_reply_that_flower_did_not_make_is_refused(coordinator, join, fault):
         case "content":
             reply.objects[record.object_id]["header"] = b"changed"
         case "record":
-            reply = wire.parcel(reply.envelope.metadata, [wire.ConfigRecord({"other": 1})])
+            reply = wire.flower_message(reply.envelope.metadata, [wire.ConfigRecord({"other": 1})])
     with suppress(node._AbandonedError):
         site._upload(site._node, reply)
     assert coordinator.outcome(fault).reason == "it is not a muskox reply"
@@ -289,7 +289,7 @@ def test_a_reply_that_flower_did_not_make_is_refused(coordinator, join, fault):
 def test_a_reply_over_the_limit_is_refused(coordinator, join, size):
     name = f"large{size}"
     site = join(coordinator.invite(name))
-    coordinator.order(name, site, Packet(b"order"), reply_limit=2**10)
+    coordinator.request(name, site, Packet(b"request"), reply_limit=2**10)
     site.reply(Packet(b"reply", os.urandom(size)))
     assert "larger than the 1,024 bytes" in coordinator.outcome(name).reason
 
@@ -319,10 +319,10 @@ def slow_uplink(address, bytes_per_second):
 
 def test_an_upload_may_take_longer_than_the_timeout(coordinator, join, monkeypatch):
     invited, reply = coordinator.invite("remote"), Packet(b"reply", os.urandom(wire.CHUNK))
-    front = (invited.address.host, invited.address.port)
-    with slow_uplink(front, wire.CHUNK / 3) as address:
+    gateway = (invited.address.host, invited.address.port)
+    with slow_uplink(gateway, wire.CHUNK / 3) as address:
         site = join(replace(invited, address=address))
-        coordinator.order("remote", site, Packet(b"order"), 2 * wire.CHUNK)
+        coordinator.request("remote", site, Packet(b"request"), 2 * wire.CHUNK)
         push = site._client.PushObject
 
         def impatient(request):
@@ -341,7 +341,7 @@ def test_an_upload_may_take_longer_than_the_timeout(coordinator, join, monkeypat
 
 def test_half_a_reply_holds_nobody_up(coordinator, join, monkeypatch):
     site = join(coordinator.invite("halting"))
-    coordinator.order("halting", site, Packet(b"order"))
+    coordinator.request("halting", site, Packet(b"request"))
     with monkeypatch.context() as patch:
         patch.setattr(site._client, "PushObject", lambda _: None)
         site.reply(Packet(b"reply"))
@@ -355,7 +355,7 @@ def test_half_a_reply_holds_nobody_up(coordinator, join, monkeypatch):
 
 def test_a_second_coordinator_on_the_port_is_refused(coordinator):
     with pytest.raises(MuskoxError, match=r"Cannot listen on 127\.0\.0\.1.*Stop the other `serve`"):
-        link.opened(coordinator.home).__enter__()
+        link.open_link(coordinator.home).__enter__()
 
 
 def test_flower_is_silenced_whatever_the_environment_says():

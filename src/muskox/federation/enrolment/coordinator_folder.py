@@ -16,7 +16,7 @@ from muskox import files
 from muskox.config import toml_file
 from muskox.documents import Document
 from muskox.errors import MuskoxError, some, suggestion
-from muskox.federation.audit import AuditLog, measured
+from muskox.federation.audit import AuditLog, measure
 from muskox.federation.enrolment import addresses, credentials
 from muskox.federation.enrolment.invitation import Invitation
 
@@ -27,14 +27,14 @@ _FAULT = "is not as `muskox federation init` wrote it. Restore it from a copy."
 Roster = dict[str, str]  # each invited site's public key
 
 
-class _Addresses(Document):
+class _ConfigFile(Document):
     FAULT = _FAULT
 
     address: str
     listen: str
 
 
-class _Invited(Document):
+class _RosterFile(Document):
     FORMAT = 2
     FAULT = _FAULT
 
@@ -64,10 +64,10 @@ class CoordinatorFolder:
         key = credentials.new_key()
         files.write(folder.key, credentials.private_text(key), private=True)
         files.write(folder.certificate, credentials.certificate(key))
-        _Invited(sites={}).write(path / _SITES)
+        _RosterFile(sites={}).write(path / _SITES)
         files.write(
             folder.config,
-            f"format = {_Addresses.FORMAT}\n"
+            f"format = {_ConfigFile.FORMAT}\n"
             f'address = "{folder.address}"  # what invitations tell sites to connect to\n'
             f'listen = "{folder.listen}"  # where `serve` listens\n',
         )
@@ -81,7 +81,7 @@ class CoordinatorFolder:
                 f"{path} is not a coordinator's folder. Make one with `muskox federation init`, or "
                 "say where it is with --dir."
             )
-        found = _Addresses.parse(toml_file.read_toml(config), config)
+        found = _ConfigFile.parse(toml_file.read_toml(config), config)
         return cls(path, addresses.address(found.address), addresses.address(found.listen))
 
     @property
@@ -104,11 +104,11 @@ class CoordinatorFolder:
 
     def roster(self) -> Roster:
         """Those whose invitations hold now."""
-        invited, now = _Invited.read(self.path / _SITES), time.time()
+        invited, now = _RosterFile.read(self.path / _SITES), time.time()
         return {k: v for k, v in invited.sites.items() if invited.expires.get(k, math.inf) > now}
 
     def expiries(self) -> dict[str, datetime]:
-        ends = _Invited.read(self.path / _SITES).expires
+        ends = _RosterFile.read(self.path / _SITES).expires
         return {site: datetime.fromtimestamp(end, UTC) for site, end in ends.items()}
 
     @property
@@ -119,8 +119,8 @@ class CoordinatorFolder:
         name = addresses.site_name(typed)
         file_name = f"{name.replace(' ', '-')}.invitation"
         target = Path(file_name) if out is None else out / file_name if out.is_dir() else out
-        with self._changing() as (roster, ends):
-            if known := _known_as(name, roster):
+        with self._edit_roster() as (roster, ends):
+            if known := _find_site(name, roster):
                 raise MuskoxError(
                     f"{known} is already invited. To replace its invitation, revoke it first."
                 )
@@ -135,28 +135,28 @@ class CoordinatorFolder:
             ends |= {name: expires.timestamp()} if expires else {}
             until = expires and expires.isoformat()
             self.audit.add(
-                "invited", site=name, expires=until, **measured(key=roster[name].encode())
+                "invited", site=name, expires=until, **measure(key=roster[name].encode())
             )
         return target
 
     def revoke(self, typed: str) -> str:
-        with self._changing() as (roster, ends):
-            if not (name := _known_as(addresses.site_name(typed), roster)):
+        with self._edit_roster() as (roster, ends):
+            if not (name := _find_site(addresses.site_name(typed), roster)):
                 hint = suggestion(typed, roster) if roster else "No site is."
                 raise MuskoxError(f"'{typed}' is not invited. {hint}")
             ends.pop(name, None)
-            self.audit.add("revoked", site=name, **measured(key=roster.pop(name).encode()))
+            self.audit.add("revoked", site=name, **measure(key=roster.pop(name).encode()))
         return name
 
     @contextmanager
-    def _changing(self) -> Iterator[tuple[Roster, dict[str, float]]]:
+    def _edit_roster(self) -> Iterator[tuple[Roster, dict[str, float]]]:
         with files.writing(self.path), filelock.FileLock(self.path / ".lock"):
-            roster, ends = self.roster(), dict(_Invited.read(self.path / _SITES).expires)
+            roster, ends = self.roster(), dict(_RosterFile.read(self.path / _SITES).expires)
             yield roster, ends
-            _Invited(sites=roster, expires=ends).write(self.path / _SITES)
+            _RosterFile(sites=roster, expires=ends).write(self.path / _SITES)
 
 
-def _known_as(name: str, roster: Roster) -> str | None:
+def _find_site(name: str, roster: Roster) -> str | None:
     return next((known for known in roster if known.casefold() == name.casefold()), None)
 
 

@@ -1,4 +1,4 @@
-"""A site's say: which run it is in, and on what terms."""
+"""A site's consent: it stays in the run that it agreed to, under the settings that it agreed to."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,25 +13,25 @@ from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import Consent, SiteFolder
 from muskox.methods import registry
 
-_ASK = "To agree to that, run join again with --new-run."
+_REMEDY = "To agree to that, run join again with --new-run."
 _SPARE_TRIES = 20
 _PROGRESS = {"round", "trainings", "scorings", "has_ended"}
 
 
-class Say:
+class ConsentGuard:
     def __init__(
-        self, folder: SiteFolder, policy: Policy, own: keys.Flat, out: Path | None, *, is_new: bool
+        self, folder: SiteFolder, policy: Policy, own: keys.Flat, out: Path | None, *, new_run: bool
     ) -> None:
         """Starting `join` after it has left a run, or with another `out`, asks for the next one."""
         self._folder, self.policy = folder, policy
         self.own = own | ({} if policy.pictures else {"report.images": False})
-        stored = None if is_new else folder.consent()
+        stored = None if new_run else folder.consent()
         if stored and out and Path(stored.folder) != out.resolve():
             stored = None
         self.ended = Path(stored.folder) if stored and stored.has_ended else None
         self._consent = None if stored and stored.has_left else stored
 
-    def accepted(self, offered: Terms) -> Settings:
+    def accept(self, offered: Terms) -> Settings:
         settings = terms.accepted(offered, self.own)
         self.refuse_if(self.policy.objections(settings))
         return settings
@@ -44,18 +44,18 @@ class Say:
         if self._consent:
             raise RefusedSettingsError(
                 f"This site is in the run in {self._consent.folder}, and the coordinator is "
-                f"starting another. {_ASK}"
+                f"starting another. {_REMEDY}"
             )
 
-    def check(self, order: Prepare, settings: Settings) -> None:
+    def check(self, request: Prepare, settings: Settings) -> None:
         self.refuse_if(
-            self.policy.objections_to_peers(settings, order.peers, self._folder.identity)
+            self.policy.objections_to_peers(settings, request.peers, self._folder.identity)
         )
         if self._consent is None:
             return
-        if order.run != self._consent.run:
+        if request.run != self._consent.run:
             self.refuse_new_run()
-        then, now = self._consent, self._of(order, settings, Path())
+        then, now = self._consent, _consent_to(request, settings, Path())
         changes = [
             k for k in then.settings | now.settings if then.settings.get(k) != now.settings.get(k)
         ]
@@ -64,48 +64,46 @@ class Say:
             f"the {k}" for k in ("classes", "peers", "code") if getattr(then, k) != getattr(now, k)
         ]
         if changes:
-            raise RefusedSettingsError(f"The coordinator has changed {some(changes)}. {_ASK}")
+            raise RefusedSettingsError(f"The coordinator has changed {some(changes)}. {_REMEDY}")
 
-    def agree(self, order: Prepare, settings: Settings, out: Path) -> None:
+    def agree(self, request: Prepare, settings: Settings, out: Path) -> None:
         progress = self._consent.model_dump(include=_PROGRESS) if self._consent else {}
-        self._consent, self.ended = self._of(order, settings, out), None
-        self.note_progress(**progress)
+        self._consent, self.ended = _consent_to(request, settings, out), None
+        self.save_progress(**progress)
 
-    def count(self, *, trains: bool) -> None:
+    def count_request(self, *, trains: bool) -> None:
         """Retries are usual. Without a limit, they would be rounds that nobody agreed to."""
         assert self._consent is not None
         if trains and self._consent.has_ended:
-            raise RefusedSettingsError(f"Refused an order to train after the run's end. {_ASK}")
+            raise RefusedSettingsError(f"Refused a request to train after the run's end. {_REMEDY}")
         kind = "trainings" if trains else "scorings"
         if (done := getattr(self._consent, kind)) >= 2 * self._consent.rounds + _SPARE_TRIES:
             raise RefusedSettingsError(
                 f"The coordinator has asked for {done:,} {kind} in a run of "
-                f"{counted(self._consent.rounds, 'round')}, and asks for more. {_ASK}"
+                f"{counted(self._consent.rounds, 'round')}, and asks for more. {_REMEDY}"
             )
-        self.note_progress(**{kind: done + 1})
+        self.save_progress(**{kind: done + 1})
 
     def leave(self) -> None:
         if self._consent and self._consent.has_ended:
-            self.note_progress(has_left=True)
+            self.save_progress(has_left=True)
 
-    def note_progress(self, **fields: object) -> None:
+    def save_progress(self, **fields: object) -> None:
         assert self._consent is not None
         self._consent = self._consent.changed(**fields)
         self._folder.save_consent(self._consent)
 
-    @staticmethod
-    def _of(order: Prepare, settings: Settings, out: Path) -> Consent:
-        """Settings go by how they differ from the defaults, so an upgrade changes nothing."""
-        free = {"rounds", *terms.LOCAL, *terms.OF_THE_MACHINE, *registry.of(settings).idle}
-        theirs = keys.binding(registry.unusual(keys.flatten(order.terms.settings)))
-        return Consent(
-            run=order.run,
-            folder=str(out.resolve()),
-            settings={key: value for key, value in theirs.items() if key not in free},
-            rounds=settings.rounds,
-            classes=order.classes,
-            peers=order.peers,
-            code={
-                k: v for k, v in order.terms.code.items() if k not in settings.evaluation.attacks
-            },
-        )
+
+def _consent_to(request: Prepare, settings: Settings, out: Path) -> Consent:
+    """Settings go by how they differ from the defaults, so an upgrade changes nothing."""
+    free = {"rounds", *terms.LOCAL, *terms.MACHINE_SETTINGS, *registry.of(settings).idle}
+    theirs = keys.binding(registry.unusual(keys.flatten(request.terms.settings)))
+    return Consent(
+        run=request.run,
+        folder=str(out.resolve()),
+        settings={key: value for key, value in theirs.items() if key not in free},
+        rounds=settings.rounds,
+        classes=request.classes,
+        peers=request.peers,
+        code={k: v for k, v in request.terms.code.items() if k not in settings.evaluation.attacks},
+    )

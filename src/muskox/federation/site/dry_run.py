@@ -1,19 +1,18 @@
 """`join --dry-run`: the run's settings, and what would leave this site. Nothing of it is sent."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from muskox.config import keys
 from muskox.config.recipes import Recipe
-from muskox.config.settings import MAX_CLIENTS, Settings
+from muskox.config.settings import MAX_CLIENTS, Settings, replace
 from muskox.config.values import AUTO, show_radius
 from muskox.data.decoders import windowing
-from muskox.data.splits import Division
 from muskox.errors import MuskoxError, counted, some
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, terms
-from muskox.federation.site.orders import Site
-from muskox.federation.site.site_images import declared
+from muskox.federation.site.join import Site
 from muskox.federation.transport.flower.node import Node
 from muskox.methods import registry
 from muskox.plugins import Objective
@@ -24,67 +23,62 @@ from muskox.training.setup import auto
 _PATIENCE_SECONDS = 15
 
 
-def offered(invitation: Invitation, site: Site) -> messages.Offer:
-    node = Node(invitation)
-    try:
+def fetch_offer(invitation: Invitation, site: Site) -> messages.Offer:
+    with closing(Node(invitation)) as node:
         content = node.offer(_PATIENCE_SECONDS)
-    finally:
-        node.close()
     if content is None:
         raise MuskoxError(
             f"No run is on offer at {invitation.address}. Try again once `serve` is running there."
         )
-    site.home.audit.add("dry run", **audit.measured(header=content))
+    site.state.audit.add("dry run", **audit.measure(header=content))
     return messages.Offer.model_validate_json(content)
 
 
-def of(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
+def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     """The text, and the policy's objections."""
-    settings, policy = _laid_out(terms.accepted(offer.terms, site.say.own), site), site.say.policy
-    pool, division = site.images.divided(settings)
-    held = declared(pool, division, settings)
-    if offer.classes:  # a site sends no name that is not agreed
-        known = pool.relabelled(offer.classes)
-        rows = (*division.shards, division.validation, division.test)
-        train, validation, test = (each[known.labels[each] >= 0] for each in rows)
-        if not len(train):
-            raise MuskoxError(f"This site has none of the run's classes: {some(offer.classes)}.")
-        held = declared(known, Division([train], validation, test), settings)
+    settings, policy = (
+        _resolve_image_format(terms.accepted(offer.terms, site.consent.own), site),
+        site.consent.policy,
+    )
+    held = site.images.describe(settings, offer.classes)
     objections = [*policy.objections(settings), *policy.objections_to_size(settings, held.train)]
     if offer.classes:
-        objections += policy.objections_to_peers(settings, offer.peers or [], site.home.identity)
+        objections += policy.objections_to_peers(settings, offer.peers or [], site.state.identity)
     lines = [
         "The run's settings, where they are not the defaults:",
-        *_settings(offer),
+        *_list_settings(offer),
         "",
         "What would leave this site:",
-        *(f"  {line}" for line in _leaving(offer, site, settings, held)),
+        *(f"  {line}" for line in _list_what_leaves(offer, site, settings, held)),
         "",
         "What would not: images, file names, patients' ids, and error messages.",
-        f"Spent on these images so far: {accountant.summary(site.home.ledger, policy.max_delta)}.",
+        f"Spent on these images so far: {accountant.summary(site.state.ledger, policy.max_delta)}.",
     ]
     return "\n".join(lines), objections
 
 
-def _laid_out(settings: Settings, site: Site) -> Settings:
-    """As this site's images alone would settle them, where the run has not yet."""
+def _resolve_image_format(settings: Settings, site: Site) -> Settings:
+    """By this site's images alone, where the run has not yet settled it."""
     if AUTO not in (settings.image_size, settings.data.channels):
         return settings
-    offline = {"model.pretrained": False, "clients": MAX_CLIENTS}
-    given, survey = keys.changed(settings, offline), site.images.source.survey()
-    found = auto.from_survey(Recipe.of(given), registry.of(given), survey, None)
-    reading = ("image_size", "data.channels", "data.window")
-    return keys.changed(settings, {key: keys.table(found)[key] for key in reading})
+    offline = replace(
+        settings, clients=MAX_CLIENTS, model=replace(settings.model, pretrained=False)
+    )
+    found = auto.from_survey(
+        Recipe.of(offline), registry.of(offline), site.images.source.survey(), None
+    )
+    data = replace(settings.data, channels=found.data.channels, window=found.data.window)
+    return replace(settings, image_size=found.image_size, data=data)
 
 
-def _settings(offer: messages.Offer) -> Iterator[str]:
+def _list_settings(offer: messages.Offer) -> Iterator[str]:
     for key, value in registry.unusual(keys.flatten(offer.terms.settings)).items():
         is_size = key.endswith((".eps", ".step")) and isinstance(value, float)
         yield f"  {key} = {show_radius(value) if is_size else str(value)[:2000]}"
 
 
-def _leaving(
-    offer: messages.Offer, site: Site, settings: Settings, held: messages.Declared
+def _list_what_leaves(
+    offer: messages.Offer, site: Site, settings: Settings, held: messages.DescribeReply
 ) -> Iterator[str]:
     survey, privacy = site.images.source.survey(), settings.privacy
     window = f", with values from {windowing.show(survey.window)}" if survey.window else ""
@@ -105,7 +99,7 @@ def _leaving(
     if privacy.secure_aggregation:
         needed = primitives.threshold(privacy.min_sites, len(offer.peers or ()))
         yield f"  masked, so that the coordinator reads only a sum of {needed} sites or more"
-        yield f"  This site's fingerprint is {primitives.fingerprint(site.home.identity)}"
+        yield f"  This site's fingerprint is {primitives.fingerprint(site.state.identity)}"
         yield from (f"  In the run: {primitives.fingerprint(peer)}" for peer in offer.peers or ())
     else:
         yield "  NOT masked: the coordinator reads them"
@@ -113,7 +107,7 @@ def _leaving(
         yield f"  trained with noise, to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
     else:
         yield "  with NO differential privacy: they can reveal training images"
-    if site.say.policy.shares_scores:
+    if site.consent.policy.shares_scores:
         if every := settings.evaluation.every:
             yield f"Every {counted(every, 'round')}: its accuracy on held-out images, unmasked"
         counts = ", with counts by class and histograms of scores" * settings.sends_counts

@@ -1,0 +1,244 @@
+"""`muskox federation join`: one long-lived process that answers the coordinator's requests."""
+
+import json
+import math
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from muskox import extras, machine
+from muskox.config import keys, recipes
+from muskox.config.recipes import Recipe
+from muskox.config.settings import Settings
+from muskox.errors import MuskoxError, first_line, some
+from muskox.events import note
+from muskox.federation import audit
+from muskox.federation.enrolment.invitation import Invitation
+from muskox.federation.protocol import messages, terms
+from muskox.federation.site import request_checks
+from muskox.federation.site.consent import ConsentGuard
+from muskox.federation.site.policy import Policy
+from muskox.federation.site.site_folder import SiteFolder
+from muskox.federation.site.site_images import SiteDataProvider, SiteImages
+from muskox.federation.site.site_run import SiteRun, Training
+from muskox.federation.transport.flower.node import Node
+from muskox.federation.transport.interface import Packet
+from muskox.privacy.accountant import Accountant, OverBudgetError
+from muskox.privacy.secure_aggregation import primitives, set_intersection
+from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker, StaleError
+from muskox.store.run_folder import RunFolder
+from muskox.training.codecs.fixed_point import OutOfRangeError
+from muskox.training.run import TrainingRun
+
+PATIENCE_SECONDS = 30  # for a coordinator that has gone, once the run has ended
+_REFUSALS = (terms.RefusedSettingsError, BrokenProtocolError, OverBudgetError)
+_SITTING_OUT: dict[type[Exception], tuple[messages.Failure, str]] = {
+    StaleError: (messages.Failure(failed="stale"), "it is not in that attempt"),
+    OutOfRangeError: (messages.Failure(failed="diverged"), "its own update is absurdly large"),
+    OverBudgetError: (messages.Failure(failed="budget"), "its privacy budget is spent"),
+}
+_SETTABLE = (*terms.MACHINE_SETTINGS, *terms.SITE_SETTINGS, terms.CLASSES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteOptions:
+    """What the person at a site has chosen."""
+
+    settings: keys.Flat = field(default_factory=dict)  # as they were typed
+    policy: Policy = field(default_factory=Policy)
+    new_run: bool = False  # it may leave the run that it is in
+
+
+def take_part(invitation: Invitation, site: "Site") -> RunFolder:
+    """Returns once the site has the final model, and the coordinator its score."""
+    with closing(site), closing(Node(invitation)) as node:
+        note(f"Joining as {invitation.site}. Its audit log and budget are in {site.state.path}.")
+        while not site.finished:
+            packet = node.receive(math.inf if site.consent.ended is None else PATIENCE_SECONDS)
+            if packet is None:
+                assert site.consent.ended is not None
+                note(
+                    "The run has ended, and its coordinator has gone. --new-run waits for another."
+                )
+                site.consent.leave()
+                return RunFolder(site.consent.ended)
+            try:
+                reply = site.answer(packet)
+            except Exception as error:
+                node.reply(site.report_failure(packet, error))
+                raise
+            if reply:
+                node.reply(reply)
+        return site.finished
+
+
+class Site:
+    def __init__(
+        self, name: str, data: str, out: Path | None, state: SiteFolder, options: SiteOptions
+    ) -> None:
+        if others := sorted(options.settings.keys() - {*_SETTABLE, terms.LABELLED}):
+            raise MuskoxError(
+                f"The coordinator sets {some(others)}. A site sets {', '.join(_SETTABLE)}."
+            )
+        own = recipes.anchored(dict(options.settings), Path())
+        machine.device((chosen := keys.build(own)).device)
+        if chosen.report.tensorboard:
+            extras.require("tensorboard")
+        self._name, self._out, self.state = name, out, state
+        own |= {"data.source": data, "data.split": "iid"}
+        self.consent = ConsentGuard(state, options.policy, own, out, new_run=options.new_run)
+        if out is not None:
+            with RunFolder(out).locked():
+                if (record := RunFolder(out).record()) and record.site != name:
+                    raise MuskoxError(f"{out} holds another run. Choose another --out.")
+        note(f"Looking through the images in {data}.")
+        self.images, self._stack = SiteImages(data, chosen), ExitStack()
+        self._run: SiteRun | None = None
+        self._prepared: tuple[messages.Prepare, Packet] | None = None  # with its reply
+        self.finished: RunFolder | None = None  # set once the site may leave
+
+    def close(self) -> None:
+        self._run = self._prepared = None
+        self._stack.close()
+
+    def answer(self, packet: Packet) -> Packet | None:
+        sizes = audit.measure(header=packet.header, tensors=packet.tensors)
+        self.state.audit.add("asked", **audit.describe_request(packet.header), **sizes)
+        try:
+            request = messages.REQUESTS.validate_json(packet.header)
+        except ValidationError:
+            raise terms.RefusedSettingsError(
+                "Refused a request that is not one of muskox's."
+            ) from None
+        try:
+            reply = self._answer_before_a_run(request, packet) or self._answer_in_a_run(
+                request, packet
+            )
+        except (StaleError, OutOfRangeError, OverBudgetError) as error:
+            if isinstance(request, messages.Prepare):
+                raise
+            failed, reason = _SITTING_OUT[type(error)]
+            detail = f" {error}" * isinstance(error, OverBudgetError)
+            note(f"Sitting this round out, since {reason}.{detail}")
+            self.state.audit.add("refused", **audit.describe_request(packet.header), reason=reason)
+            reply = Packet(failed.encode())
+        return reply and self._log_reply(packet, reply)
+
+    def report_failure(self, packet: Packet, error: Exception) -> Packet:
+        is_refusal = isinstance(error, _REFUSALS)
+        kind, reason = audit.describe_request(packet.header), first_line(error)
+        self.state.audit.add("refused" if is_refusal else "failed", **kind, reason=reason)
+        failed = messages.Failure(failed="settings" if is_refusal else "error")
+        return self._log_reply(packet, Packet(failed.encode()))
+
+    def _log_reply(self, request: Packet, reply: Packet) -> Packet:
+        """Short replies are logged whole, unless they hold shares of secrets."""
+        sizes = audit.measure(header=reply.header, tensors=reply.tensors)
+        said = json.loads(reply.header)
+        whole = {} if len(reply.header) > 4096 or "by_peer" in said else {"said": said}
+        self.state.audit.add("sent", **audit.describe_request(request.header), **sizes, **whole)
+        return reply
+
+    def _answer_before_a_run(self, request: messages.AnyRequest, packet: Packet) -> Packet | None:
+        match request:
+            case messages.SurveyImages():
+                self.consent.refuse_new_run()
+                is_labelled = self.consent.accept(request.terms).data.labelled
+                listed = keys.flatten(request.terms.settings).get(terms.CLASSES)
+                is_settled = not is_labelled or bool(listed)
+                survey = self.images.survey(self.state.secret, request.salt, is_settled=is_settled)
+                return Packet(survey.encode())
+            case messages.CompareClasses():
+                self.consent.refuse_new_run()
+                self.consent.refuse_if(self.consent.policy.objections_to_comparing())
+                points = set_intersection.blind_again(
+                    self.state.secret, request.salt, packet.tensors
+                )
+                return Packet(messages.CompareReply().encode(), points)
+            case messages.NoCommonClass():
+                raise terms.RefusedSettingsError(
+                    "No other site has any of the classes here "
+                    f"({some(self.images.source.labels())}), so they were not sent. If they are "
+                    "not classes, see `muskox data`. If they are, name them with --set "
+                    "data.classes=NAME,NAME, or have the coordinator do so."
+                )
+            case messages.Describe():
+                self.consent.refuse_new_run()
+                return self._describe(self.consent.accept(request.terms))
+            case messages.Prepare():
+                return self._prepare(request, packet)
+        return None
+
+    def _describe(self, settings: Settings, classes: list[str] | None = None) -> Packet:
+        identity = self.state.identity if settings.privacy.secure_aggregation else None
+        held = self.images.describe(settings, classes)
+        self.consent.refuse_if(self.consent.policy.objections_to_size(settings, held.train))
+        return Packet(held.model_copy(update={"identity": identity}).encode())
+
+    def _answer_in_a_run(self, request: messages.AnyRequest, packet: Packet) -> Packet | None:
+        if (current := self._run) is None:
+            return None  # it was meant for this site before a restart, and will come again
+        run, shares_scores = current.run, self.consent.policy.shares_scores
+        sent = request_checks.check(request, packet.tensors, run.settings, run.state.weights)
+        if isinstance(request, messages.ModelRequest):
+            self.consent.count_request(trains=isinstance(request, Training))
+        reply: messages.Header
+        match request:
+            case messages.Train() | messages.TrainMasked():
+                trained = current.train(request, packet, sent)
+                self.consent.save_progress(round=request.task.round)
+                return trained
+            case messages.Evaluate():
+                point = current.evaluate(request, sent["weights"])
+                reply = messages.EvaluateReply(
+                    round=request.round, point=point if shares_scores else None
+                )
+            case messages.Finish():
+                score = current.finish(request, sent["weights"])
+                self.consent.save_progress(round=request.round, has_ended=True)
+                self.consent.ended = run.folder.path
+                reply = messages.FinishReply(
+                    round=request.round, score=score if shares_scores else None
+                )
+            case messages.Leave():
+                self.consent.leave()
+                self.finished = run.folder
+                return None
+            case _:
+                reply = current.answer_masking(request)
+        return Packet(reply.encode())
+
+    def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:
+        settings = self.consent.accept(request.terms)
+        if self._prepared and self._prepared[0] == request:
+            return self._prepared[1]
+        self.consent.check(request, settings)
+        self.close()
+        out = self._out or Path("runs", f"{self._name.replace(' ', '-')}-{request.run[:6]}")
+        self._stack.enter_context((folder := RunFolder(out)).locked())
+        provider = SiteDataProvider(self.images, self._name, request)
+        accounts = Accountant(self.state.ledger, request.run, self.consent.policy.limit)
+        run = TrainingRun(folder, Recipe(settings, {}), provider, follows=True, accounts=accounts)
+        reply = self._describe(settings, request.classes)
+        accounts.check(run.job)
+        frozen = request_checks.unpack(packet.tensors).get("weights", {})
+        run.job.model.load_state_dict(frozen, strict=False)
+        self.consent.agree(request, settings, out)
+        self._run = SiteRun(run, packet, self._stack, self._masker(request, settings))
+        self._prepared = request, reply
+        return reply
+
+    def _masker(self, request: messages.Prepare, settings: Settings) -> Masker | None:
+        if not settings.privacy.secure_aggregation:
+            return None
+        needed = primitives.threshold(settings.privacy.min_sites, len(request.peers))
+        note(
+            f"Updates are masked, and only a sum of {needed} or more of {len(request.peers)} "
+            f"sites is unmasked. Their fingerprint is {primitives.fingerprint(*request.peers)}: "
+            "check with the other sites that they see the same."
+        )
+        return Masker(
+            self.state.masks(request.run), self.state.secret, request.run, request.peers, needed
+        )

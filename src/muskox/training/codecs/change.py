@@ -1,0 +1,91 @@
+"""A change to the model, and the sum of several. All that a client sends adds up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from muskox.core import Tensors, Update, size, under
+from muskox.errors import MuskoxError
+
+OBJECTIVE, RULE = "objective", "rule"  # the prefixes of `Change.sums`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A move of the weights from `start` to `end`, by one client or as the mean of several.
+
+    It is held as its two ends, because the difference of two float32 does not fit in a float32.
+    The server has `start`, so only the rest is sent.
+    """
+
+    start: Tensors
+    end: Tensors = field(default_factory=dict)  # empty once a codec has packed it into `sums`
+    share: float = 0.0  # how much it counts in the mean
+    examples: int
+    stats: Tensors = field(default_factory=dict)  # scalars, each a mean over the examples
+    sums: Tensors  # added up as they are
+    client: int = -1  # a sum has none
+    steps: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return size(self.end, self.stats, self.sums)
+
+    def as_update(self) -> Update:
+        return Update(
+            client=self.client,
+            examples=self.examples,
+            steps=self.steps,
+            weights=self.end,
+            stats=self.stats,
+            sums=under(OBJECTIVE, self.sums),
+        )
+
+
+class Sum:
+    """Adds changes one at a time, so that none has to be held."""
+
+    def __init__(self, changes: Iterable[Change] = ()) -> None:
+        self._start: Tensors = {}
+        self._end: Tensors = {}
+        self._stats: Tensors = {}
+        self._sums: Tensors = {}
+        self._share, self._examples = 0.0, 0
+        for change in changes:
+            self.add(change)
+
+    def add(self, change: Change) -> None:
+        self._start = change.start
+        self._share += change.share
+        self._examples += change.examples
+        _add_scaled(self._end, change.end, change.share)
+        _add_scaled(self._stats, change.stats, change.examples)
+        for name, value in change.sums.items():
+            if (total := self._sums.get(name)) is None:
+                self._sums[name] = value.clone()
+            elif total.shape == value.shape:
+                self._sums[name] = total.to(torch.result_type(total, value)).add_(value)
+            else:
+                raise MuskoxError(
+                    f"Clients send '{name.partition('/')[2]}' in the shapes {list(total.shape)} "
+                    f"and {list(value.shape)}, which cannot be added up. Give it one shape."
+                )
+
+    def finish(self) -> Change:
+        """The mean change, in float64. Nothing can be added afterwards."""
+        return Change(
+            start=self._start,
+            end={name: total.div_(self._share) for name, total in self._end.items()},
+            share=self._share,
+            examples=self._examples,
+            stats={name: total.cpu() / self._examples for name, total in self._stats.items()},
+            sums=self._sums,
+        )
+
+
+def _add_scaled(totals: Tensors, values: Tensors, factor: float) -> None:
+    for name, value in values.items():
+        if name not in totals:
+            totals[name] = torch.zeros_like(value, dtype=torch.float64)
+        totals[name].add_(value, alpha=factor)
