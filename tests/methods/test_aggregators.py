@@ -1,7 +1,7 @@
 """Each way to combine updates, against a case small enough to work out on paper."""
 
-import subprocess
-import sys
+import resource
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -15,11 +15,13 @@ from muskox import MuskoxError
 from muskox.core import ClientResult, State, Update
 from muskox.methods import registry
 from muskox.methods.aggregators.fednova import gradient_weight
+from muskox.methods.aggregators.trimmed_mean import TrimmedMean
 from muskox.training import server_step
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.fixed_point import FixedPoint
 from muskox.training.codecs.masking import Masking
 from tests.support.common import RULES, make_job, resolved
+from tests.support.federation_processes import PROCESSES
 
 PLAIN_SGD = {
     "training.optimizer": "sgd",
@@ -199,14 +201,14 @@ def test_the_trimmed_mean_is_the_same_in_pieces_of_any_size(monkeypatch, clients
     )
 
 
+def kibibytes_to_trim_1000_clients():
+    updates = [replace(update(0, 1, 0.0), weights={"w": torch.rand(50_000)}) for _ in range(1000)]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    TrimmedMean(0.2).combine(updates, updates[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+
 def test_the_trimmed_mean_of_1000_clients_takes_under_half_their_memory_again():
-    script = """
-import resource, torch, types
-from muskox.methods.aggregators.trimmed_mean import TrimmedMean
-updates = [types.SimpleNamespace(weights={"w": torch.rand(50_000)}) for _ in range(1000)]
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-TrimmedMean(0.2).combine(updates, updates[0])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-    kibibytes = int(subprocess.check_output([sys.executable, "-c", script]))
+    with ProcessPoolExecutor(1, PROCESSES) as pool:  # whose peak is this work's alone
+        kibibytes = pool.submit(kibibytes_to_trim_1000_clients).result()
     assert 1024 * kibibytes < 0.5 * 1000 * 50_000 * 4

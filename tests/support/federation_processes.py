@@ -20,13 +20,14 @@ from tests.support.federation_sites import inject_faults
 _PATIENCE_SECONDS = 300  # it only ends a test that has failed
 
 # Imports are most of a command's time, so each is forked from one process that has done them.
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
     [
         "muskox.cli.main",
         "muskox.federation.coordinator.serve",
         "muskox.federation.site.dry_run",
         "opacus",
+        "pyautoattack",
         "torch._dynamo",
         "pytest",
     ]
@@ -42,11 +43,11 @@ def loopback_address():
             return f"127.0.0.1:{port}"
 
 
-def wait_until(condition, explain=lambda: "It never happened."):
+def wait_until(condition, explain=lambda: "It never happened.", pause=0.02):
     limit = time.monotonic() + _PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < limit, explain()
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
@@ -78,7 +79,7 @@ class Command:
         self._log, self.descendants = log, set()
         log.touch()
         given = [*map(str, arguments)], log, dict(os.environ), faults, is_fresh
-        self.process = _PROCESSES.Process(target=_run_command, args=given)
+        self.process = PROCESSES.Process(target=_run_command, args=given)
         self.process.start()
 
     @property
@@ -102,10 +103,10 @@ class Command:
             assert found or not ended, f"It ended without saying {text!r}:\n{self.output}"
             return found
 
-        wait_until(said, lambda: f"It never said {text!r}:\n{self.output}")
+        wait_until(said, lambda: f"It never said {text!r}:\n{self.output}", 0.25)
 
     def ends(self, status=0):
-        wait_until(lambda: not self.children() and not self.process.is_alive(), self._stuck)
+        wait_until(lambda: not self.children() and not self.process.is_alive(), self._stuck, 0.25)
         assert self.process.exitcode == status, self.output
         self._leaves_nothing()
         return self.output

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cache
 
 from muskox import plugin_loader
 from muskox.config import names
@@ -9,8 +10,7 @@ from muskox.documents import digest
 from muskox.errors import some
 from muskox.evaluation.runs import scorer
 from muskox.events import note
-from muskox.federation.coordinator import reply_checks
-from muskox.federation.coordinator.remote_clients import RemoteClients
+from muskox.federation.coordinator import pooled_scores, reply_checks
 from muskox.federation.coordinator.site_pool import (
     GRACE_SECONDS,
     Broadcast,
@@ -20,96 +20,95 @@ from muskox.federation.coordinator.site_pool import (
 )
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
-from muskox.store.evaluations import Evaluation, SiteScores
+from muskox.store.evaluations import SiteScores
+from muskox.store.records import Summary
 from muskox.training import server_step
 from muskox.training.run import TrainingRun
 
 _MOMENT_SECONDS = 3
 
 
-class Deliveries:
-    """The sites that have the final model, with their scores.
-
-    It is on disk, because a site leaves for good once it has been told that it may.
-    """
-
-    def __init__(self, run: TrainingRun) -> None:
-        self.run, options = run, run.settings.evaluation
-        code = plugin_loader.digests(
-            n for n in options.attacks if names.is_plugin(names.SCORING, n)
-        )
-        self._asked = digest([run.settings.rounds, options.asked() | code])
+class Delivery:
+    def __init__(
+        self, run: TrainingRun, sites: SitePool, counted: Callable[[str], int], quorum: int | None
+    ) -> None:
+        """Who has the model is on disk, because a site leaves for good once it is dismissed."""
+        self._run, self._sites, self._counted, self._quorum = run, sites, counted, quorum
+        settings, options = run.settings, run.settings.evaluation
+        plugins = (name for name in options.attacks if names.is_plugin(names.SCORING, name))
+        self._asked = digest([settings.rounds, options.asked() | plugin_loader.digests(plugins)])
         # These follow `attack`, which may change on a resume where the method ignores it.
-        self._sizes = scorer.threat_of(run.settings).eps, scorer.stride_of(run.settings)
+        self._sizes = scorer.threat_of(settings).eps, scorer.stride_of(settings)
         kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
-        self.scores = dict(kept.sites) if kept and is_current else {}
-        self.has_new = False  # whether any came after this process started
+        self._scores = dict(kept.sites) if kept and is_current else {}
+        self._score_own_images = cache(run.score)
+        self._has_new_score = self._has_written = False
+        self._last_reply = time.monotonic()
 
-    def add(self, site: str, score: Evaluation | None) -> None:
-        self.scores[site], self.has_new = score, True
-        self.run.folder.save_site_scores(
-            SiteScores(asked=self._asked, sizes=self._sizes, sites=self.scores)
+    def deliver(self) -> Summary:
+        state, sites = self._run.state, self._sites
+        broadcast = Broadcast(
+            label="The final model",
+            sites=lambda: sorted({*self._undelivered(), *sites.online()}),
+            request=lambda site: messages.Finish(round=state.round, counted=self._counted(site)),
+            read=self._read_score,
+            tensors=messages.pack(weights=server_step.delivered(state)),
         )
-
-
-def deliver(
-    sites: SitePool,
-    clients: RemoteClients,
-    deliveries: Deliveries,
-    quorum: int | None,
-    publish: Callable[[], object],
-) -> None:
-    """`publish` writes the results so far. It is called if some site keeps the others waiting."""
-    state, report = deliveries.run.state, deliveries.run.folder.report
-    published, last_news = False, time.monotonic()
-
-    def undelivered() -> list[str]:
-        return [site for site in sites.link.sites() if site not in deliveries.scores]
-
-    def read(site: str, packet: Packet) -> None:
-        nonlocal last_news
-        reply = reply_checks.read_header(packet, messages.FinishReply)
-        reply_checks.require_round(reply.round, state.round)
-        reply_checks.require_sound_tallies(reply.score, len(deliveries.run.record.classes))
-        deliveries.add(site, reply.score)
-        note(f"{site} has the final model.")
-        sites.dismiss(site)
-        last_news = time.monotonic()
-
-    def until(replies: Replies[None]) -> bool:
-        nonlocal published
-        invited, is_late = len(sites.link.sites()), replies.seconds >= sites.deadline
-        if len(deliveries.scores) < min(invited, quorum or majority(invited)):
-            return False
-        if undelivered() and not published and (is_late or not replies.working):
-            published = True
-            publish()
+        if self._undelivered():
+            note("Sending the final model to the sites, which score it on their held-out images.")
+        sites.gather(broadcast, self._has_ended)
+        if undelivered := self._undelivered():
             note(
-                f"The results so far are in {report}. Waiting to give the model to "
-                f"{some(undelivered())}; Ctrl-C stops that, and loses nothing."
+                f"The final model has not reached {some(undelivered)}. To deliver it, run this "
+                "command again while `join` runs there."
+            )
+        states = dict.fromkeys(self._scores, "has the final model")
+        sites.board.change_sites("state", states, stage="Finished")
+        return self._write_results()
+
+    def _undelivered(self) -> list[str]:
+        return [site for site in self._sites.link.sites() if site not in self._scores]
+
+    def _read_score(self, site: str, packet: Packet) -> None:
+        reply = reply_checks.read_header(packet, messages.FinishReply)
+        reply_checks.require_round(reply.round, self._run.state.round)
+        reply_checks.require_sound_tallies(reply.score, len(self._run.record.classes))
+        self._scores[site] = reply.score
+        scores = SiteScores(asked=self._asked, sizes=self._sizes, sites=self._scores)
+        self._run.folder.save_site_scores(scores)
+        note(f"{site} has the final model.")
+        self._sites.dismiss(site)
+        self._has_new_score, self._last_reply = True, time.monotonic()
+
+    def _has_ended(self, replies: Replies[None]) -> bool:
+        invited, undelivered = len(self._sites.link.sites()), self._undelivered()
+        if len(self._scores) < min(invited, self._quorum or majority(invited)):
+            return False
+        is_late = replies.seconds >= self._sites.deadline
+        if undelivered and not self._has_written and (is_late or not replies.working):
+            self._has_written = True
+            self._write_results()
+            note(
+                f"The results so far are in {self._run.folder.report}. Waiting to give the model "
+                f"to {some(undelivered)}; Ctrl-C stops that, and loses nothing."
             )
         # A suite can take hours, so a site that is at work has no deadline.
-        if replies.working or (undelivered() and not is_late):
+        if replies.working or (undelivered and not is_late):
             return False
-        quiet_for = time.monotonic() - last_news
-        if sites.online():  # a site that never hears that it may leave waits for ever
+        quiet_for = time.monotonic() - self._last_reply
+        if self._sites.online():  # a site that never hears that it may leave waits for ever
             return quiet_for >= GRACE_SECONDS
         # Sites take a moment to find a coordinator that has restarted.
-        return deliveries.has_new or quiet_for >= _MOMENT_SECONDS
+        return self._has_new_score or quiet_for >= _MOMENT_SECONDS
 
-    broadcast = Broadcast(
-        label="The final model",
-        sites=lambda: sorted({*undelivered(), *sites.online()}),
-        request=lambda site: messages.Finish(round=state.round, counted=clients.counted(site)),
-        read=read,
-        tensors=messages.pack(weights=server_step.delivered(state)),
-    )
-    if undelivered():
-        note("Sending the final model to the sites, which score it on their held-out images.")
-    sites.gather(broadcast, until)
-    if undelivered():
-        note(
-            f"The final model has not reached {some(undelivered())}. To deliver it, run this "
-            "command again while `join` runs there."
-        )
+    def _write_results(self) -> Summary:
+        run, classes = self._run, self._run.record.classes
+        own, earlier = self._score_own_images()
+        scores = dict(sorted(self._scores.items()))
+        pooled = pooled_scores.pool_evaluations(scores, run.settings, classes)
+        if pooled and pooled.clean_figures:
+            counts = {row.name: row.images for row in pooled.clean_figures.classes}
+            run.save_model([counts.get(name, 0) for name in classes])
+        every = [*run.record.data.sites, *self._sites.link.sites(), *scores]
+        return run.finish(own or pooled, earlier, pooled_scores.site_rows(every, scores, classes))

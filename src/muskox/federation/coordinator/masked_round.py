@@ -160,7 +160,7 @@ class MaskedRounds:
         """Each site's public keys, and the shares that it has sealed for the others."""
 
         def read(site: str, packet: Packet) -> Advert:
-            advert = read_header(packet, messages.AdvertiseReply).advert
+            advert = read_header(packet, Advert)
             if advert.identity != self.peers[site]:
                 raise BadReplyError("the site has another key than it began the run with")
             if not advert.is_signed(self._run_id, round_):

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import safetensors
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from muskox.config import settings
 from muskox.core import Task, Tensors, layout
@@ -21,7 +21,7 @@ from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import Change
 from muskox.training.job import Job
 
-H = TypeVar("H", bound=messages.Header)
+H = TypeVar("H", bound=BaseModel)
 
 # Far above any weight or loss of a model that works, and far below where float32 overflows.
 _LARGEST = 1e9

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from muskox import plugin_loader
@@ -13,7 +12,8 @@ from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.federation import status
 from muskox.federation.audit import AuditLog
-from muskox.federation.coordinator import agreement, delivery, pooled_scores
+from muskox.federation.coordinator import agreement
+from muskox.federation.coordinator.delivery import Delivery
 from muskox.federation.coordinator.remote_clients import RemoteClients
 from muskox.federation.coordinator.site_pool import ReplanError, SitePool
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
@@ -123,22 +123,7 @@ def coordinate(
     if clients.masked:
         clients.masked.delete_sum()
     run.save_model()
-    deliveries, score = delivery.Deliveries(run), cache(run.score)
-
-    def publish() -> Summary:
-        own, earlier = score()
-        scores = dict(sorted(deliveries.scores.items()))
-        classes, every = run.record.classes, [*run.record.data.sites, *link.sites(), *scores]
-        together = pooled_scores.pool_evaluations(scores, run.settings, classes)
-        if together and together.clean_figures:
-            counts = {row.name: row.images for row in together.clean_figures.classes}
-            run.save_model([counts.get(name, 0) for name in classes])
-        return run.finish(own or together, earlier, pooled_scores.site_rows(every, scores, classes))
-
-    delivery.deliver(sites, clients, deliveries, options.quorum, publish)
-    delivered = dict.fromkeys(deliveries.scores, "has the final model")
-    board.change_sites("state", delivered, stage="Finished")
-    return publish()
+    return Delivery(run, sites, clients.counted, options.quorum).deliver()
 
 
 def _for_sites(recipe: Recipe) -> Recipe:

@@ -136,12 +136,10 @@ class TrainReply(Header):
 
 # The five stages of a masked round. `secure_aggregation/masker.py` says what each is for.
 class Advertise(Header):
+    """The reply is an `Advert`."""
+
     do: Literal["advertise"] = "advertise"
     round: int
-
-
-class AdvertiseReply(Header):
-    advert: Advert
 
 
 class Distribute(Header):

@@ -37,31 +37,33 @@ class RefusedSettingsError(MuskoxError):
 
 
 def outgoing(settings: Settings, given: Settings) -> Terms:
-    flat = {key: value for key, value in keys.table(settings).items() if key not in LOCAL}
-    flat["precision"] = given.precision
     # The CNN gains little from more threads, and keeping the simulation's count keeps its bits.
-    if settings.model.name != "cnn":
-        flat["threads"] = given.threads
-    return Terms(settings=flat, code=plugin_loader.digests(plugin_loader.named_in(settings)))
+    threads = settings.threads if settings.model.name == "cnn" else given.threads
+    flat = keys.table(settings) | {"precision": given.precision, "threads": threads}
+    return Terms(settings={k: v for k, v in flat.items() if k not in LOCAL}, code=_code(settings))
+
+
+def parse(terms: Terms) -> Settings:
+    flat = keys.flatten(terms.settings)
+    if local := sorted(flat.keys() & LOCAL.keys()):
+        raise MuskoxError(f"Only this site may set {some(local)}.")
+    return keys.build(flat | LOCAL)
 
 
 def accepted(terms: Terms, own: keys.Flat) -> Settings:
     """With the site's `own` settings in place."""
+    chosen = keys.build(own).data
     try:
-        flat = keys.flatten(terms.settings)
-        if local := sorted(flat.keys() & LOCAL.keys()):
-            raise MuskoxError(f"Only this site may set {some(local)}.")
-        settings = keys.build(flat | LOCAL)
-        refuse_what_is_simulated(settings)
-        if settings.data.labelled and not keys.build(own).data.labelled:
+        refuse_what_is_simulated(settings := parse(terms))
+        if settings.data.labelled and not chosen.labelled:
             raise MuskoxError("They need labels, and this site has set data.labelled=false.")
-        for name, version in plugin_loader.digests(plugin_loader.named_in(settings)).items():
+        for name, version in _code(settings).items():
             if terms.code.get(name) != version:
                 raise MuskoxError(f"The source of {name} differs here. Get the coordinator's.")
     except MuskoxError as error:
         raise RefusedSettingsError(f"Refused the coordinator's settings. {error}") from None
     threads = AUTO if settings.threads == AUTO else min(settings.threads, cpu.cores())
-    classes = class_names.with_aliases(settings.data.classes, keys.build(own).data.classes)
+    classes = class_names.with_aliases(settings.data.classes, chosen.classes)
     theirs = {LABELLED: settings.data.labelled, CLASSES: classes if settings.data.labelled else []}
     return keys.changed(settings, {"threads": threads} | own | theirs)
 
@@ -73,3 +75,7 @@ def refuse_what_is_simulated(settings: Settings) -> None:
     names.refuse_own(settings, "a federation")
     if settings.model.name != AUTO:
         catalogue.canonical_name(settings.model.name)
+
+
+def _code(settings: Settings) -> dict[str, str]:
+    return plugin_loader.digests(plugin_loader.named_in(settings))

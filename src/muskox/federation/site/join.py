@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from muskox import extras, machine
 from muskox.config import keys, recipes
@@ -105,7 +105,7 @@ class Site:
 
     def answer(self, packet: Packet) -> Packet | None:
         sizes = audit.measure(header=packet.header, tensors=packet.tensors)
-        self.state.audit.add("asked", **audit.describe_request(packet.header), **sizes)
+        self.state.audit.add("asked", **(kind := audit.describe_request(packet.header)), **sizes)
         try:
             request = messages.REQUESTS.validate_json(packet.header)
         except ValidationError:
@@ -113,16 +113,14 @@ class Site:
                 "Refused a request that is not one of muskox's."
             ) from None
         try:
-            reply = self._answer_before_a_run(request, packet) or self._answer_in_a_run(
-                request, packet
-            )
+            reply = self._dispatch(request, packet)
         except (StaleError, OutOfRangeError, OverBudgetError) as error:
             if isinstance(request, messages.Prepare):
                 raise
             failed, reason = _SITTING_OUT[type(error)]
             detail = f" {error}" * isinstance(error, OverBudgetError)
             note(f"Sitting this round out, since {reason}.{detail}")
-            self.state.audit.add("refused", **audit.describe_request(packet.header), reason=reason)
+            self.state.audit.add("refused", **kind, reason=reason)
             reply = Packet(failed.encode())
         return reply and self._log_reply(packet, reply)
 
@@ -141,13 +139,13 @@ class Site:
         self.state.audit.add("sent", **audit.describe_request(request.header), **sizes, **whole)
         return reply
 
-    def _answer_before_a_run(self, request: messages.AnyRequest, packet: Packet) -> Packet | None:
+    def _dispatch(self, request: messages.AnyRequest, packet: Packet) -> Packet | None:
         match request:
             case messages.SurveyImages():
                 self.consent.refuse_new_run()
-                is_labelled = self.consent.accept(request.terms).data.labelled
-                listed = keys.flatten(request.terms.settings).get(terms.CLASSES)
-                is_settled = not is_labelled or bool(listed)
+                self.consent.accept(request.terms)
+                theirs = terms.parse(request.terms).data
+                is_settled = not theirs.labelled or bool(theirs.classes)
                 survey = self.images.survey(self.state.secret, request.salt, is_settled=is_settled)
                 return Packet(survey.encode())
             case messages.CompareClasses():
@@ -169,7 +167,8 @@ class Site:
                 return self._describe(self.consent.accept(request.terms))
             case messages.Prepare():
                 return self._prepare(request, packet)
-        return None
+        # Outside a run, it was meant for this site before a restart, and will come again.
+        return self._answer_in_run(self._run, request, packet) if self._run else None
 
     def _describe(self, settings: Settings, classes: list[str] | None = None) -> Packet:
         identity = self.state.identity if settings.privacy.secure_aggregation else None
@@ -177,14 +176,14 @@ class Site:
         self.consent.refuse_if(self.consent.policy.objections_to_size(settings, held.train))
         return Packet(held.model_copy(update={"identity": identity}).encode())
 
-    def _answer_in_a_run(self, request: messages.AnyRequest, packet: Packet) -> Packet | None:
-        if (current := self._run) is None:
-            return None  # it was meant for this site before a restart, and will come again
+    def _answer_in_run(
+        self, current: SiteRun, request: messages.AnyRequest, packet: Packet
+    ) -> Packet | None:
         run, shares_scores = current.run, self.consent.policy.shares_scores
         sent = request_checks.check(request, packet.tensors, run.settings, run.state.weights)
         if isinstance(request, messages.ModelRequest):
             self.consent.count_request(trains=isinstance(request, Training))
-        reply: messages.Header
+        reply: BaseModel
         match request:
             case messages.Train() | messages.TrainMasked():
                 trained = current.train(request, packet, sent)
@@ -208,7 +207,7 @@ class Site:
                 return None
             case _:
                 reply = current.answer_masking(request)
-        return Packet(reply.encode())
+        return Packet(reply.model_dump_json().encode())
 
     def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:
         settings = self.consent.accept(request.terms)

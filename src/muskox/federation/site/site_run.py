@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
+from pydantic import BaseModel
+
 from muskox.core import ClientResult, State, Tensors, Update
 from muskox.documents import digest
 from muskox.events import Advance, bar, note, warn
@@ -69,21 +71,19 @@ class SiteRun:
         masks = partial(self._masker.take_masks, round_, request.boxes, agreed)
         return [FixedPoint(self.run.job, planned, stats, {}), Masking(masks)]
 
-    def answer_masking(self, request: messages.AnyRequest) -> messages.Header:
+    def answer_masking(self, request: messages.AnyRequest) -> BaseModel:
         """The stages of a masked round, other than the training."""
         masker = self._masker
         assert masker is not None
         match request:
             case messages.Advertise():
-                return messages.AdvertiseReply(advert=masker.advertise(request.round))
+                return masker.advertise(request.round)
             case messages.Distribute():
-                return messages.SharesReply(
-                    by_peer=masker.distribute(request.round, request.adverts)
-                )
+                boxes = masker.distribute(request.round, request.adverts)
+                return messages.SharesReply(by_peer=boxes)
             case messages.Confirm():
-                return messages.ConfirmReply(
-                    signature=masker.confirm(request.round, request.survivors)
-                )
+                signature = masker.confirm(request.round, request.survivors)
+                return messages.ConfirmReply(signature=signature)
         assert isinstance(request, messages.Unmask)
         return messages.SharesReply(by_peer=masker.unmask(request.round, request.signatures))
 
