@@ -112,7 +112,7 @@ def test_a_run_that_meets_the_policy_trains_and_pictures_and_scores_stay_out(net
     ("text", "message"),
     [
         ("max_epsilom = 3", "Did you mean 'max_epsilon'"),
-        ("max_epsilon = -1", "max_epsilon: -1"),
+        ("max_epsilon = -1", "max_epsilon: .*greater than 0, not -1"),
         ('peers = ["east"]', "fingerprint"),
     ],
 )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from muskox import plugin_loader
 from muskox.config import names, toml_file
 from muskox.config.settings import Settings
-from muskox.config.values import Flag, Listed, Positive, SomeShare, Whole, names_of, read
+from muskox.config.values import Flag, Listed, Positive, SomeShare, Whole, names_of, read, reason
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.privacy.secure_aggregation import primitives
 
@@ -108,9 +108,8 @@ def read_policy(path: Path) -> Policy:
     try:
         policy = Policy.model_validate(given)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        reason = error.get("ctx", {}).get("error") or f"{error['msg']}."
-        raise MuskoxError(f"In {path}: {error['loc'][0]}: {reason}") from None
+        key = str(invalid.errors()[0]["loc"][0])
+        raise MuskoxError(f"In {path}: {key}: {reason(invalid)}") from None
     if odd := [each for each in policy.peers or () if len(_digits(each)) != 40]:
         raise MuskoxError(f"In {path}: '{odd[0]}' is not what `federation fingerprint` prints.")
     return policy
