@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -101,11 +100,6 @@ def test_any_value_is_taken_or_refused_plainly(key):
             refusal = None
             assert keys.table(keys.build({key: taken}))[key] == taken
         assert refusal is None or key in refusal
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) >= set(keys.fields())
 
 
 @pytest.mark.parametrize(

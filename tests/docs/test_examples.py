@@ -1,0 +1,135 @@
+"""Each page's blocks, in order and as written. They are the test that users' programs still work."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tomllib
+import warnings
+from pathlib import Path
+
+import pytest
+import yaml
+
+from muskox import MuskoxWarning
+from muskox.config import names
+from muskox.faces.models import card
+from muskox.federation.site import policy
+from tests.docs import command_lines, inputs, pages, scale
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    with warnings.catch_warnings(action="ignore"):
+        inputs.write_all(folder, folder / "downloads")
+    return folder
+
+
+@pytest.fixture
+def reader(originals, tmp_path, monkeypatch):
+    """A reader's working folder, with their data and no network."""
+    shutil.copytree(originals, tmp_path, copy_function=os.link, dirs_exist_ok=True)
+    monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "downloads"))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "examples"]:
+        monkeypatch.delitem(sys.modules, name)
+    scale.scale_down(monkeypatch)
+    scale.go_offline(monkeypatch)
+    scale.clear_caches()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with warnings.catch_warnings(action="ignore", category=MuskoxWarning):  # of such poor models
+        yield
+    signal.signal(signal.SIGTERM, on_sigterm)
+    scale.clear_caches()
+
+
+def follow(blocks):
+    variables, printed = inputs.variables(), ""
+    for block in blocks:
+        try:
+            printed = _follow(block, variables, printed)
+        except BaseException as error:
+            error.add_note(f"In the block at {block.place}")
+            raise
+
+
+def _follow(block, variables, printed_before):
+    assert block.mark in {"", "makes", "prints", "not run"}
+    if block.mark == "not run":
+        assert block.detail, "Say why it cannot run."
+        _parse(block)
+        return ""
+    printed = ""
+    if block.file_name:
+        Path(block.file_name).write_text(block.code, "utf-8")
+    if block.language == "sh":
+        printed = "".join(map(command_lines.run, pages.commands(block.code)))
+    elif block.language == "python":
+        exec(compile(block.code, block.place, "exec"), variables)
+    elif block.language == "toml":
+        _load_toml(block)
+    else:
+        assert block.language in {"text", "mermaid"}, "Give the block a language, or mark it."
+    if block.mark == "makes":
+        assert [path for path in block.detail.split() if not Path(path).exists()] == []
+    if block.mark == "prints":
+        shown, real = (re.sub(r"\d[\d,.]*", "N", each) for each in (block.code, printed_before))
+        assert set(shown.splitlines()) <= set(real.splitlines())
+    return printed
+
+
+def _parse(block):
+    if block.language == "yaml":
+        assert yaml.safe_load(block.code)
+    elif block.language == "ini":
+        command_lines.parse(shlex.split(re.search(r"ExecStart=(.*)", block.code)[1]))
+    else:
+        assert block.language == "sh", "Only commands and other programs' files may go unrun."
+        for words in pages.commands(block.code):
+            command_lines.parse(words)
+
+
+def _load_toml(block):
+    content, path = tomllib.loads(block.code), Path(block.file_name or "block.toml")
+    path.write_text(block.code, "utf-8")
+    if path.name == "pyproject.toml":
+        assert [*content["project"]["entry-points"]] == [names.GROUP]
+    elif path.name == "policy.toml":
+        policy.of_file(path)
+    elif path.name.endswith(".card.toml"):
+        card.read(path)
+    elif content.keys() & {"grid", "table"}:
+        command_lines.run(["muskox", "sweep", path.name, "--list"])
+    else:
+        command_lines.check_settings(path, {})
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_a_reader_can_follow_the_page(page, reader):
+    follow(pages.blocks(page))
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "mark", "detail"),
+    [
+        ("sh", "muskox presets --colour", "", ""),
+        ("sh", "muskox train --set rounds=many", "", ""),
+        ("sh", "ls", "", ""),
+        ("sh", "muskox presets", "makes", "presets.txt"),
+        ("sh", "muskox federation serve --quorom 2", "not run", "why"),
+        ("sh", "muskox federation serve --set objective.alhpa=2", "not run", "why"),
+        ("sh", "KEY=1 muskox faces serve", "not run", "why"),
+        ("sh", "muskox train robust-nothing", "not run", "why"),
+        ("sh", "muskox sweep no-study", "not run", "why"),
+        ("sh", "make bench ARGS=--nothing", "not run", "why"),
+        ("sh", "pip install '.[nothing]'", "not run", "why"),
+        ("python", "import muskox; muskox.nothing", "", ""),
+        ("toml", "[attack]\nepss = 0.1", "", ""),
+        ("text", "Images   1", "prints", ""),
+    ],
+)
+def test_a_wrong_block_is_caught(language, code, mark, detail, reader):
+    with pytest.raises(BaseException, match="In the block at here"):
+        follow([pages.Block("here", language, code, mark, detail)])
