@@ -29,7 +29,7 @@ class Block:
 
     @property
     def file_name(self):
-        """A block that opens with a comment such as `# mine.py` is a file for the reader to save."""
+        """A block that opens with a comment such as `# mine.py` is saved under that name."""
         found = re.match(r"# ([\w.]+\.(?:py|toml))\n", self.code)
         return found and found[1]
 

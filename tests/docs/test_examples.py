@@ -1,4 +1,4 @@
-"""Each page's blocks, in order and as written. They are the test that users' programs still work."""
+"""Each page's blocks, in order and as written: the test that users' programs still work."""
 
 import os
 import re
