@@ -1,61 +1,54 @@
-"""SGD and AdamW with every changing number in a tensor.
+"""`torch.optim`'s fused SGD and AdamW, with state that a CUDA graph can replay.
 
-`torch.optim` reads a tensor learning rate on the host unless it is fused, and makes its state in
-the first step. These two can be reset in place and replayed from a CUDA graph. Tests hold them
-equal to `torch.optim`.
+Only the fused kernels read a tensor learning rate without waiting for the device. They are called
+as functions, since the classes make their state in the first step and take a second to load.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from muskox.config.resolved import ResolvedTraining
-
-_ADAM_BETA2, _ADAM_EPS = 0.999, 1e-8
 
 
 class Optimizer:
     def __init__(self, parameters: Sequence[Tensor], training: ResolvedTraining) -> None:
         self._parameters, self._training = list(parameters), training
-        adam = training.optimizer == "adamw"
-        self._means = [torch.zeros_like(p) for p in parameters if adam or training.momentum]
-        self._squares = [torch.zeros_like(p) for p in parameters if adam]
-        self._lr = parameters[0].new_zeros(())
-        self._steps = parameters[0].new_zeros(())
+        for p in parameters:
+            if torch.empty_like(p).stride() != p.stride():  # the kernels cannot skip a slice's gaps
+                p.data = p.data.clone()
+        is_adam = training.optimizer == "adamw"
+        self._lr = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
+        self._means = [torch.zeros_like(p) for p in parameters if is_adam or training.momentum]
+        self._squares = [torch.zeros_like(p) for p in parameters if is_adam]
+        self._steps = [torch.zeros_like(self._lr) for _ in self._squares]
 
     def reset(self, lr: float) -> None:
+        """Starts afresh, in place."""
+        torch._foreach_zero_([self._lr, *self._means, *self._squares, *self._steps])
         self._lr.fill_(lr)
-        torch._foreach_zero_([self._steps, *self._means, *self._squares])
 
+    @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
-        with torch.no_grad():
-            if self._training.clip:
-                norm = torch.stack(torch._foreach_norm(gradients)).norm()
-                scale = (self._training.clip / (norm + 1e-6)).clamp_(max=1)
-                gradients = list(torch._foreach_mul(gradients, scale))
-            (self._adamw if self._squares else self._sgd)(gradients)
-
-    def _sgd(self, gradients: list[Tensor]) -> None:
-        if decay := self._training.weight_decay:
-            gradients = list(torch._foreach_add(gradients, self._parameters, alpha=decay))
-        if self._means:
-            torch._foreach_mul_(self._means, self._training.momentum)
-            torch._foreach_add_(self._means, gradients)
-        direction = self._means or gradients
-        torch._foreach_sub_(self._parameters, torch._foreach_mul(direction, self._lr))
-
-    def _adamw(self, gradients: list[Tensor]) -> None:
-        beta1 = self._training.momentum
-        self._steps += 1
-        torch._foreach_lerp_(self._means, gradients, 1 - beta1)
-        torch._foreach_mul_(self._squares, _ADAM_BETA2)
-        torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - _ADAM_BETA2)
-        # One copy of the model serves for the whole step: fresh memory is slow on a CPU.
-        spread = list(torch._foreach_div(self._squares, 1 - _ADAM_BETA2**self._steps))
-        torch._foreach_sqrt_(spread)
-        torch._foreach_add_(spread, _ADAM_EPS)
-        torch._foreach_mul_(spread, (1 - beta1**self._steps) / self._lr)
-        if decay := self._training.weight_decay:
-            torch._foreach_mul_(self._parameters, 1 - self._lr * decay)
-        torch._foreach_addcdiv_(self._parameters, self._means, spread, -1)
+        training, parameters = self._training, self._parameters
+        # The kernels pair a parameter's values with its gradient's by their order in memory.
+        gradients = [
+            g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
+            for p, g in zip(parameters, gradients, strict=True)
+        ]
+        if training.clip:
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            scale = (training.clip / (norm + 1e-6)).clamp_(max=1)
+            gradients = list(torch._foreach_mul(gradients, scale))
+        options: dict[str, Any] = {"fused": True, "lr": self._lr, "maximize": False}
+        options |= {"weight_decay": training.weight_decay}
+        if training.optimizer == "adamw":
+            options |= {"beta1": training.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            adamw(parameters, gradients, self._means, self._squares, [], self._steps, **options)
+        else:
+            options |= {"momentum": training.momentum, "dampening": 0, "nesterov": False}
+            sgd(parameters, gradients, [*self._means], **options)
