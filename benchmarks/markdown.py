@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """A short row is filled with empty cells."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(
-        "| " + " | ".join([*line, *[""] * (len(header) - len(line))]) + " |" for line in lines
-    )
+    filled = [[*row, *[""] * (len(header) - len(row))] for row in rows]
+    return tabulate(filled, header, "github", stralign=None, disable_numparse=True)
 
 
 def mebibytes(count: int | None) -> str:

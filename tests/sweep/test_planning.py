@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from muskox.config import keys, recipes
 from muskox.errors import MuskoxError
-from muskox.sweep.execute import jobs, local, slurm
+from muskox.sweep.execute import jobs
 from muskox.sweep.folder import SweepFolder
-from muskox.sweep.spec import grids, plans, study_file
-from muskox.sweep.spec import needs as keyed
+from muskox.sweep.spec import grids, plans, run_specs, snapshot, study_file
 
 
 def plan(text, name="mine.toml", **options):
@@ -21,12 +20,12 @@ def plan(text, name="mine.toml", **options):
     return plans.plan(study_file.load(name), plans.SweepRequest(**options))
 
 
-def needs(planned):
-    return {(*row.labels, need.training["seed"]): need for _, row, need in planned.wanted()}
+def specs(planned):
+    return {(*row.labels, spec.training["seed"]): spec for _, row, spec in planned.wanted()}
 
 
 def runs(planned):
-    return jobs.of_plan(planned, SweepFolder(None))
+    return jobs.make_jobs(planned, SweepFolder(None))
 
 
 GRID = """
@@ -41,7 +40,7 @@ objective.alpha = [1, 5]
 
 
 def test_a_grid_is_every_combination_over_the_preset():
-    found = needs(plan(GRID))
+    found = specs(plan(GRID))
     assert len(found) == 8
     settings = found["fatcc", "5", 1].training
     assert (settings["objective.alpha"], settings["rounds"], settings["attack.steps"]) == (5, 7, 15)
@@ -52,11 +51,11 @@ def test_a_setting_without_effect_makes_no_second_run():
 
 
 def test_every_row_gets_one_seed_before_any_gets_two():
-    assert [seed for *_, seed in needs(plan(GRID))] == [0] * 4 + [1] * 4
+    assert [seed for *_, seed in specs(plan(GRID))] == [0] * 4 + [1] * 4
 
 
 def test_named_choices_and_axes_that_move_together():
-    found = needs(
+    found = specs(
         plan("""
         [axes.Method]
         Plain = { objective.name = "fst" }
@@ -73,21 +72,22 @@ def test_named_choices_and_axes_that_move_together():
 
 def test_a_printed_preset_is_a_sweep_of_one_run():
     text = recipes.to_toml(recipes.load("fatcc-mnist", {"seed": 4}))
-    assert list(needs(plan(text))) == [(4,)]
+    assert list(specs(plan('edition = "auto"\n' + text))) == [(4,)]  # as e458da4 printed it
+    assert list(specs(plan(text))) == [(4,)]
 
 
 def test_paths_are_relative_to_the_file(tmp_path):
     Path("elsewhere").mkdir()
     Path("elsewhere/recipe.toml").write_text("rounds = 11")
     text = 'preset = "recipe.toml"\ngrid.data.source = ["a.npz", "MNIST"]'
-    found = needs(plan(text, "elsewhere/mine.toml"))
+    found = specs(plan(text, "elsewhere/mine.toml"))
     assert found["a.npz", 0].training["data.source"] == str(tmp_path / "elsewhere" / "a.npz")
     assert found["MNIST", 0].training["data.source"] == "mnist"
     assert found["MNIST", 0].training["rounds"] == 11
 
 
 def test_a_file_saved_by_notepad_works():
-    assert len(needs(plan("\ufeff" + GRID.replace("\n", "\r\n")))) == 8
+    assert len(specs(plan("\ufeff" + GRID.replace("\n", "\r\n")))) == 8
 
 
 @pytest.mark.parametrize(
@@ -103,21 +103,21 @@ def test_a_file_saved_by_notepad_works():
     ],
 )
 def test_what_a_change_makes_new(changes, same_run, same_score):
-    before, after = (needs(plan(GRID, changes=each))["fatcc", "5", 0] for each in ({}, changes))
+    before, after = (specs(plan(GRID, changes=each))["fatcc", "5", 0] for each in ({}, changes))
     assert (before.run_key == after.run_key) == same_run
     assert (before.scoring == after.scoring) == same_score
 
 
 def test_a_run_from_before_a_setting_existed_is_still_found():
-    need = needs(plan(GRID))["fatcc", "5", 0]
-    older = {key: value for key, value in need.training.items() if not key.startswith("server.")}
-    assert keyed.stored_key(older) == need.run_key
+    spec = specs(plan(GRID))["fatcc", "5", 0]
+    older = {key: value for key, value in spec.training.items() if not key.startswith("server.")}
+    assert snapshot.current().key(run_specs.drop_unread(older)) == spec.run_key
 
 
 @given(st.integers(1, 200), st.integers(1, 300), st.integers(0, 300))
 def test_the_scored_rounds_end_with_the_last(total, last, by_round):
-    settings = keys.table(keys.build({"rounds": total, "evaluation.last": last}))
-    rounds = keyed.need(settings, by_round).rounds
+    settings = keys.build({"rounds": total, "evaluation.last": last})
+    rounds = run_specs.make_spec(settings, by_round).rounds
     assert rounds == tuple(sorted(set(rounds)))
     assert rounds[0] >= 1
     assert rounds[-1] == total
@@ -136,7 +136,7 @@ def test_the_scored_rounds_end_with_the_last(total, last, by_round):
 )
 def test_only(only, rows):
     planned = plan(GRID, only=only, seeds="1")
-    assert [key[:-1] for key in needs(planned)] == rows
+    assert [key[:-1] for key in specs(planned)] == rows
     assert len(planned.tables[0][1]) == 4
 
 
@@ -145,13 +145,13 @@ def test_only(only, rows):
     [(3, (0, 1, 2)), ("2", (0, 1)), ("10-12", (10, 11, 12)), ("5,0,5", (5, 0)), ([7], (7,))],
 )
 def test_seeds(value, seeds):
-    assert grids.seeds(value) == seeds
+    assert grids.parse_seeds(value) == seeds
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, True, "many", "5-2", "0-99999999999", [], [-1], ","])
 def test_bad_seeds(value):
     with pytest.raises(MuskoxError, match="Give a count"):
-        grids.seeds(value)
+        grids.parse_seeds(value)
 
 
 TWO_SETS = 'grid.preset = ["fatcc-mnist", "fatcc-cifar10"]'
@@ -159,7 +159,7 @@ TWO_SETS = 'grid.preset = ["fatcc-mnist", "fatcc-cifar10"]'
 
 def test_a_file_takes_the_place_of_one_data_set_and_its_share(tmp_path):
     planned = plan(TWO_SETS, data=["CIFAR-10=part.npz"])
-    mnist, cifar = (need.training for need in needs(planned).values())
+    mnist, cifar = (spec.training for spec in specs(planned).values())
     assert (mnist["data.source"], mnist["data.share"]) == ("mnist", 0.1)
     assert cifar["data.source"] == str(tmp_path / "part.npz")
     assert (cifar["data.share"], cifar["data.validation"]) == (1, 0)
@@ -168,13 +168,13 @@ def test_a_file_takes_the_place_of_one_data_set_and_its_share(tmp_path):
 
 def test_a_file_leaves_validation_images_where_they_are_scored():
     planned = plan(TWO_SETS, data=["cifar10=part.npz"], changes={"evaluation.on": "Validation"})
-    assert needs(planned)["fatcc-cifar10", 0].training["data.validation"] == 0.1
+    assert specs(planned)["fatcc-cifar10", 0].training["data.validation"] == 0.1
 
 
 def test_plain_data_goes_where_the_study_names_none():
     Path("lr=3").mkdir()
-    found = needs(plan('grid.preset = ["fatcc-mnist", "flats"]', data=["lr=3"]))
-    assert [Path(need.training["data.source"]).name for need in found.values()] == ["mnist", "lr=3"]
+    found = specs(plan('grid.preset = ["fatcc-mnist", "flats"]', data=["lr=3"]))
+    assert [Path(spec.training["data.source"]).name for spec in found.values()] == ["mnist", "lr=3"]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_plain_data_goes_where_the_study_names_none():
         ("[grid]\nrounds = 3", {}, "needs a list of values"),
         ("[grid]\nrounds = []", {}, "needs a list of values"),
         ("[grid]\nrounds = [1, 1]", {}, "'1' twice"),
-        ("[grid]\nrounds = [1, 0]", {}, "not a whole number"),
+        ("[grid]\nrounds = [1, 0]", {}, "rounds: .* greater than or equal to 1"),
         ("[grid]\nseed = [1, 2]", {}, r"seeds = \[0, 1, 2\]"),
         ("[grid]\nseeds = [1, 2]", {}, r"seeds = \[0, 1, 2\]"),
         ('[grid]\n"rounds, clients" = [[1, 2], [3]]', {}, "needs 2 values"),
@@ -253,36 +253,3 @@ def test_any_file_gives_a_plan_or_a_message(values):
     except MuskoxError as error:
         # A whole sentence, which a command to type may follow.
         assert re.search(r"[.?](\s|$)", str(error))  # noqa: PT017
-
-
-@given(st.none() | st.integers(1, 40), st.integers(1, 40), st.integers(1, 64), st.integers(0, 8))
-def test_slots_fill_the_machine(at_once, waiting, cores, gpus):
-    slots = local.slots(at_once, waiting, cores, range(gpus))
-    assert len(slots) == min(waiting, at_once or gpus or cores)
-    assert sum(slot.cores for slot in slots) == max(cores, len(slots))
-    devices = {slot.device for slot in slots}
-    assert devices == ({f"cuda:{n}" for n in range(min(gpus, len(slots)))} if gpus else {None})
-
-
-@pytest.mark.parametrize(
-    ("limit", "minutes"),
-    [("240", 240), ("30:30", 31), ("4:00:00", 240), ("1-12", 2160), ("1-0:30", 1470)],
-)
-def test_slurm_times(limit, minutes):
-    assert slurm.minutes(limit) == minutes
-
-
-@pytest.mark.parametrize(
-    ("texts", "message"),
-    [
-        (["partition=gpu"], "time limit"),
-        (["time=4h"], "4:00:00"),
-        (["time=1"], "3 minutes or more"),
-        (["time=10", "gpu"], "KEY=VALUE"),
-        (["time=10", "comment=a\ntouch b"], "KEY=VALUE"),
-        (["time=10", "array=1-3"], "sets sbatch's array itself"),
-    ],
-)
-def test_bad_slurm_options(texts, message):
-    with pytest.raises(MuskoxError, match=message):
-        slurm.options(texts)

@@ -1,6 +1,5 @@
 """Tables, files and plots, from scores that the tests store themselves."""
 
-import csv
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -19,8 +18,9 @@ from muskox.evaluation import suites
 from muskox.store.evaluations import Evaluation
 from muskox.sweep.folder import SweepFolder
 from muskox.sweep.spec import measures, plans, study_file
-from muskox.sweep.tables import markup, plots, publication, results, sheets
-from muskox.sweep.tables.markup import Cell, Sheet
+from muskox.sweep.tables import layout, markup, plots, results, writer
+from muskox.sweep.tables.markup import Cell, TextTable
+from tests.support.sweeps import read_csv, skip_plots
 
 TWO = """
 seeds = 3
@@ -40,46 +40,42 @@ class Stored:
         self.rows = self.plan.tables[0][1]
 
     def put(self, row, seed, *by_round, warnings=(), lost=(), failure=None, **terms):
-        need = self.rows[row].needs[seed]
+        spec = self.rows[row].specs[seed]
         usual = {"on": "test", "images": 1000, "samples": 200, "suite": "quick", "eps": 8 / 255}
         usual |= {
             "norm": "linf",
             "surrogate": None,
             "warnings": [{"code": c} for c in warnings],
         } | terms
-        scored = [round_ for round_ in need.rounds if round_ not in lost]
+        scored = [round_ for round_ in spec.rounds if round_ not in lost]
         rounds = {
             round_: Evaluation(**usual, clean=clean / 100, robust=clean / 200)
             for round_, clean in zip(scored, by_round, strict=False)
         }
         facts = {"trained_on": 6000, "fingerprint": "f" * 64, "seconds": 1.5, "failure": failure}
-        self.folder.run(need).change_scores(need, **facts, rounds=rounds, lost=list(lost))
+        self.folder.find_run(spec).update_scores(spec, **facts, rounds=rounds, lost=list(lost))
 
     @property
     def result(self):
         return results.gather(self.plan, self.folder)[0]
 
-    def sheet(self, position=0):
-        return sheets.of(self.result, self.plan)[position]
+    def lay_out(self, position=0):
+        return layout.lay_out(self.result, self.plan)[position]
 
     def texts(self, position=0):
-        return [[str(cell) for cell in row] for row in self.sheet(position).rows]
+        return [[str(cell) for cell in row] for row in self.lay_out(position).rows]
 
     def write(self):
-        publication.write(self.plan, [self.result], Path("results"))
+        writer.write(self.plan, [self.result], Path("results"))
         return Path("results")
 
 
-def read_csv(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def test_mean_and_sample_deviation_stand_beside_the_published_figure():
+def test_mean_and_sample_deviation_stand_beside_the_published_figure(monkeypatch):
+    skip_plots(monkeypatch)
     stored = Stored(TWO)
     for seed, clean in enumerate([90.0, 92.0, 97.0]):
         stored.put(1, seed, clean)
-    assert stored.sheet().heads == ["objective.name", "Clean", "Robust", "Seeds"]
+    assert stored.lay_out().heads == ["objective.name", "Clean", "Robust", "Seeds"]
     assert stored.texts() == [
         ["fedpgd", "not run", "not run", "0"],
         ["fatcc", "93.0 ± 3.6 (96.74)", "46.5 ± 1.8", "3"],
@@ -90,7 +86,8 @@ def test_mean_and_sample_deviation_stand_beside_the_published_figure():
     assert (row["Clean mean"], row["Clean published"], row["seeds"]) == ("93", "96.74", "3")
 
 
-def test_one_seed_has_no_deviation_and_failures_are_counted():
+def test_one_seed_has_no_deviation_and_failures_are_counted(monkeypatch):
+    skip_plots(monkeypatch)
     stored = Stored(TWO)
     stored.put(0, 0, failure="It diverged.")
     stored.put(1, 0, 80.0)
@@ -121,7 +118,7 @@ def test_the_last_rounds_are_averaged_once_all_are_scored():
     stored.put(0, 0, 10.0, 20.0, 60.0)
     stored.put(1, 0, 10.0, 20.0)
     assert [row[1] for row in stored.texts()] == ["30.0", "not run (96.74)"]
-    notes = " ".join(stored.sheet().notes)
+    notes = " ".join(stored.lay_out().notes)
     for fact in (
         "Trained on 6,000 images",
         "clean on 1,000 test images",
@@ -137,14 +134,14 @@ def test_rounds_without_weights_are_owned_up_to():
     stored = Stored(TWO, changes={"evaluation.last": 3})
     stored.put(0, 0, 60.0, lost=[2, 3])
     assert stored.texts()[0][1] == "60.0"
-    assert "earlier rounds are left out" in stored.sheet().notes[-1]
+    assert "earlier rounds are left out" in stored.lay_out().notes[-1]
 
 
 def test_rows_that_were_measured_differently_are_named():
     stored = Stored(TWO)
     stored.put(0, 0, 50.0, eps=0.3, warnings=["collapsed"])
     stored.put(1, 0, 50.0, warnings=["masked-gradients"])
-    notes = stored.sheet().notes
+    notes = stored.lay_out().notes
     assert any(note.startswith("objective.name fedpgd:") and "eps 0.3" in note for note in notes)
     assert "Warning, masked gradients: objective.name fatcc." in notes
     assert [row[2] for row in stored.texts()] == ["25.0†", "25.0"]
@@ -155,7 +152,7 @@ def test_a_curve_ends_in_the_table_and_is_not_averaged():
     stored.put(1, 0, 10.0, 30.0)
     stored.put(1, 1, 20.0, 50.0)
     assert stored.texts()[1][1] == "40.0 ± 14.1 (96.74)"
-    absent, series = plots.of(stored.result)[0].series
+    absent, series = plots.make_plots(stored.result)[0].series
     assert not absent.points
     assert [(x, figure.mean) for x, figure in series.points] == [(2, 15), (4, 40)]
     assert series.published == [(4, 96.74)]
@@ -170,7 +167,7 @@ def test_a_numeric_axis_goes_across_and_the_last_other_gives_the_lines():
         """)
     for row in range(4):
         stored.put(row, 0, float(row))
-    clean, robust = plots.of(stored.result)
+    clean, robust = plots.make_plots(stored.result)
     assert (clean.title, robust.title) == (
         "Training flip false: Clean",
         "Training flip false: Robust",
@@ -179,7 +176,8 @@ def test_a_numeric_axis_goes_across_and_the_last_other_gives_the_lines():
     assert points == {"fst": [(2 / 255, 2), (8 / 255, 0)], "fatcc": [(2 / 255, 3), (8 / 255, 1)]}
 
 
-def test_plots_of_an_earlier_command_do_not_stay():
+def test_plots_of_an_earlier_command_do_not_stay(monkeypatch):
+    skip_plots(monkeypatch)
     stored = Stored(TWO)
     stored.put(0, 0, 50.0)
     assert (stored.write() / "plots" / "table-1.svg").exists()
@@ -192,7 +190,7 @@ def test_figures_of_an_evaluation():
 
     attacks = [row("FGSM", 0.5), row("AutoAttack", 0.25), row("FGSM, transfer", 0.75)]
     evaluation = {"clean": 1.0, "robust": 0.125, "attacks": [*attacks, row("Square", 0.1, False)]}
-    assert measures.of_evaluation(Evaluation(**evaluation, images=8, samples=8)) == {
+    assert measures.extract(Evaluation(**evaluation, images=8, samples=8)) == {
         "Clean": 100,
         "FGSM": 50,
         "AutoAttack": 25,
@@ -208,7 +206,7 @@ def test_every_attack_has_a_column_and_transfer_stands_beside_white_box():
     chains = suites.chains("quick", every, **usual)
     chains += suites.chains("quick", ["one-pixel"], norm="l0", **usual)
     assert {chain.label.replace(",", "") for chain in chains} <= set(measures.NAMES)
-    assert measures.in_order(["FFGSM transfer", "Clean"]) == ("Clean", "FFGSM", "FFGSM transfer")
+    assert measures.sort_names(["FFGSM transfer", "Clean"]) == ("Clean", "FFGSM", "FFGSM transfer")
 
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", r"$\bad{$ 50% & #_^~", "_a|b", "[x](y) *z*", "人"]
@@ -260,7 +258,9 @@ def test_latex_compiles():
 def test_markdown_shows_any_label_as_it_is(label):
     from markdown_it import MarkdownIt
 
-    text = markup.markdown(Sheet("Title", ["Name", "Clean"], 1, [[Cell(label), Cell("1")]], []))
+    text = markup.to_markdown(
+        TextTable("Title", ["Name", "Clean"], 1, [[Cell(label), Cell("1")]], [])
+    )
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
     *_, name, figure = (token.children for token in tokens if token.type == "inline")
     assert {child.type for child in name} <= {"text"}
@@ -268,11 +268,12 @@ def test_markdown_shows_any_label_as_it_is(label):
     assert figure[0].content == "1"
 
 
-def test_a_newer_format_is_refused():
-    Path("out").mkdir()
-    Path("out/sweep.json").write_text('{"format": 2}')
-    with pytest.raises(MuskoxError, match="Upgrade muskox"):
-        SweepFolder(Path("out"))
+def test_a_label_that_looks_like_a_number_or_a_rule_stays_as_it_is():
+    rows = [[Cell(label), Cell("1.50")] for label in ("1e3", "007", r"\hline", "[1]")]
+    table = TextTable("Title", ["Name", "Clean"], 1, rows, [])
+    markdown, latex = markup.to_markdown(table), markup.to_latex(table, "t")
+    assert all(text in each for text in ("1e3", "007", "1.50") for each in (markdown, latex))
+    assert all(text in latex for text in (r"\textbackslash{}hline", "{[}1]"))
 
 
 def test_a_folder_of_other_files_is_left_alone():
@@ -297,7 +298,8 @@ def crossed():
     return stored
 
 
-def test_the_wide_form_sets_the_other_axes_side_by_side_with_the_best_in_bold():
+def test_the_wide_form_sets_the_other_axes_side_by_side_with_the_best_in_bold(monkeypatch):
+    skip_plots(monkeypatch)
     folder = crossed().write()
     head, _, *rows = (folder / "wide/table.md").read_text().splitlines()[2:6]
     assert [[cell.strip() for cell in row.split("|")[1:-1]] for row in (head, *rows)] == [
@@ -305,8 +307,13 @@ def test_the_wide_form_sets_the_other_axes_side_by_side_with_the_best_in_bold():
         ["fedpgd", "61.0", "**90.0**"],
         ["fatcc", "70.0", "80.0"],
     ]
-    latex = (folder / "wide/table.tex").read_text()
-    for part in (r"\label{tab:table:wide}", r"\cmidrule(lr){3-3}", r"& \textbf{90.0} \\"):
+    latex = " ".join((folder / "wide/table.tex").read_text().split())
+    for part in (
+        r"\label{tab:table:wide}",
+        r"\cmidrule(lr){3-3}",
+        r"& \textbf{90.0} \\",
+        "{lrr} \\toprule",
+    ):
         assert part in latex
 
 
@@ -322,7 +329,8 @@ def test_plots_are_pdf_too_with_fitted_axes_and_the_raw_figures_have_each_axis()
     assert (last["axis: data.dirichlet"], last["axis: objective.name"]) == ("0.5", "fatcc")
 
 
-def test_a_sweep_from_python_gives_its_rows():
+def test_a_sweep_from_python_gives_its_rows(monkeypatch):
+    skip_plots(monkeypatch)
     crossed()
     rows = muskox.run_sweep(Path("mine.toml"), out="out", jobs=0, only="dirichlet=0.5,5")
     assert [row["mean"].get("Clean") for row in rows] == [90, 80, None, None]

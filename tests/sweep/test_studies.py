@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from muskox.sweep import driver
+from muskox.documents import digest
+from muskox.sweep import runner
 from muskox.sweep.execute import jobs
 from muskox.sweep.folder import SweepFolder
 from muskox.sweep.spec import plans, study_file
-from muskox.sweep.spec.needs import key as key_of
-from tests.sweep.test_sweep import in_process
+from tests.support.sweeps import run_in_process, shrink_sample
 
 STUDIES = ["fatcc", "flats", "controls", "peers", "robust", "hostile"]
 
@@ -25,12 +25,12 @@ def table(name):
     return plan(name).tables[0][0]
 
 
-def needs(name):
-    return {row.labels: need for _, row, need in plan(name).wanted()}
+def specs(name):
+    return {row.labels: spec for _, row, spec in plan(name).wanted()}
 
 
 def run_keys(name):
-    return {need.run_key for _, _, need in plan(name).wanted()}
+    return {spec.run_key for _, _, spec in plan(name).wanted()}
 
 
 def test_every_table_and_plot_of_both_papers_is_a_study():
@@ -40,7 +40,7 @@ def test_every_table_and_plot_of_both_papers_is_a_study():
     for paper, names in (("fatcc", fatcc), ("flats", flats)):
         assert [each.name for each in study_file.load(paper).tables] == names
         assert all(each.published or each.gaps for each in study_file.load(paper).tables)
-    assert sorted(STUDIES) == [name for name in study_file.built_in() if "-" not in name]
+    assert sorted(STUDIES) == [name for name in study_file.list_studies() if "-" not in name]
 
 
 @pytest.mark.parametrize(
@@ -89,12 +89,12 @@ def test_a_run_has_the_same_published_figures_in_every_table():
     """The papers repeat their figures, and FatCC's RA is the mean of Table IV's five."""
     seen, repeats = {}, 0
     for name in ("fatcc", "flats", "controls"):
-        for each, row, need in plan(name).wanted():
+        for each, row, spec in plan(name).wanted():
             figures = dict(each.published.get(row.labels, {}))
             if "BIM" in figures:
                 figures["Mean"] = sum(list(figures.values())[1:]) / 5
             for measure, figure in figures.items():
-                key = (need.run_key, *need.scoring["evaluation.augment"], measure)
+                key = (spec.run_key, *spec.scoring["evaluation.augment"], measure)
                 repeats += key in seen
                 assert seen.setdefault(key, figure) == pytest.approx(figure, abs=0.011)
     assert repeats > 100
@@ -151,38 +151,39 @@ def test_tables_share_runs(study, other, shared):
     ],
 )
 def test_rows_have_the_settings_of_their_labels(study, row, settings):
-    assert settings.items() <= needs(study)[row].training.items()
+    assert settings.items() <= specs(study)[row].training.items()
 
 
 def test_no_two_rows_of_a_table_are_the_same():
     for name in ("fatcc", "flats", "controls", "peers", "robust-skew"):
         for each, rows in plan(name).tables:
-            distinct = {(row.needs[0].run_key, key_of(row.needs[0].scoring)) for row in rows}
+            distinct = {(row.specs[0].run_key, digest(row.specs[0].scoring)) for row in rows}
             assert len(distinct) == len(rows), each.name
 
 
 def test_fatcc_scores_its_last_five_rounds_and_tuning_never_sees_the_test_set():
-    assert {need.rounds for need in needs("fatcc-table4").values()} == {(96, 97, 98, 99, 100)}
-    assert {n.scoring["evaluation.on"] for n in needs("controls-tuning").values()} == {"validation"}
+    assert {spec.rounds for spec in specs("fatcc-table4").values()} == {(96, 97, 98, 99, 100)}
+    assert {n.scoring["evaluation.on"] for n in specs("controls-tuning").values()} == {"validation"}
 
 
 def test_a_table_alone_keeps_the_rounds_for_the_papers_curves():
-    assert {job.kept for job in jobs.of_plan(plan("flats-table3"), SweepFolder(None))} == {
+    assert {job.kept_rounds for job in jobs.make_jobs(plan("flats-table3"), SweepFolder(None))} == {
         tuple(range(1, 11))
     }
 
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_small_form_runs(name, monkeypatch):
-    in_process(monkeypatch)
+    run_in_process(monkeypatch)
+    shrink_sample(monkeypatch, train=2400, test=40)
     planned = plans.plan(study_file.load(name), plans.SweepRequest(small=True))
-    ending = driver.run(planned, Path("out"), None, None)
-    assert [job.failure() for job in ending.failed] == []
-    assert "not run" not in ending.tables
-    assert ending.tables.count("Scaled down") == len(planned.tables)
+    result = runner.run(planned, Path("out"))
+    assert [job.failure() for job in result.failed] == []
+    assert "not run" not in result.tables
+    assert result.tables.count("Scaled down") == len(planned.tables)
     for each, _ in planned.tables:
-        assert (ending.page.parent / "plots" / f"{each.name}-1.svg").exists()
-        with (ending.page.parent / f"{each.name}.csv").open(newline="") as file:
+        assert (result.page.parent / "plots" / f"{each.name}-1.svg").exists()
+        with (result.page.parent / f"{each.name}.csv").open(newline="") as file:
             for row in csv.DictReader(file):
                 empty = {head for head, value in row.items() if head.endswith("mean") and not value}
                 assert empty <= {"AutoAttack mean", "Backdoor mean"}

@@ -1,81 +1,111 @@
-"""Worker processes and Slurm jobs, with stand-ins for the runs, the GPUs and the cluster."""
+"""Worker processes, with stand-ins for the runs and the GPUs."""
 
 import os
-import sys
+import time
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from muskox import cpu, machine
-from muskox.sweep.execute import jobs, local, slurm
-from muskox.sweep.folder import SweepFolder
-from muskox.sweep.spec import plans, study_file
-
-# The real worker, whose GPU breaks in its second run.
-WORKER = """
-import os, sys, types
-runs = []
-
-def carry_out(job, device):
-    runs.append(job)
-    listens_elsewhere = os.path.samestat(os.fstat(0), os.stat(os.devnull))
-    with open("runs.txt", "a") as file:
-        print(os.getpid(), device, listens_elsewhere, file=file)
-
-import muskox
-from muskox.sweep import execute
-muskox.machine = types.SimpleNamespace(has_broken_gpu=lambda: len(runs) == 2)
-execute.work = types.SimpleNamespace(carry_out=carry_out)
-from muskox.sweep.execute import worker
-worker.main()
-"""
+from muskox.sweep.execute import local, worker
+from tests.support.sweeps import make_jobs
 
 
-def planned(count, device="cpu"):
-    rates = [0.01 * (n + 1) for n in range(count)]
-    Path("mine.toml").write_text(
-        f'data.source = "sample"\ndevice = "{device}"\n[grid]\n"training.lr" = {rates}'
-    )
-    plan = plans.plan(study_file.load("mine.toml"), plans.SweepRequest())
-    return jobs.of_plan(plan, SweepFolder(Path("out")))
+def plan_jobs(count, device="cpu"):
+    return make_jobs({"device": device, "grid": {"rounds": [*range(1, count + 1)]}})
 
 
 @pytest.fixture
-def carried_out(monkeypatch):
-    """Runs jobs, and gives the columns of what the workers noted."""
-    monkeypatch.setattr(local, "WORKER", [sys.executable, "-c", WORKER])
+def run_with(monkeypatch):
+    """Runs jobs in real workers, where `act(rounds, wait)` stands in for each run.
 
-    def run(pending, at_once):
-        assert not any(job.failure() for job in local.run(pending, at_once))
-        lines = Path("runs.txt").read_text().splitlines()
-        return list(zip(*map(str.split, lines), strict=True))
+    Gives the jobs as they ended, and each call's process, device and threads.
+    """
+
+    def run(jobs, at_once, act=lambda rounds, wait: None):
+        def run_job(text, device, wait):  # a closure travels whole, and imports no PyTorch
+            with Path("calls.txt").open("a") as file:
+                print(os.getpid(), device, os.environ["OMP_NUM_THREADS"], file=file)
+            return act(int(text[2]), wait) or "ended"
+
+        monkeypatch.setattr(worker, "run_job", run_job)
+        ended = list(local.run(jobs, at_once))
+        calls = map(str.split, Path("calls.txt").read_text().splitlines())
+        return ended, *zip(*calls, strict=True)
 
     return run
 
 
-def test_a_worker_is_kept_until_its_gpu_breaks(carried_out):
-    first, second, third = carried_out(planned(3), 1)[0]
-    assert first == second != third
+@pytest.mark.parametrize(
+    ("crash", "reason"),
+    [
+        (lambda: os.kill(os.getpid(), 9), "lack of memory"),
+        (lambda: os._exit(3), "ended with status 3."),
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero."),
+    ],
+)
+def test_a_crashed_worker_fails_its_own_run_and_is_replaced(run_with, crash, reason):
+    def act(rounds, _):
+        if rounds == 1:
+            crash()
+        if rounds == 3:
+            Path("third").touch()
+        while not Path("third").exists():  # so the second is running as the first crashes
+            time.sleep(0.01)
+
+    run_with(jobs := plan_jobs(3), 2, act)
+    assert reason in jobs[0].failure()
+    assert [job.failure() for job in jobs[1:]] == [None, None]
 
 
-def test_a_run_never_shares_standard_input_with_the_listening_thread(carried_out):
-    assert carried_out(planned(1), 1)[2] == ("True",)
+def test_a_worker_is_kept_until_its_gpu_fails(run_with):
+    ended, processes, *_ = run_with(plan_jobs(3), 1, lambda rounds, _: rounds == 2 and "gpu failed")
+    assert processes[0] == processes[1] != processes[2]
+    assert not any(job.failure() for job in ended)
 
 
-def test_only_usable_gpus_get_jobs(monkeypatch, carried_out):
+def test_a_run_that_another_sweep_holds_goes_last(run_with):
+    first, second = jobs = plan_jobs(2)
+    ended, *_ = run_with(jobs, 1, lambda rounds, wait: rounds == 1 and not wait and "locked")
+    assert ended == [second, first]
+
+
+def test_a_worker_tells_of_a_locked_run_and_of_a_failed_gpu(monkeypatch, sweep):
+    (job,) = plan_jobs(1)
+    job.prepare()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "dup2", lambda *_: None)
+        with filelock.FileLock(job.run.lock):
+            assert worker.run_job(job.to_json(), wait=False) == "locked"
+        assert job.pending()
+        assert worker.run_job(job.to_json(), wait=False) == "ended"
+        assert not job.pending()
+        patch.setattr(machine, "has_broken_gpu", lambda: True)
+        assert worker.run_job(job.to_json()) == "gpu failed"
+
+
+def test_jobs_get_their_share_of_the_cores_and_a_gpu_each(monkeypatch, run_with):
+    monkeypatch.setattr(cpu, "cores", lambda: 6)
+    monkeypatch.setattr(machine, "gpus", lambda: [0, 1])
+    *_, devices, threads = run_with(plan_jobs(2, "auto"), None)
+    assert (sorted(devices), threads) == (["cuda:0", "cuda:1"], ("3", "3"))
+
+
+def test_only_usable_gpus_get_jobs(monkeypatch, run_with):
     monkeypatch.setattr(machine, "gpus", lambda: [2])
-    assert carried_out(planned(2, "auto"), None)[1] == ("cuda:2", "cuda:2")
+    assert run_with(plan_jobs(2, "auto"), None)[2] == ("cuda:2", "cuda:2")
 
 
-def test_apples_gpu_takes_one_job_at_a_time(monkeypatch, carried_out):
+def test_apples_gpu_takes_one_job_at_a_time(monkeypatch, run_with):
     monkeypatch.setattr(machine, "gpus", list)
     monkeypatch.setattr(cpu, "cores", lambda: 8)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    asked, slots = [], local.slots
-    monkeypatch.setattr(local, "slots", lambda *given: asked.extend(slots(*given)) or asked)
-    carried_out(planned(2, "auto"), None)
-    assert asked == [local.Slot(8, None)]
+    _, processes, devices, threads = run_with(plan_jobs(2, "auto"), None)
+    assert (len(set(processes)), devices, threads) == (1, ("None", "None"), ("8", "8"))
 
 
 @pytest.mark.parametrize(("faulty", "broken"), [(1, True), (0, False), (None, False)])
@@ -91,40 +121,10 @@ def test_only_gpus_in_use_are_asked_whether_they_work(monkeypatch, faulty, broke
     assert machine.has_broken_gpu() == broken
 
 
-@pytest.fixture
-def cluster(monkeypatch, tmp_path):
-    """Runs one job on a Slurm whose sacct gives these states in turn, and gives those unread."""
-    scripts = {
-        "sbatch": 'cp "$1" script; echo "Submitted batch job 7"',
-        "sacct": "echo 'JobID|State'; echo \"7|$(head -n 1 states)\"; "
-        "tail -n +2 states > rest; mv rest states",
-        "srun": "",
-        "scancel": "",
-    }
-    for name, body in scripts.items():
-        Path(name).write_text(f"#!/bin/sh\n{body}\n")
-        Path(name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    monkeypatch.setattr(slurm, "_MOST_SECONDS_BETWEEN_QUERIES", 0)
-
-    def run(*states):
-        Path("states").write_text("".join(f"{state}\n" for state in states))
-        options = slurm.options(["time=10", "cpus-per-task=5"])
-        (job,) = slurm.run(planned(1), None, options, tmp_path / "slurm")
-        assert "ended before the run did" in job.failure()
-        return Path("states").read_text().split()
-
-    return run
-
-
-@pytest.mark.parametrize("last", ["TIMEOUT", "CANCELLED by 1000", "OUT_OF_MEMORY"])
-def test_a_job_is_waited_for_until_its_state_is_final(cluster, last):
-    passing = ["PENDING", "CONFIGURING", "SUSPENDED", "RESIZING", "REQUEUE_HOLD", "STOPPED"]
-    assert cluster(*passing, "RUNNING", last, "FAILED") == ["FAILED"]
-
-
-def test_srun_is_told_the_cores_again(cluster):
-    cluster("FAILED")
-    (line,) = (line for line in Path("script").read_text().splitlines() if line.startswith("srun"))
-    assert "--cpus-per-task=5" in line.split()
+@given(st.none() | st.integers(1, 40), st.integers(1, 40), st.integers(1, 64), st.integers(0, 8))
+def test_slots_fill_the_machine(at_once, waiting, cores, gpus):
+    slots = local.make_slots(at_once, waiting, cores, range(gpus))
+    assert len(slots) == min(waiting, at_once or gpus or cores)
+    assert sum(slot.cores for slot in slots) == max(cores, len(slots))
+    devices = {slot.device for slot in slots}
+    assert devices == ({f"cuda:{n}" for n in range(min(gpus, len(slots)))} if gpus else {None})

@@ -41,36 +41,36 @@ def leaderboard(
     if out is None and (again or name is not None):
         raise MuskoxError("Training needs a folder. Give one with --out DIR.")
 
-    from muskox.sweep.leaderboard import entries, standings
+    from muskox.sweep.leaderboard import entries, ranking
 
     mine, results, failures = (
-        ([], None, []) if out is None else _in_folder(out, name, settings, again, jobs)
+        ([], None, []) if out is None else _update_folder(out, name, settings, again, jobs)
     )
-    ranked = standings.ranked(entries.Entries.read(entries.SHIPPED).joined(mine).entries)
-    print(printable(standings.markdown(ranked)))
+    ranked = ranking.rank(entries.Entries.read(entries.SHIPPED).merge(mine).entries)
+    print(printable(ranking.to_markdown(ranked)))
     if results is not None:
-        standings.write(ranked, results)
+        ranking.write(ranked, results)
         print(printable(f"Results: {results}"))
     if failures:
         raise MuskoxError(" ".join(failures))
 
 
-def _in_folder(
+def _update_folder(
     out: Path, name: str | None, settings: dict[str, Any], again: bool, jobs: int | None
 ) -> tuple[list["Entry"], Path, list[str]]:
     """After any training: the folder's rows, its results' place, and any failures."""
     from muskox import events
     from muskox.sweep.folder import SweepFolder
-    from muskox.sweep.leaderboard import contest, entries
+    from muskox.sweep.leaderboard import entries, measurement
 
-    methods = [*contest.built_in()] * again
-    methods += [] if name is None else [contest.own(name, settings)]
+    methods = [*measurement.built_in_methods()] * again
+    methods += [] if name is None else [measurement.define_method(name, settings)]
     folder = SweepFolder(out)
     with events.shown(True):
-        measured, failures = contest.measure(methods, out, jobs) if methods else ([], [])
+        measured, failures = measurement.measure(methods, out, jobs) if methods else ([], [])
     folder.create()
-    stored = entries.recorded(folder.path, measured)
-    mine = [each for each in stored if each.terms == contest.terms()]
+    stored = entries.record(folder.path, measured)
+    mine = [each for each in stored if each.terms == measurement.hash_terms()]
     if old := len(stored) - len(mine):
         events.warn(f"Left out {counted(old, 'row')} measured on other terms.")
     return mine, folder.results("leaderboard"), failures

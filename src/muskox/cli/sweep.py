@@ -75,27 +75,23 @@ def sweep(
             raise MuskoxError(
                 "Name a study or a .toml file. muskox sweep --list shows the studies."
             )
-        for name, title in study_file.built_in().items():
+        for name, title in study_file.list_studies().items():
             print(f"{name:<20}{title}")
         return
     loaded = study_file.load(study)  # and this one before PyTorch is
 
     from muskox import events
-    from muskox.sweep import driver
+    from muskox.sweep import runner
     from muskox.sweep.execute import slurm
     from muskox.sweep.spec import plans
 
-    options = plans.SweepRequest(
-        changes=settings,
-        data=data or [],
-        only=only or [],
-        seeds=seeds,
-        small=small,
+    request = plans.SweepRequest(
+        changes=settings, data=data or [], only=only or [], seeds=seeds, small=small
     )
-    cluster = slurm.options(sbatch) if sbatch else None
-    plan = plans.plan(loaded, options)
+    cluster = slurm.parse_options(sbatch) if sbatch else None
+    plan = plans.plan(loaded, request, out)
     if listed:
-        print(printable("\n".join(driver.listing(plan, out))))
+        print(printable("\n".join(runner.list_runs(plan, out))))
         return
     if out is None:
         raise MuskoxError("Give the sweep a folder with --out DIR, or see its runs with --list.")
@@ -104,13 +100,11 @@ def sweep(
     else:  # so that `timeout` or a scheduler leaves the results so far, as Ctrl-C does
         signal.signal(signal.SIGTERM, _interrupt_once)
     with events.shown(True):
-        ending = driver.run(plan, out, jobs, cluster)
-    print(printable(f"{ending.tables}\nResults: {ending.page}"))
-    for job in ending.failed:
-        print(
-            printable(f"Failed: {job.label}. {job.failure()} Log: {job.run.log}"), file=sys.stderr
-        )
-    if ending.failed:
+        result = runner.run(plan, out, jobs, cluster)
+    print(printable(f"{result.tables}\nResults: {result.page}"))
+    for job in result.failed:
+        print(printable(job.describe_failure()), file=sys.stderr)
+    if result.failed:
         print("The same command again tries the failed runs once more.", file=sys.stderr)
         raise typer.Exit(1)
 

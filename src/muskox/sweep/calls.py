@@ -10,7 +10,7 @@ from pydantic import Field
 from muskox import events
 from muskox.config import keys
 from muskox.config.values import Whole, validated
-from muskox.sweep import driver
+from muskox.sweep import runner
 from muskox.sweep.spec import plans, study_file
 from muskox.sweep.spec.study import MAX_RUNS
 from muskox.sweep.tables.results import RowResult
@@ -52,23 +52,23 @@ def run_sweep(
         seeds=None if seeds is None else str(seeds),
         small=small,
     )
-    plan = plans.plan(study_file.load(fspath(study)), request)
+    plan = plans.plan(study_file.load(fspath(study)), request, place)
     at_once = None if jobs is None else validated(Annotated[Whole, Field(ge=0, le=MAX_RUNS)], jobs)
     with events.shown(progress):
-        ending = driver.run(plan, place, at_once, None)
-    for job in ending.failed:
-        events.warn(f"Failed: {job.label}. {job.failure()} Log: {job.run.log}")
-    return [*map(_plain, ending.rows)]
+        result = runner.run(plan, place, at_once)
+    for job in result.failed:
+        events.warn(job.describe_failure())
+    return [*map(_to_dict, result.rows)]
 
 
-def _plain(line: RowResult) -> dict[str, Any]:
-    names = {name: None for each in line.done for row in each.figures.values() for name in row}
-    figures = {name: figure for name in names if (figure := line.figure(name))}
+def _to_dict(row: RowResult) -> dict[str, Any]:
+    names = {name: None for each in row.done for scored in each.figures.values() for name in scored}
+    figures = {name: figure for name in names if (figure := row.estimate(name))}
     return {
-        "table": line.table.name,
-        "axes": dict(zip(line.table.columns, line.labels, strict=True)),
-        "seeds": len(line.done),
-        "failed": len(line.failed),
+        "table": row.table.name,
+        "axes": dict(zip(row.table.columns, row.labels, strict=True)),
+        "seeds": len(row.done),
+        "failed": len(row.failed),
         "mean": {name: figure.mean for name, figure in figures.items()},
         "deviation": {name: figure.deviation for name, figure in figures.items()},
     }

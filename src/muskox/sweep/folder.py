@@ -1,7 +1,7 @@
 """The folder that `--out` names. `docs/sweeps.md` describes its format."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,25 @@ from pydantic import Field
 
 from muskox import files, migrations
 from muskox.config.keys import Flat
-from muskox.documents import Document
+from muskox.documents import digest
 from muskox.errors import MuskoxError, some
-from muskox.methods import registry
 from muskox.store.evaluations import Evaluation
-from muskox.sweep.spec import needs
-from muskox.sweep.spec.needs import Need
+from muskox.sweep.spec import snapshot
+from muskox.sweep.spec.run_specs import RunSpec, drop_unread
+from muskox.sweep.spec.snapshot import Snapshot, SweepFile
 
-_MARK = "sweep.json"
 # Hidden, since training begins only in a folder that holds nothing else.
-_OWN = ".sweep"
+_HIDDEN = ".sweep"
+_TRAINING = f"{_HIDDEN}/training.json"
 
 
-class _Mark(Document):
-    FAULT = "was not written by muskox. Choose another --out."
-
-
-class _Training(_Mark):
+class _Training(SweepFile):
     settings: Flat
 
     migrated = staticmethod(migrations.with_settings)
 
 
-class Scores(_Mark):
+class Scores(SweepFile):
     """One run under one scoring."""
 
     FORMAT = 2
@@ -44,16 +40,17 @@ class Scores(_Mark):
     fingerprint: str = ""
     seconds: float = 0.0
     scoring: Flat = Field(default={})
-    stamp: str = ""
+    stamp: str = ""  # of the files that the run read
 
     migrated = staticmethod(migrations.sweep_scores)
 
 
 @dataclass(frozen=True)
 class SharedRun:
-    """An ordinary run folder, with what the sweep knows about it."""
+    """An ordinary run folder, with the sweep's scores of it."""
 
     path: Path
+    snapshot: Snapshot = field(compare=False, repr=False)
 
     @property
     def log(self) -> Path:
@@ -61,101 +58,92 @@ class SharedRun:
 
     @property
     def lock(self) -> Path:
-        return self.path / _OWN / "lock"
+        return self.path / _HIDDEN / "lock"
 
-    def training(self) -> Flat:
-        found = _Training.read_if_there(self.path / _OWN / "training.json")
+    def read_training(self) -> Flat:
+        found = _Training.read_if_there(self.path / _TRAINING)
         return found.settings if found else {}
 
     def claim(self, training: Flat) -> None:
-        if not self.training():
-            _Training(settings=training).write(self.path / _OWN / "training.json")
+        if not self.read_training():
+            _Training(settings=training).write(self.path / _TRAINING)
 
-    def scores(self, need: Need) -> Scores:
-        stored = Scores.read_if_there(self._scores_path(need)) or Scores()
-        same = all(stored.scoring.get(key, value) == value for key, value in need.scoring.items())
-        return stored if same and stored.stamp in _stamps(need, stored.stamp) else Scores()
+    def read_scores(self, spec: RunSpec) -> Scores:
+        """They are void once the data, start or surrogate has changed, but not once it is gone."""
+        stored, inputs = Scores.read_if_there(self._scores_path(spec)) or Scores(), _inputs(spec)
+        same = all(stored.scoring.get(key, value) == value for key, value in spec.scoring.items())
+        is_fresh = stored.stamp == " ".join(map(_stamp, inputs))
+        return stored if same and (is_fresh or not all(map(Path.exists, inputs))) else Scores()
 
-    def change_scores(self, need: Need, **fields: Any) -> None:
-        asked = {"scoring": need.scoring, "stamp": _stamps(need, "")[0]}
-        self.scores(need).changed(**fields, **asked).write(self._scores_path(need))
+    def update_scores(self, spec: RunSpec, **fields: Any) -> None:
+        fields |= {"scoring": spec.scoring, "stamp": " ".join(map(_stamp, _inputs(spec)))}
+        self.read_scores(spec).changed(**fields).write(self._scores_path(spec))
 
-    def missing(self, need: Need) -> list[int]:
-        scores = self.scores(need)
-        return [r for r in need.rounds if r not in scores.rounds and r not in scores.lost]
+    def missing_rounds(self, spec: RunSpec) -> list[int]:
+        scores = self.read_scores(spec)
+        return [r for r in spec.rounds if r not in scores.rounds and r not in scores.lost]
 
-    def failure(self, need: Need) -> str | None:
-        return self.scores(need).failure if self.missing(need) else None
+    def failure(self, spec: RunSpec) -> str | None:
+        return self.read_scores(spec).failure if self.missing_rounds(spec) else None
 
-    def note_failure(self, need: Need, reason: str | None) -> None:
-        self.change_scores(need, failure=reason)
-
-    def _scores_path(self, need: Need) -> Path:
-        """A run of format 1 may have an attack's sizes among its training's settings."""
-        usual = registry.defaults() | {
-            k: v for k, v in self.training().items() if k.startswith("attack.")
-        }
-        asked = {k: v for k, v in need.scoring.items() if k not in usual or v != usual[k]}
-        return self.path / _OWN / f"score-{needs.key(asked)}.json"
+    def _scores_path(self, spec: RunSpec) -> Path:
+        # The first release counted an attack's sizes as training, even where no attack trained.
+        trained = {k: v for k, v in self.read_training().items() if k.startswith("attack.")}
+        usual = self.snapshot.changed(defaults=self.snapshot.defaults | trained)
+        return self.path / _HIDDEN / f"score-{usual.key(spec.scoring)}.json"
 
 
 class SweepFolder:
     def __init__(self, path: Path | None) -> None:
         """Without a path, it only names runs."""
         self.path = (path or Path()).expanduser().absolute()
+        self._snapshot = snapshot.load(path)
         self._runs: dict[str, list[SharedRun]] = {}
-        stamp.cache_clear()
+        _stamp.cache_clear()
         if path is not None:
             self._check()
-            for record in sorted(self.path.glob(f"runs/*/{_OWN}/training.json")):
-                run = SharedRun(record.parent.parent)
-                self._runs.setdefault(needs.stored_key(run.training()), []).append(run)
+            for record in sorted(self.path.glob(f"runs/*/{_TRAINING}")):
+                run = SharedRun(record.parent.parent, self._snapshot)
+                key = self._snapshot.key(drop_unread(run.read_training()))
+                self._runs.setdefault(key, []).append(run)
 
     def _check(self) -> None:
-        if _Mark.read_if_there(self.path / _MARK):
-            return
         if self.path.is_file():
             raise MuskoxError(f"{self.path} is a file. Give --out a new or empty folder.")
-        if found := files.occupants(self.path):
+        if (found := files.occupants(self.path)) and snapshot.FILE not in found:
             raise MuskoxError(
                 f"{self.path} is not a sweep's folder, and holds other files ({some(found, 3)}). "
                 "Give --out a new or empty folder."
             )
 
     def create(self) -> None:
-        if not (self.path / _MARK).exists():
-            _Mark().write(self.path / _MARK)
+        if Snapshot.read_if_there(self.path / snapshot.FILE) != self._snapshot:
+            self._snapshot.write(self.path / snapshot.FILE)
 
-    def run(self, need: Need) -> SharedRun:
+    def find_run(self, spec: RunSpec) -> SharedRun:
         """The run that has this training, or the place for it. Its name is only a label."""
-        if need.run_key not in self._runs:
-            labels = (Path(need.training["data.source"]).stem, need.label)
+        if (key := self._snapshot.key(spec.training)) not in self._runs:
+            labels = (Path(spec.settings.data.source).stem, spec.method)
             words = [re.sub(r"[^a-z0-9]+", "-", each.lower())[:24].strip("-") for each in labels]
-            words += [f"seed{need.training['seed']}", need.run_key[:10]]
-            self._runs[need.run_key] = [
-                SharedRun(self.path / "runs" / "-".join(filter(None, words)))
-            ]
-        runs = self._runs[need.run_key]  # format 1 may have trained one model several times
-        return min(runs, key=lambda run: len(run.missing(need))) if runs[1:] else runs[0]
+            name = "-".join(filter(None, [*words, f"seed{spec.settings.seed}", key[:10]]))
+            self._runs[key] = [SharedRun(self.path / "runs" / name, self._snapshot)]
+        runs = self._runs[key]  # the first release may have trained one model several times
+        return min(runs, key=lambda run: len(run.missing_rounds(spec))) if runs[1:] else runs[0]
 
     def results(self, study: str) -> Path:
         return self.path / "results" / (study.strip(".") or "sweep")
 
 
-def _stamps(need: Need, stored: str) -> list[str]:
-    """A score is void once its data, start or surrogate has changed, but not once it is gone."""
-    surrogate = Path(need.scoring["evaluation.surrogate"]) / "model.safetensors"
-    start = Path(need.training.get("model.start", "none"))
+def _inputs(spec: RunSpec) -> list[Path]:
+    data, start = spec.settings.data, Path(spec.settings.model.start)
+    surrogate = Path(spec.settings.evaluation.surrogate) / "model.safetensors"
     start = start if start.is_file() else start / "model.safetensors"
-    data = (Path(need.training.get(key, "none")) for key in ("data.source", "data.labels"))
-    paths = [*filter(Path.is_absolute, (*data, surrogate, start))]
-    now = " ".join(map(stamp, paths))
-    return [now] if all(path.exists() for path in paths) else [now, stored]
+    return [*filter(Path.is_absolute, (Path(data.source), Path(data.labels), surrogate, start))]
 
 
 @cache
-def stamp(path: Path) -> str:
+def _stamp(path: Path) -> str:
     """Names, sizes and times. Where they differ, training compares the images themselves."""
     inside = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
     found = ((each.relative_to(path), each.stat()) for each in inside if each.is_file())
-    return needs.key([(str(name), s.st_size, int(s.st_mtime)) for name, s in found])
+    return digest([(str(name), s.st_size, int(s.st_mtime)) for name, s in found])[:16]

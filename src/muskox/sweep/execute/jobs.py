@@ -1,71 +1,65 @@
 """A job is one run, with every score that is wanted of it. It travels as a line of JSON."""
 
 import json
-import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from muskox.config import recipes
-from muskox.data.hints import unknown_source
 from muskox.sweep.folder import SharedRun, SweepFolder
-from muskox.sweep.spec.needs import Need
+from muskox.sweep.spec import snapshot
 from muskox.sweep.spec.plans import Plan
-
-# -P keeps a file such as random.py in the user's folder from being imported.
-WORKER = [sys.executable, "-P", "-m", "muskox.sweep.execute.worker"]
+from muskox.sweep.spec.run_specs import RunSpec
 
 
 @dataclass(frozen=True)
 class SweepJob:
     label: str
     run: SharedRun
-    needs: tuple[Need, ...]
-    kept: tuple[int, ...]  # rounds whose weights are saved, to be scored now or later
+    specs: tuple[RunSpec, ...]
+    kept_rounds: tuple[int, ...]  # whose weights are saved, to be scored now or later
 
-    def pending(self) -> list[Need]:
-        return [need for need in self.needs if self.run.missing(need)]
+    def pending(self) -> list[RunSpec]:
+        return [spec for spec in self.specs if self.run.missing_rounds(spec)]
 
     def failure(self) -> str | None:
-        return next(filter(None, map(self.run.failure, self.needs)), None)
+        return next(filter(None, map(self.run.failure, self.specs)), None)
 
-    def begin(self) -> None:
-        self.run.claim(self.needs[0].training)
-        for need in self.needs:
-            if self.run.failure(need):
-                self.run.note_failure(need, None)
+    def describe_failure(self) -> str:
+        return f"Failed: {self.label}. {self.failure()} Log: {self.run.log}"
 
-    def end(self, reason: str) -> None:
-        """What is still missing, with no cause recorded, has failed for this reason."""
-        for need in self.pending():
-            if not self.run.failure(need):
-                self.run.note_failure(need, reason)
+    def prepare(self) -> None:
+        """Claims the run's folder, and forgets the failures of an earlier try."""
+        self.run.claim(self.specs[0].training)
+        for spec in filter(self.run.failure, self.specs):
+            self.run.update_scores(spec, failure=None)
+
+    def fail(self, reason: str) -> None:
+        """Records the reason for each missing score that has none of its own."""
+        for spec in self.pending():
+            if not self.run.failure(spec):
+                self.run.update_scores(spec, failure=reason)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self) | {"run": str(self.run.path)})
+        specs = [*map(asdict, self.specs)]
+        return json.dumps([self.label, str(self.run.path), specs, self.kept_rounds])
 
     @classmethod
     def from_json(cls, text: str) -> "SweepJob":
-        values = json.loads(text)
-        needs = tuple(Need(**each | {"rounds": tuple(each["rounds"])}) for each in values["needs"])
-        return cls(values["label"], SharedRun(Path(values["run"])), needs, tuple(values["kept"]))
+        label, path, specs, kept_rounds = json.loads(text)
+        return cls(
+            label,
+            SharedRun(Path(path), snapshot.load(Path(path).parent.parent)),
+            tuple(RunSpec(**each | {"rounds": tuple(each["rounds"])}) for each in specs),
+            tuple(kept_rounds),
+        )
 
 
-def of_plan(plan: Plan, folder: SweepFolder) -> list[SweepJob]:
+def make_jobs(plan: Plan, folder: SweepFolder) -> list[SweepJob]:
     """One job for each distinct run, however many tables need it."""
-    found: dict[SharedRun, SweepJob] = {}
-    for table, row, need in plan.wanted():
+    jobs: dict[SharedRun, SweepJob] = {}
+    for table, row, spec in plan.wanted():
         where = [table.name] if len(plan.tables) > 1 else []
-        label = ", ".join([*where, *row.labels, f"seed {need.training['seed']}"])
-        kept = tuple(sorted(plan.kept[need.run_key]))
-        job = found.get(run := folder.run(need)) or SweepJob(label, run, (), kept)
-        needs = job.needs if need in job.needs else (*job.needs, need)
-        found[run] = replace(job, needs=needs)
-    return list(found.values())
-
-
-def has_data(job: SweepJob) -> bool:
-    """False where the study leaves the data to the user. A wrong path is refused."""
-    source = job.needs[0].training["data.source"]
-    if Path(source).is_absolute() and not Path(source).exists():
-        raise unknown_source(source)
-    return bool(source != recipes.NO_DATA)
+        label = ", ".join([*where, *row.labels, f"seed {spec.settings.seed}"])
+        kept_rounds = tuple(sorted(plan.kept_rounds[spec.run_key]))
+        job = jobs.get(run := folder.find_run(spec)) or SweepJob(label, run, (), kept_rounds)
+        jobs[run] = job if spec in job.specs else replace(job, specs=(*job.specs, spec))
+    return list(jobs.values())

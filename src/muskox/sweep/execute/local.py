@@ -1,27 +1,44 @@
 """Running jobs side by side on this machine's cores or GPUs."""
 
-import json
 import os
-import queue
-import subprocess
+import re
+import warnings
 from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
+from multiprocessing import Pipe
 
+import loky
+import torch
+
+from muskox import cpu, machine
+from muskox.errors import first_line
 from muskox.events import note
-from muskox.sweep.execute.jobs import WORKER, SweepJob
+from muskox.sweep.execute import worker
+from muskox.sweep.execute.jobs import SweepJob
+
+# Keeps Python from importing a file such as random.py from the user's folder as it starts.
+_SAFE_PATH = "PYTHONSAFEPATH"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Slot:
+    """Room for one job. It has a pool of its own, since a crash fails every job in a pool."""
+
     cores: int
     device: str | None
+    pool: loky.ProcessPoolExecutor | None = None
+
+    def stop(self) -> None:
+        if self.pool:
+            self.pool.shutdown(kill_workers=True)
+        self.pool = None
 
 
-def slots(at_once: int | None, jobs: int, cores: int, gpus: Sequence[int]) -> list[Slot]:
+def make_slots(at_once: int | None, jobs: int, cores: int, gpus: Sequence[int]) -> list[Slot]:
     """By default a job for each GPU, or else for each core. The cores are shared out."""
     count = min(jobs, at_once or len(gpus) or cores)
     devices = cycle([f"cuda:{index}" for index in gpus])
@@ -32,101 +49,74 @@ def slots(at_once: int | None, jobs: int, cores: int, gpus: Sequence[int]) -> li
 
 def run(jobs: Sequence[SweepJob], at_once: int | None) -> Generator[SweepJob]:
     """Yields each job as it ends. Closing the generator stops the rest."""
-    import torch
-
-    from muskox import cpu, machine
-
-    asked = {job.needs[0].manner["device"] for job in jobs}
+    asked = {job.specs[0].settings.device for job in jobs}
     gpus = machine.gpus() if asked & {"auto", "cuda"} else []
     if apple := not gpus and asked & {"auto", "mps"} and torch.backends.mps.is_available():
         at_once = at_once or 1
-    workers = [_Worker(slot) for slot in slots(at_once, len(jobs), cpu.cores(), gpus)]
-    note(f"Running {len(workers):,} at a time, on the {'GPU' if gpus or apple else 'CPU'}.")
-    waiting = deque((job, False) for job in jobs)
-    ended: queue.SimpleQueue[SweepJob | Exception] = queue.SimpleQueue()
-    with ThreadPoolExecutor(len(workers)) as pool:
-        try:
-            for worker in workers:
-                pool.submit(worker.serve, waiting, ended)
-            for _ in jobs:
-                if isinstance(outcome := ended.get(), Exception):
-                    raise outcome
-                yield outcome
-        finally:
-            for worker in workers:
-                worker.stop()
+    slots = make_slots(at_once, len(jobs), cpu.cores(), gpus)
+    note(f"Running {len(slots):,} at a time, on the {'GPU' if gpus or apple else 'CPU'}.")
+    # loky renews a worker whose memory has grown, as it does with larger data. That is no fault.
+    warnings.filterwarnings("ignore", "A worker (was restarted|stopped)", module="loky")
+    idle, waiting = deque(slots), deque((job, False) for job in jobs)
+    running: dict[futures.Future[worker.Outcome], tuple[Slot, SweepJob]] = {}
+    lifeline, held = Pipe(duplex=False)
+    try:
+        while waiting or running:
+            while waiting and idle:
+                slot, (job, wait) = idle.popleft(), waiting.popleft()
+                job.prepare()
+                running[_submit(slot, job, wait, lifeline)] = slot, job
+            future = next(futures.as_completed(running))
+            slot, job = running.pop(future)
+            idle.append(slot)
+            if error := future.exception():
+                job.fail(_explain(error))
+            if error or future.result() == "gpu failed":
+                slot.stop()
+            if not error and future.result() == "locked":  # by another sweep, so it goes last
+                waiting.append((job, True))
+                continue
+            if not waiting:
+                slot.stop()  # its memory may be needed by the jobs that are left
+            yield job
+    finally:
+        with lifeline, held:
+            for slot in slots:
+                slot.stop()
 
 
-class _Worker:
-    """A worker process, which is started anew when a run takes it down or breaks its GPU."""
-
-    def __init__(self, slot: Slot) -> None:
-        self._slot, self._stopped = slot, False
-        self._process: subprocess.Popen[str] | None = None
-
-    def serve(
-        self, waiting: deque[tuple[SweepJob, bool]], ended: queue.SimpleQueue[SweepJob | Exception]
-    ) -> None:
-        try:
-            while not self._stopped and (entry := _next(waiting)):
-                job, wait = entry
-                job.begin()
-                if self._ask(job, wait) == "busy":  # another sweep has it, so it goes last
-                    waiting.append((job, True))
-                else:
-                    ended.put(job)
-        except Exception as error:
-            ended.put(error)
-        finally:
-            self._end_process()
-
-    def stop(self) -> None:
-        self._stopped = True
-        if process := self._process:
-            process.kill()
-
-    def _ask(self, job: SweepJob, wait: bool) -> str:
-        process = self._process = self._process or self._start()
-        if self._stopped:
-            return ""
-        assert process.stdin
-        assert process.stdout
-        with suppress(OSError):
-            print(
-                json.dumps([job.to_json(), self._slot.device, wait]), file=process.stdin, flush=True
-            )
-        answer = process.stdout.readline().strip()
-        if not answer and not self._stopped:
-            job.end(_cause(process.wait()))
-            self._end_process()
-        elif answer == "spent":
-            self._end_process()
-        return answer
-
-    def _start(self) -> subprocess.Popen[str]:
-        return subprocess.Popen(
-            WORKER,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": str(self._slot.cores)},
-            start_new_session=True,  # Ctrl-C reaches the sweep alone, and so fails no run
+def _submit(
+    slot: Slot, job: SweepJob, wait: bool, lifeline: object
+) -> futures.Future[worker.Outcome]:
+    env = {"OMP_NUM_THREADS": str(slot.cores), _SAFE_PATH: "1"}
+    with _safe_path():
+        slot.pool = slot.pool or loky.ProcessPoolExecutor(
+            1, initializer=worker.follow_parent, initargs=(lifeline,), env=env
         )
-
-    def _end_process(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(OSError), process:
-                process.kill()
-
-
-def _next(waiting: deque[tuple[SweepJob, bool]]) -> tuple[SweepJob, bool] | None:
-    with suppress(IndexError):
-        return waiting.popleft()
-    return None
+        future: futures.Future[worker.Outcome] = futures.Future()
+        try:
+            future = slot.pool.submit(worker.run_job, job.to_json(), slot.device, wait)
+        except loky.BrokenProcessPool as error:  # its worker was killed between two jobs
+            future.set_exception(error)
+        return future
 
 
-def _cause(status: int) -> str:
-    if status == -9:
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    """For the resource trackers that loky starts, which take this process's environment."""
+    before = os.environ.get(_SAFE_PATH)
+    os.environ[_SAFE_PATH] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_SAFE_PATH]
+        os.environ.update({} if before is None else {_SAFE_PATH: before})
+
+
+def _explain(error: BaseException) -> str:
+    if not isinstance(error, loky.BrokenProcessPool):
+        return f"{type(error).__name__}: {first_line(error)}."
+    if "SIGKILL" in str(error):
         return "Its process was killed, most often for lack of memory. Try a lower --jobs."
-    return f"Its process ended with status {status}."
+    status = re.search(r"\((-?\d+)\)}", str(error))
+    return f"Its process ended with status {status[1]}." if status else "Its process ended."

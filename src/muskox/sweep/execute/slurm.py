@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -15,15 +16,17 @@ from typing import TYPE_CHECKING
 from muskox import extras
 from muskox.errors import MuskoxError, first_line
 from muskox.events import note
-from muskox.sweep.execute.jobs import WORKER, SweepJob
+from muskox.sweep.execute.jobs import SweepJob
 
 if TYPE_CHECKING:
     import submitit
     from submitit.core.core import InfoWatcher
 
+# -P keeps a file such as random.py in the user's folder from being imported.
+_WORKER = [sys.executable, "-P", "-m", "muskox.sweep.execute.worker"]
 _CLUSTER = "slurm"
 _LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize
-_SECONDS_BETWEEN_LOOKS = 2.0
+_POLL_SECONDS = 2.0
 _MOST_SECONDS_BETWEEN_QUERIES = 600  # submitit's own, which spares the accounting database
 # PREEMPTED is not among them, since such a job is put back in the queue.
 _FINAL_STATES = (
@@ -39,7 +42,7 @@ _FINAL_STATES = (
 _SET_BY_SWEEP = {"array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "wrap"}
 
 
-def options(texts: Sequence[str]) -> dict[str, str]:
+def parse_options(texts: Sequence[str]) -> dict[str, str]:
     """Reads `--slurm KEY=VALUE` arguments, which become sbatch's long options."""
     found = {}
     for text in texts:
@@ -55,11 +58,11 @@ def options(texts: Sequence[str]) -> dict[str, str]:
         found[key] = value
     if "time" not in found:
         raise MuskoxError("Slurm needs a time limit for each run. Add --slurm time=4:00:00, say.")
-    minutes(found["time"])
+    parse_minutes(found["time"])
     return {"cpus-per-task": "1"} | found
 
 
-def minutes(limit: str) -> int:
+def parse_minutes(limit: str) -> int:
     """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if parts := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,2}){0,2})", limit):
         counts = [int(count) for count in parts[2].split(":")]
@@ -91,7 +94,7 @@ def run(
     executor = submitit.AutoExecutor(folder, cluster=_CLUSTER)
     executor.update_parameters(
         name="muskox",
-        timeout_min=minutes(sbatch["time"]),
+        timeout_min=parse_minutes(sbatch["time"]),
         slurm_array_parallelism=at_once or _LARGEST_ARRAY,
         slurm_additional_parameters={key.replace("-", "_"): value for key, value in sbatch.items()},
         # From Slurm 22.05 to 23.11, srun does not inherit this from sbatch.
@@ -109,8 +112,8 @@ def _submit(
     from submitit.helpers import CommandFunction
 
     for job in jobs:
-        job.begin()
-    start = ["env", f"OMP_NUM_THREADS={cores}", *WORKER]
+        job.prepare()
+    start = ["env", f"OMP_NUM_THREADS={cores}", *_WORKER]
     try:
         submitted = executor.submit_array(
             [CommandFunction([*start, job.to_json()], verbose=False) for job in jobs]
@@ -120,13 +123,13 @@ def _submit(
             f"Slurm refused the jobs: {first_line(error)}. Check the --slurm options."
         ) from None
     note(f"Submitted as job {submitted[0].job_id.partition('_')[0]}. Ctrl-C cancels it.")
-    watcher = _state_watcher()
+    watcher = _make_watcher()
     for each in submitted:
         each.watcher = watcher
     return list(zip(jobs, submitted, strict=True))
 
 
-def _state_watcher() -> "InfoWatcher":
+def _make_watcher() -> "InfoWatcher":
     """submitit's takes a state that it does not know, such as SUSPENDED, for the job's last."""
     from submitit.slurm.slurm import SlurmInfoWatcher
 
@@ -140,11 +143,11 @@ def _state_watcher() -> "InfoWatcher":
 def _watch(running: list[tuple[SweepJob, "submitit.Job[str]"]]) -> Iterator[SweepJob]:
     try:
         while running:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             for job, submitted in [pair for pair in running if pair[1].done()]:
                 running.remove((job, submitted))
                 os.listdir(job.run.lock.parent)  # noqa: PTH208  # refreshes an NFS client's cache
-                job.end(
+                job.fail(
                     f"Slurm job {submitted.job_id} ended before the run did, perhaps at its time "
                     f"or memory limit. See {submitted.paths.stderr}."
                 )

@@ -1,72 +1,55 @@
-"""The process that carries out jobs.
+"""What runs in a worker process. Under Slurm it is a program, whose argument is one job.
 
-With a job as its argument, as under Slurm, it does that one. Otherwise it takes requests on
-standard input and answers each with a line, so that many short runs load PyTorch only once. The
-line is "ended", "busy" where another sweep holds the run, or "spent" where the job has ended and
-this process can do no other.
+PyTorch is imported late, so that a new worker watches its parent from the start.
 """
 
-import json
 import os
-import queue
+import signal
 import sys
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Literal
 
 import filelock
 
 from muskox import events
-from muskox.sweep.execute.jobs import SweepJob
+
+Outcome = Literal["ended", "locked", "gpu failed"]
 
 
-def _do(job: SweepJob, device: str | None = None, wait: bool = True) -> str:
-    from muskox import machine
-    from muskox.sweep.execute import work
+def follow_parent(lifeline: Connection) -> None:
+    """Ends this process once the sweep is gone, even by kill -9. A run can stop at any moment."""
 
-    try:
-        with filelock.FileLock(job.run.lock, blocking=wait):
-            job.run.log.parent.mkdir(exist_ok=True)
-            sys.stderr.flush()
-            with job.run.log.open("ab") as log:
-                os.dup2(log.fileno(), sys.stderr.fileno())
-                os.dup2(log.fileno(), sys.stdout.fileno())
-            with events.shown(True):
-                events.note(f"== {job.label}")
-                work.carry_out(job, device)
-    except filelock.Timeout:
-        return "busy"
-    return "spent" if machine.has_broken_gpu() else "ended"
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the sweep, and fails no run
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def _requests() -> Iterator[str]:
-    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    # On Windows, loading NumPy or SciPy inspects standard input, and waits behind any read of it.
-    requests = os.fdopen(os.dup(sys.stdin.fileno()))
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), sys.stdin.fileno())
-
-    def listen() -> None:
-        for line in requests:
-            lines.put(line)
-        os._exit(0)  # the sweep is gone, even by kill -9; a run can stop at any moment
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        yield lines.get()
-
-
-def main() -> None:
+def run_job(text: str, device: str | None = None, wait: bool = True) -> Outcome:
+    """Without `wait`, it leaves a run alone that another sweep has locked."""
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # as `cli.main` does, and for its reason
-    if len(sys.argv) > 1:
-        _do(SweepJob.from_json(sys.argv[1]))
-        return
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answers:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        for line in _requests():
-            job, device, wait = json.loads(line)
-            print(_do(SweepJob.from_json(job), device, wait), file=answers, flush=True)
+    from muskox import machine
+    from muskox.sweep.execute import jobs, training
+
+    job = jobs.SweepJob.from_json(text)
+    try:
+        with filelock.FileLock(job.run.lock, blocking=wait), events.shown(True):
+            job.run.log.parent.mkdir(exist_ok=True)
+            with job.run.log.open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+            events.note(f"== {job.label}")
+            training.train_and_score(job, device)
+            sys.stdout.flush()
+    except filelock.Timeout:
+        return "locked"
+    return "gpu failed" if machine.has_broken_gpu() else "ended"
 
 
 if __name__ == "__main__":
-    main()
+    run_job(sys.argv[1])

@@ -57,17 +57,17 @@ class Entry(Record):
 class Entries(Document):
     entries: list[Entry] = Field(default=[])
 
-    def joined(self, newer: list[Entry]) -> "Entries":
+    def merge(self, newer: list[Entry]) -> "Entries":
         """A newer entry takes the place of one with its name and terms."""
         by_name = {(each.name.casefold(), each.terms): each for each in (*self.entries, *newer)}
         return Entries(entries=[*by_name.values()])
 
 
-def recorded(folder: Path, measured: list[Entry]) -> list[Entry]:
+def record(folder: Path, measured: list[Entry]) -> list[Entry]:
     """Adds these to a folder's own entries, and gives them all."""
     path = folder / FILE
     with files.writing(folder), filelock.FileLock(folder / f".{FILE}.lock"):
-        every = (Entries.read_if_there(path) or Entries()).joined(measured)
+        every = (Entries.read_if_there(path) or Entries()).merge(measured)
         if measured:
             every.write(path)
     return every.entries

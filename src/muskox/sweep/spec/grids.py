@@ -12,24 +12,24 @@ from muskox.config import keys, names, recipes
 from muskox.config.values import Whole, letters, one_of, validated
 from muskox.errors import MuskoxError
 from muskox.files import last_part
-from muskox.sweep.spec.study import MAX_RUNS, PRESET, Axis, Choice, joined
+from muskox.sweep.spec.study import MAX_RUNS, PRESET, Axis, Choice, join_choices
 
-Named = dict[str, dict[str, keys.Flat]]  # an axis, a label, and the settings that it stands for
+NamedAxes = dict[str, dict[str, keys.Flat]]  # an axis, a label, and the settings that it stands for
 PATHS = (PRESET, *keys.PATHS)
 _MAX_LABEL = 100
 
 
-def section(value: Any, what: str) -> dict[str, Any]:
+def require_table(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise MuskoxError(f"{what} must be a table of KEY = VALUE lines, not {value!r}.")
     return dict(value)
 
 
-def settings(values: Mapping[str, Any], folder: Path) -> keys.Flat:
+def read_settings(values: Mapping[str, Any], folder: Path) -> keys.Flat:
     """As in a recipe, paths are relative to the file."""
     if {"seed", "seeds"} & {letters(key) for key in values}:
         raise MuskoxError("Every row runs with the same seeds. Put seeds = [0, 1, 2] at the top.")
-    flat = normalised({key: value for key, value in values.items() if key != PRESET})
+    flat = normalise({key: value for key, value in values.items() if key != PRESET})
     if PRESET in values:
         preset = str(values[PRESET])
         is_file = preset.lower().endswith(".toml")
@@ -46,7 +46,7 @@ def settings(values: Mapping[str, Any], folder: Path) -> keys.Flat:
     return flat
 
 
-def normalised(values: Mapping[str, Any]) -> keys.Flat:
+def normalise(values: Mapping[str, Any]) -> keys.Flat:
     """Checks settings, and gives each value in one spelling, so that they can be compared."""
     flat = keys.flatten(values)
     if any("\0" in value for value in flat.values() if isinstance(value, str)):
@@ -60,35 +60,39 @@ def _beside(path: str, folder: Path) -> str:
     return str(folder.absolute() / Path(path).expanduser())
 
 
-def named_axes(values: Any, folder: Path) -> Named:
+def read_named_axes(values: Any, folder: Path) -> NamedAxes:
     return {
         name: {
-            label(choice): settings(section(changes, f"{name}'s choice '{choice}'"), folder)
-            for choice, changes in section(choices, f"The axis '{name}'").items()
+            make_label(choice): read_settings(
+                require_table(changes, f"{name}'s choice '{choice}'"), folder
+            )
+            for choice, changes in require_table(choices, f"The axis '{name}'").items()
         }
-        for name, choices in section(values, "axes").items()
+        for name, choices in require_table(values, "axes").items()
     }
 
 
-def axes(grid: Any, named: Named, folder: Path) -> tuple[Axis, ...]:
-    found = tuple(_axes(section(grid, "grid"), named, folder))
+def read_axes(grid: Any, named: NamedAxes, folder: Path) -> tuple[Axis, ...]:
+    found = tuple(_read_axes(require_table(grid, "grid"), named, folder))
     every = [letters(name) for axis in found for name in axis.names]
     if twice := [name for name in every if every.count(name) > 1]:
         raise MuskoxError(f"The grid has '{twice[0]}' twice. Keep one.")
     return found
 
 
-def _axes(grid: dict[str, Any], named: Named, folder: Path) -> Iterator[Axis]:
+def _read_axes(grid: dict[str, Any], named: NamedAxes, folder: Path) -> Iterator[Axis]:
     for key, value in grid.items():
         if not isinstance(value, Mapping):
-            yield _axis(key, value, named, folder)
+            yield _read_axis(key, value, named, folder)
         elif "options" not in value and all(isinstance(each, Mapping) for each in value.values()):
-            yield _axis(key, list(value), named_axes({key: value}, folder), folder)
+            yield _read_axis(key, list(value), read_named_axes({key: value}, folder), folder)
         else:  # TOML reads objective.name = [...] as a table
-            yield from _axes({f"{key}.{inner}": each for inner, each in value.items()}, {}, folder)
+            yield from _read_axes(
+                {f"{key}.{inner}": each for inner, each in value.items()}, {}, folder
+            )
 
 
-def _axis(key: str, values: Any, named: Named, folder: Path) -> Axis:
+def _read_axis(key: str, values: Any, named: NamedAxes, folder: Path) -> Axis:
     columns = tuple(name.strip() for name in key.split(","))
     if not isinstance(values, list) or not values:
         raise MuskoxError(f"In the grid, {key} needs a list of values, such as {key} = [1, 2].")
@@ -101,8 +105,8 @@ def _axis(key: str, values: Any, named: Named, folder: Path) -> Axis:
             raise MuskoxError(
                 f"Each entry of '{key}' needs {len(columns)} values, unlike {value!r}."
             )
-        choice = joined(
-            [_choice(*each, named, folder) for each in zip(columns, parts, strict=True)]
+        choice = join_choices(
+            [_read_choice(*each, named, folder) for each in zip(columns, parts, strict=True)]
         )
         if choice.labels in choices:
             raise MuskoxError(
@@ -113,26 +117,26 @@ def _axis(key: str, values: Any, named: Named, folder: Path) -> Axis:
     return Axis(columns, tuple(choices.values()))
 
 
-def _choice(name: str, value: Any, named: Named, folder: Path) -> Choice:
+def _read_choice(name: str, value: Any, named: NamedAxes, folder: Path) -> Choice:
     if name not in named:
-        changes = settings({name: value}, folder)
+        changes = read_settings({name: value}, folder)
         is_path = any(key in PATHS for key in changes)
-        return Choice((label(last_part(str(value)) if is_path else value),), changes)
-    if (chosen := label(value)) not in named[name]:
+        return Choice((make_label(last_part(str(value)) if is_path else value),), changes)
+    if (chosen := make_label(value)) not in named[name]:
         chosen = one_of(*named[name])(chosen)
     return Choice((chosen,), named[name][chosen])
 
 
-def label(value: Any) -> str:
+def make_label(value: Any) -> str:
     if isinstance(value, list):
-        return "+".join(map(label, value)) or "none"
+        return "+".join(map(make_label, value)) or "none"
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if len(text) > _MAX_LABEL:
         raise MuskoxError(f"'{text[:30]}...' is past the limit of {_MAX_LABEL} characters.")
     return text
 
 
-def seeds(value: Any) -> tuple[int, ...]:
+def parse_seeds(value: Any) -> tuple[int, ...]:
     """A count, a list, or text such as 3, 10-12 or 0,5,7."""
     seed = partial(validated, Annotated[Whole, Field(ge=0, lt=2**63)])
     count = partial(validated, Annotated[Whole, Field(ge=1, le=MAX_RUNS)])

@@ -24,7 +24,7 @@ TRANSFER = " transfer"
 NAMES = (CLEAN, *(name + end for name in ATTACKS for end in ("", TRANSFER)), MEAN, ROBUST, BACKDOOR)
 
 
-def of_evaluation(evaluation: Evaluation) -> dict[str, float]:
+def extract(evaluation: Evaluation) -> dict[str, float]:
     """In percent. An attack that met only another's survivors has no figure of its own."""
     figures, outside = (
         {CLEAN: evaluation.clean},
@@ -44,7 +44,7 @@ def of_evaluation(evaluation: Evaluation) -> dict[str, float]:
     return {name: 100 * share for name, share in figures.items()}
 
 
-def in_order(names: Iterable[str]) -> tuple[str, ...]:
+def sort_names(names: Iterable[str]) -> tuple[str, ...]:
     """A transfer figure never stands without the one measured on the model itself."""
     wanted = {each for name in names for each in (name, name.removesuffix(TRANSFER))}
     every = (*NAMES[:-3], *sorted(wanted.difference(NAMES)), *NAMES[-3:])

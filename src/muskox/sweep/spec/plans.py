@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 from muskox import plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.keys import Flat
+from muskox.config.settings import Settings
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.methods import registry
-from muskox.sweep.spec import grids, needs, selection, small
-from muskox.sweep.spec.needs import Need
-from muskox.sweep.spec.study import MAX_RUNS, PRESET, Labels, Study, Table
+from muskox.sweep.spec import grids, selection, small, snapshot
+from muskox.sweep.spec.run_specs import RunSpec, make_spec
+from muskox.sweep.spec.study import MAX_RUNS, PRESET, Choice, Labels, Study, Table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +29,8 @@ class SweepRequest:
 @dataclass(frozen=True)
 class Row:
     labels: Labels
-    needs: tuple[Need, ...]  # one for each seed
+    specs: tuple[RunSpec, ...]  # one for each seed
     selected: bool
-
-    @property
-    def source(self) -> str:
-        return str(self.needs[0].training["data.source"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,21 +39,23 @@ class Plan:
     title: str
     seeds: tuple[int, ...]
     tables: list[tuple[Table, list[Row]]]
-    kept: dict[str, set[int]]  # by run, the rounds that some table of the file scores
+    kept_rounds: dict[str, set[int]]  # by run, the rounds that some table of the file scores
     small: bool
     changes: list[str]  # as the results state them
+    outdated: list[str]  # the presets that have changed since the folder was made
 
-    def wanted(self) -> Iterator[tuple[Table, Row, Need]]:
+    def wanted(self) -> Iterator[tuple[Table, Row, RunSpec]]:
         """Seed by seed, so that a sweep that is stopped early has figures in every row."""
         for position in range(len(self.seeds)):
             for table, rows in self.tables:
-                yield from ((table, row, row.needs[position]) for row in rows if row.selected)
+                yield from ((table, row, row.specs[position]) for row in rows if row.selected)
 
 
-def plan(study: Study, options: SweepRequest) -> Plan:
-    changes = dict(options.changes)
-    seeds = _seeds(study, options, changes.pop("seed", None))
-    tidy = grids.normalised(changes)
+def plan(study: Study, request: SweepRequest, out: Path | None = None) -> Plan:
+    """With the presets and defaults of the sweep's folder, if `out` is one already."""
+    changes = dict(request.changes)
+    seeds = _choose_seeds(study, request, changes.pop("seed", None))
+    tidy = grids.normalise(changes)
     if (count := sum(table.size for table in study.tables) * len(seeds)) > MAX_RUNS:
         raise MuskoxError(
             f"These are {count:,} runs, and one sweep holds at most {MAX_RUNS:,}. Use fewer seeds, "
@@ -63,41 +63,46 @@ def plan(study: Study, options: SweepRequest) -> Plan:
         )
     for table in study.tables:
         _refuse_merged_rows(table, tidy)
-    tables = [small.table(t) if options.small else t for t in (*study.tables, *study.others)]
+    tables = [
+        small.shrink_table(each) if request.small else each
+        for each in (*study.tables, *study.others)
+    ]
     shown = tables[: len(study.tables)]
-    keeps, resolver = selection.row_filter(options.only, shown), _Resolver(shown, options, changes)
-    planned = [
-        (t, [Row(r.labels, resolver.needs(t, r.labels, r.settings, seeds), keeps(t, r.labels))
-             for r in t.rows()])
-        for t in tables
-    ]  # fmt: skip
-    if unknown := [key for key, is_taken in resolver.takers.items() if not is_taken]:
+    selects = selection.make_filter(request.only, shown)
+    resolver = _Resolver(shown, request, changes, out)
+
+    def plan_row(table: Table, row: Choice) -> Row:
+        return Row(row.labels, resolver.resolve(table, row, seeds), selects(table, row.labels))
+
+    planned = [(table, [plan_row(table, row) for row in table.rows()]) for table in tables]
+    if unknown := [key for key, is_taken in resolver.options_taken.items() if not is_taken]:
         raise MuskoxError(f"No row's method has the option {unknown[0]}. Check its spelling.")
     kept: dict[str, set[int]] = {}
-    for need in (need for _, rows in planned for row in rows for need in row.needs):
-        kept.setdefault(need.run_key, set()).update(need.rounds)
+    for spec in (spec for _, rows in planned for row in rows for spec in row.specs):
+        kept.setdefault(spec.run_key, set()).update(spec.rounds)
     result = Plan(
-        name=study.name + "-small" * options.small,
+        name=study.name + "-small" * request.small,
         title=study.title,
         seeds=seeds,
         tables=planned[: len(shown)],
-        kept=kept,
-        small=options.small,
+        kept_rounds=kept,
+        small=request.small,
         changes=[f"--data {each}" for each in resolver.substitutes] + _as_flags(changes),
+        outdated=resolver.outdated,
     )
     if not any(result.wanted()):
         raise MuskoxError("No row meets all of the --only conditions. See the rows with --list.")
     return result
 
 
-def _seeds(study: Study, options: SweepRequest, lone: object) -> tuple[int, ...]:
-    if lone is not None and options.seeds is not None:
+def _choose_seeds(study: Study, request: SweepRequest, lone: object) -> tuple[int, ...]:
+    if lone is not None and request.seeds is not None:
         raise MuskoxError("--seeds and --set seed both name the seeds. Keep one.")
     if lone is not None:
         return (keys.build({"seed": lone}).seed,)
-    if options.seeds is not None:
-        return grids.seeds(options.seeds)
-    return study.seeds[:1] if options.small else study.seeds
+    if request.seeds is not None:
+        return grids.parse_seeds(request.seeds)
+    return study.seeds[:1] if request.small else study.seeds
 
 
 def _refuse_merged_rows(table: Table, changes: Flat) -> None:
@@ -120,53 +125,53 @@ def _as_flags(changes: Flat) -> list[str]:
     ]
 
 
-def _preset(name: str | None) -> Flat:
-    return keys.table(recipes.load(name))
-
-
 class _Resolver:
     """Lays the row's settings, the small form, `--data` and `--set` over the preset, in turn."""
 
-    def __init__(self, tables: list[Table], options: SweepRequest, changes: Flat) -> None:
-        self._small, self._changes = options.small, changes
-        self.takers: dict[str, bool] = {}  # whether any row's method has each option
-        self._scored_on = grids.normalised(
-            {k: v for k, v in changes.items() if k == "evaluation.on"}
-        )
-        self._preset = cache(_preset)
+    def __init__(
+        self, tables: list[Table], request: SweepRequest, changes: Flat, out: Path | None
+    ) -> None:
+        self._small, self._changes = request.small, changes
+        self.options_taken: dict[str, bool] = {}  # by any row's method
+        self._scored_on = grids.normalise(changes).get("evaluation.on")
+        self._expand = cache(snapshot.load(out).expand)
         rows = [row for table in tables for row in table.rows()]
-        sources = {self._full(row.settings)["data.source"] for row in rows}
+        self.outdated = sorted(
+            last_part(name or "defaults")
+            for name in {row.settings.get(PRESET) for row in rows}
+            if self._expand(name) != snapshot.current().expand(name)
+        )
+        sources = {self._apply_preset(row.settings).data.source for row in rows}
         labels = (sources - {recipes.NO_DATA}) | {label for row in rows for label in row.labels}
         if "data.source" in changes and len(sources) > 1:
             raise MuskoxError(
                 "--set data.source would put the same data under every label. Use --data NAME=PATH."
             )
-        self.substitutes = [selection.substitute(text, labels) for text in options.data]
+        self.substitutes = [selection.parse_substitute(text, labels) for text in request.data]
         plain = any(each.name is None for each in self.substitutes)
-        self._replaced = selection.replaced_by_plain_data(sources) if plain else set()
+        self._replaced = selection.find_replaced(sources) if plain else set()
 
-    def needs(
-        self, table: Table, labels: Labels, own: Flat, seeds: tuple[int, ...]
-    ) -> tuple[Need, ...]:
-        full = self._full(own)
-        asked = full | self._scored_on
-        data: Flat = {}
+    def resolve(self, table: Table, row: Choice, seeds: tuple[int, ...]) -> tuple[RunSpec, ...]:
+        own, data = self._apply_preset(row.settings), Flat()
+        on_test = (self._scored_on or own.evaluation.on) == "test"
         for each in self.substitutes:
-            data |= each.changes(labels, asked, self._replaced)
-        flat = full | data
+            data |= each.changes(row.labels, own.data.source, self._replaced, on_test=on_test)
+        flat = keys.table(own) | data
         if self._small:
-            flat = small.settings(flat) | {"data.source": data.get("data.source", "sample")}
+            flat = {k: v for k, v in flat.items() if not k.startswith("model.options.")}
+            flat |= small.shrink_settings(own) | {"data.source": data.get("data.source", "sample")}
         settings = recipes.load(None, recipes.overlaid(flat, self._changes))
         names.refuse_own(settings, "a sweep")
         with plugin_loader.permitting(plugin_loader.named_in(settings)):
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
             untaken = set(registry.untaken(settings))
             for key in filter(keys.is_option, flat := keys.table(settings)):
-                self.takers[key] = self.takers.get(key, False) or key not in untaken
-            need = needs.need({k: v for k, v in flat.items() if k not in untaken}, table.by_round)
-        return tuple(replace(need, training=need.training | {"seed": seed}) for seed in seeds)
+                self.options_taken[key] = self.options_taken.get(key, False) or key not in untaken
+            if untaken:
+                settings = keys.build({k: v for k, v in flat.items() if k not in untaken})
+            spec = make_spec(settings, table.by_round)
+        return tuple(replace(spec, training=spec.training | {"seed": seed}) for seed in seeds)
 
-    def _full(self, own: Flat) -> Flat:
-        settings = {key: value for key, value in own.items() if key != PRESET}
-        preset = self._preset(own.get(PRESET))
-        return keys.table(recipes.load(None, recipes.overlaid(preset, settings)))
+    def _apply_preset(self, row: Flat) -> Settings:
+        own = {key: value for key, value in row.items() if key != PRESET}
+        return recipes.load(None, recipes.overlaid(self._expand(row.get(PRESET)), own))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from muskox.config.keys import Flat
-from muskox.sweep.spec.needs import LAST
+from muskox.config.settings import Settings
 from muskox.sweep.spec.study import Table
 
 NOTE = (
@@ -42,22 +42,23 @@ _ATTACKS = {"fatcc": ["fgsm", "bim", "pgd", "square"], "quick": ["pgd"], "standa
 _LONG_ATTACKS = {"apgd-ce", "apgd-t", "fab-t", "autoattack"}
 
 
-def table(full: Table) -> Table:
+def shrink_table(full: Table) -> Table:
     axes = [replace(a, choices=a.choices[:: max(1, len(a.choices) - 1)]) for a in full.axes]
     return replace(full, axes=tuple(axes), by_round=min(full.by_round, 1))
 
 
-def settings(full: Flat) -> Flat:
-    suite, chosen = full["evaluation.suite"], full["evaluation.attacks"]
-    attacks = ["pgd" if name in _LONG_ATTACKS else name for name in chosen]
-    changes = {"evaluation.attacks": attacks or _ATTACKS.get(suite, []), LAST: min(full[LAST], 2)}
-    if full["evaluation.surrogate"] != "none" and (
-        suite == "flats" or full["evaluation.surrogate"] != "auto"
-    ):
+def shrink_settings(full: Settings) -> Flat:
+    """The changes to make."""
+    scoring = full.evaluation
+    attacks = ["pgd" if name in _LONG_ATTACKS else name for name in scoring.attacks]
+    changes = _SETTINGS | {
+        "evaluation.attacks": attacks or _ATTACKS.get(scoring.suite, []),
+        "evaluation.last": min(scoring.last, 2),
+    }
+    if scoring.surrogate != "none" and (scoring.suite == "flats" or scoring.surrogate != "auto"):
         changes["evaluation.surrogate"] = "cnn"
-    if full["model.head"] == "flat":  # which the CNN lacks
+    if full.model.head == "flat":  # which the CNN lacks
         changes["model.head"] = "auto"
-    if full["data.split"] == "folders":
+    if full.data.split == "folders":
         changes["data.split"] = "iid"
-    kept = {key: value for key, value in full.items() if not key.startswith("model.options.")}
-    return kept | _SETTINGS | changes
+    return changes

@@ -57,7 +57,7 @@ class Table:
 
     def rows(self) -> Iterator[Choice]:
         for choices in itertools.product(*(axis.choices for axis in self.axes)):
-            yield joined([Choice((), self.settings), *choices])
+            yield join_choices([Choice((), self.settings), *choices])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class Study:
     others: tuple[Table, ...] = ()  # of the same paper, which may come to share these runs
 
 
-def joined(choices: list[Choice]) -> Choice:
+def join_choices(choices: list[Choice]) -> Choice:
     """Where two choices give the same setting, the later one holds."""
     return Choice(
         tuple(label for choice in choices for label in choice.labels),

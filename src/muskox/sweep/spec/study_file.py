@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from muskox import migrations
 from muskox.config import keys, recipes, toml_file
 from muskox.config.values import Whole, letters, one_of, read
 from muskox.errors import MuskoxError, suggestion
@@ -16,11 +17,11 @@ from muskox.sweep.spec import grids, measures
 from muskox.sweep.spec.study import MAX_RUNS, PRESET, Gap, Labels, Study, Table
 
 _STUDIES = Path(__file__).parent / "studies"
-_OF_STUDY = ("seeds", "axes", "table")
+_STUDY_KEYS = ("seeds", "axes", "table")
 _NUMERALS = ("i", "ii", "iii", "iv", "v", "vi", "vii")
 
 _Measure = Annotated[str, read(one_of(*measures.NAMES))]
-_Words = Annotated[str, read(str)]
+_Text = Annotated[str, read(str)]
 
 
 class _Published(BaseModel, extra="forbid"):
@@ -34,9 +35,9 @@ class _GapEntry(BaseModel, extra="allow"):  # the rest are figures
 
 
 class _TableEntry(BaseModel, extra="allow"):  # the rest are settings
-    name: _Words
-    title: _Words | None = None
-    note: _Words = ""
+    name: _Text
+    title: _Text | None = None
+    note: _Text = ""
     grid: Any = {}
     measures: list[_Measure] = []
     by_round: Annotated[Whole, Field(ge=0, le=1_000_000)] = 0
@@ -44,7 +45,7 @@ class _TableEntry(BaseModel, extra="allow"):  # the rest are settings
     gaps: list[_GapEntry] = []
 
 
-def built_in() -> dict[str, str]:
+def list_studies() -> dict[str, str]:
     """The title of each study, and of each of its tables that can be asked for alone."""
     titles = {}
     for path in sorted(_STUDIES.glob("*.toml")):
@@ -58,14 +59,16 @@ def load(typed: str) -> Study:
     path = Path(typed).expanduser()
     if path.suffix.lower() == ".toml" or path.is_file():
         return _read(path)
-    wanted = _spelling(typed)
+    wanted = _normalise_name(typed)
     # Panels are tables of their own: figure2 stands for figure2a, figure2b and figure2c.
     names = [
-        n for n in built_in() if re.fullmatch(re.escape(wanted) + r"((?<=\d)[a-z])?", letters(n))
+        n
+        for n in list_studies()
+        if re.fullmatch(re.escape(wanted) + r"((?<=\d)[a-z])?", letters(n))
     ]
     if not names:
         raise MuskoxError(
-            f"'{typed}' is neither a .toml file nor a study. {suggestion(typed, built_in())} "
+            f"'{typed}' is neither a .toml file nor a study. {suggestion(typed, list_studies())} "
             "muskox sweep --list shows them all."
         )
     paper, _, part = names[0].partition("-")
@@ -78,7 +81,7 @@ def load(typed: str) -> Study:
     return replace(study, name=name, tables=chosen, others=others)
 
 
-def _spelling(typed: str) -> str:
+def _normalise_name(typed: str) -> str:
     """The papers write Table IV and Fig. 3."""
     text = re.sub(r"fig\.?(?=\d)", "figure", letters(typed))
     start, table, numeral = text.partition("table")
@@ -86,9 +89,9 @@ def _spelling(typed: str) -> str:
 
 
 def _read(path: Path) -> Study:
-    values = toml_file.read_toml(path)
+    values = migrations.settings(toml_file.read_toml(path))
     try:
-        study = _study(values, path)
+        study = _read_study(values, path)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         where = ".".join(str(part) for part in error["loc"] if isinstance(part, str))
@@ -102,10 +105,10 @@ def _read(path: Path) -> Study:
     return study
 
 
-def _study(values: dict[str, Any], path: Path) -> Study:
+def _read_study(values: dict[str, Any], path: Path) -> Study:
     lone_seed = [values.pop("seed", 0)]  # a recipe is a sweep of one run
-    seeds = grids.seeds(values.pop("seeds", lone_seed))
-    named = grids.named_axes(values.pop("axes", {}), path.parent)
+    seeds = grids.parse_seeds(values.pop("seeds", lone_seed))
+    named = grids.read_named_axes(values.pop("axes", {}), path.parent)
     title = str(values.pop("title", path.stem))
     entries = values.pop("table", None)
     if entries is None:
@@ -114,33 +117,35 @@ def _study(values: dict[str, Any], path: Path) -> Study:
         raise MuskoxError("Start each table with [[table]], in double brackets.")
     if misplaced := [key for key in _TableEntry.model_fields if key in values]:
         raise MuskoxError(f"'{misplaced[0]}' stands outside the tables. Move it into a [[table]].")
-    common = _settings(values, path.parent)
+    common = _read_settings(values, path.parent)
     tables: dict[str, Table] = {}
     for number, given in enumerate(entries, 1):
         entry = _TableEntry.model_validate(
-            {"name": f"table{number}"} | grids.section(given, "Each table")
+            {"name": f"table{number}"} | grids.require_table(given, "Each table")
         )
-        table = _table(entry, common, named, path.parent)
+        table = _read_table(entry, common, named, path.parent)
         if tables.setdefault(letters(table.name), table) is not table:
             raise MuskoxError(f"Two tables have the name '{table.name}'. Rename one.")
     return Study(name=path.stem, title=title, seeds=seeds, tables=tuple(tables.values()))
 
 
-def _settings(values: dict[str, Any], folder: Path) -> keys.Flat:
+def _read_settings(values: dict[str, Any], folder: Path) -> keys.Flat:
     known, own = (
         {key.partition(".")[0] for key in keys.fields()},
-        [*_OF_STUDY, *_TableEntry.model_fields],
+        [*_STUDY_KEYS, *_TableEntry.model_fields],
     )
     for key in values:
-        if key in _OF_STUDY:
+        if key in _STUDY_KEYS:
             raise MuskoxError(f"'{key}' is for the whole file. Move it above the first table.")
         hint = suggestion(key, [*known, *own, "preset"])
         if key not in known and any(f"'{each}'" in hint for each in own):
             raise MuskoxError(f"There is no key '{key}'. {hint}")
-    return grids.settings(values, folder)
+    return grids.read_settings(values, folder)
 
 
-def _table(entry: _TableEntry, common: keys.Flat, named: grids.Named, folder: Path) -> Table:
+def _read_table(
+    entry: _TableEntry, common: keys.Flat, named: grids.NamedAxes, folder: Path
+) -> Table:
     if (
         not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", entry.name)
         or entry.name.lower() == "runs"
@@ -153,9 +158,9 @@ def _table(entry: _TableEntry, common: keys.Flat, named: grids.Named, folder: Pa
         name=entry.name,
         title=entry.name if entry.title is None else entry.title,
         note=" ".join(entry.note.split()),
-        settings=common | _settings(entry.model_extra or {}, folder),
-        axes=grids.axes(entry.grid, named, folder),
-        measures=measures.in_order(entry.measures),
+        settings=common | _read_settings(entry.model_extra or {}, folder),
+        axes=grids.read_axes(entry.grid, named, folder),
+        measures=measures.sort_names(entry.measures),
         by_round=entry.by_round,
         published={},
         gaps=(),
@@ -164,32 +169,38 @@ def _table(entry: _TableEntry, common: keys.Flat, named: grids.Named, folder: Pa
         raise MuskoxError(f"The grid has {table.size:,} rows, past the limit of {MAX_RUNS:,} runs.")
     rows = {row.labels for row in table.rows()}
     gaps = [
-        Gap(_row(gap.row, rows), _row([*gap.row[:-1], gap.over], rows), _figures(gap.model_extra))
+        Gap(
+            _read_row(gap.row, rows),
+            _read_row([*gap.row[:-1], gap.over], rows),
+            _read_figures(gap.model_extra),
+        )
         for gap in entry.gaps
     ]
-    published = dict(_published(entry.published, rows)) if entry.published else {}
+    published = dict(_read_published(entry.published, rows)) if entry.published else {}
     return replace(table, published=published, gaps=tuple(gaps))
 
 
-def _published(given: _Published, rows: set[Labels]) -> Iterator[tuple[Labels, dict[str, float]]]:
+def _read_published(
+    given: _Published, rows: set[Labels]
+) -> Iterator[tuple[Labels, dict[str, float]]]:
     count = len(given.measures)
     for entry in given.rows:
-        labels = _row(entry[:-count], rows)
+        labels = _read_row(entry[:-count], rows)
         if len(entry) < count:
             raise MuskoxError(f"The published row {entry} needs {count} figure(s) at its end.")
-        figures = _figures(dict(zip(given.measures, entry[-count:], strict=True)))
+        figures = _read_figures(dict(zip(given.measures, entry[-count:], strict=True)))
         yield labels, {name: figure for name, figure in figures.items() if not math.isnan(figure)}
 
 
-def _row(values: list[Any], rows: set[Labels]) -> Labels:
-    if (labels := tuple(map(grids.label, values))) not in rows:
+def _read_row(values: list[Any], rows: set[Labels]) -> Labels:
+    if (labels := tuple(map(grids.make_label, values))) not in rows:
         raise MuskoxError(
             f"The grid has no row {list(labels)}. Name one as the grid does: {list(min(rows))}."
         )
     return labels
 
 
-def _figures(given: dict[str, Any] | None) -> dict[str, float]:
+def _read_figures(given: dict[str, Any] | None) -> dict[str, float]:
     for value in (given := given or {}).values():
         if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > 100:
             raise MuskoxError(f"{value!r} is not a figure in percent. Write it like 96.74, or nan.")

@@ -7,7 +7,7 @@ from itertools import islice
 from muskox.config.values import number
 from muskox.errors import MuskoxError
 from muskox.sweep.spec import measures
-from muskox.sweep.tables import words
+from muskox.sweep.tables import axis_names
 from muskox.sweep.tables.results import Estimate, RowResult, TableResult
 
 MOST_PLOTS, _MOST_MEASURES, _MOST_SERIES = 24, 4, 48
@@ -31,7 +31,7 @@ class Plot:
     more: int = 0  # rows that did not fit
 
 
-def of(result: TableResult) -> list[Plot]:
+def make_plots(result: TableResult) -> list[Plot]:
     drawn = (plot for plot in _plots(result) if any(each.points for each in plot.series))
     return list(islice(drawn, MOST_PLOTS))
 
@@ -42,32 +42,38 @@ def _plots(result: TableResult) -> Iterator[Plot]:
     if len(shown) > _MOST_MEASURES:
         shown = tuple(name for name in shown if name in {measures.CLEAN, measures.ROBUST}) or shown
     spans = _spans(result)
-    across = None if result.table.by_round else _numeric(result, spans)
+    across = None if result.table.by_round else _find_numeric_axis(result, spans)
     rest = [span for span in spans if across is None or span != [across]]
     inner, outer = (rest or [[]])[-1], [column for span in rest[:-1] for column in span]
-    for panel, lines in _grouped(result, result.lines, outer).items():
-        groups = _grouped(result, lines, inner)
+    for panel, rows in _group_by(result, result.rows, outer).items():
+        groups = _group_by(result, rows, inner)
         more = max(0, len(groups) - _MOST_SERIES)
         groups = dict(islice(groups.items(), _MOST_SERIES))
         if across is None and not result.table.by_round:
-            rows = {float(n): group[0] for n, group in enumerate(groups.values())}
-            series = [_along(measure, rows, measure) for measure in shown]
+            bars = {float(n): group[0] for n, group in enumerate(groups.values())}
+            series = [_series_along(measure, bars, measure) for measure in shown]
             yield Plot(
-                panel or "Accuracy", None, series, dict(zip(rows, groups, strict=True)), more
+                panel or "Accuracy", None, series, dict(zip(bars, groups, strict=True)), more
             )
             continue
         for measure in shown:
             title = f"{panel}: {measure}" if panel else measure
             if across is None:
-                series = [_by_round(name, group[0], measure) for name, group in groups.items()]
+                series = [
+                    _series_by_round(name, group[0], measure) for name, group in groups.items()
+                ]
                 yield Plot(title, "Round", series, {}, more)
             else:
                 series = [
-                    _along(name, {number(each.labels[across]): each for each in group}, measure)
+                    _series_along(
+                        name, {number(each.labels[across]): each for each in group}, measure
+                    )
                     for name, group in groups.items()
                 ]
-                ticks = {number(line.labels[across]): line.labels[across] for line in lines}
-                yield Plot(title, words.of_axis(result.table.columns[across]), series, ticks, more)
+                ticks = {number(row.labels[across]): row.labels[across] for row in rows}
+                yield Plot(
+                    title, axis_names.name_axis(result.table.columns[across]), series, ticks, more
+                )
 
 
 def _spans(result: TableResult) -> list[list[int]]:
@@ -76,10 +82,10 @@ def _spans(result: TableResult) -> list[list[int]]:
     return [list(islice(positions, len(axis.names))) for axis in result.table.axes]
 
 
-def _numeric(result: TableResult, spans: list[list[int]]) -> int | None:
+def _find_numeric_axis(result: TableResult, spans: list[list[int]]) -> int | None:
     for column, *others in reversed(spans):
         try:
-            values = {number(line.labels[column]) for line in result.lines}
+            values = {number(row.labels[column]) for row in result.rows}
         except MuskoxError:
             continue
         if not others and len(values) > 1:
@@ -87,26 +93,26 @@ def _numeric(result: TableResult, spans: list[list[int]]) -> int | None:
     return None
 
 
-def _grouped(
-    result: TableResult, lines: list[RowResult], columns: list[int]
+def _group_by(
+    result: TableResult, rows: list[RowResult], columns: list[int]
 ) -> dict[str, list[RowResult]]:
     groups: dict[str, list[RowResult]] = {}
-    for line in lines:
-        axes, labels = ([each[n] for n in columns] for each in (result.table.columns, line.labels))
-        groups.setdefault(words.of_values(axes, labels), []).append(line)
+    for row in rows:
+        axes, labels = ([each[n] for n in columns] for each in (result.table.columns, row.labels))
+        groups.setdefault(axis_names.name_values(axes, labels), []).append(row)
     return groups
 
 
-def _along(label: str, lines: dict[float, RowResult], measure: str) -> Series:
-    rows = sorted(lines.items())
+def _series_along(label: str, rows: dict[float, RowResult], measure: str) -> Series:
+    placed = sorted(rows.items())
     return Series(
         label or "Ours",
-        [(x, figure) for x, line in rows if (figure := line.figure(measure))],
-        [(x, line.published[measure]) for x, line in rows if measure in line.published],
+        [(x, figure) for x, row in placed if (figure := row.estimate(measure))],
+        [(x, row.published[measure]) for x, row in placed if measure in row.published],
     )
 
 
-def _by_round(label: str, line: RowResult, measure: str) -> Series:
-    end = line.outcomes[0].need.rounds[-1]
-    published = [(float(end), line.published[measure])] if measure in line.published else []
-    return Series(label or "Ours", line.curve(measure), published)
+def _series_by_round(label: str, row: RowResult, measure: str) -> Series:
+    end = row.outcomes[0].spec.rounds[-1]
+    published = [(float(end), row.published[measure])] if measure in row.published else []
+    return Series(label or "Ours", row.curve(measure), published)

@@ -8,8 +8,8 @@ from functools import cached_property
 from muskox.store.evaluations import Evaluation
 from muskox.sweep.folder import Scores, SharedRun, SweepFolder
 from muskox.sweep.spec import measures
-from muskox.sweep.spec.needs import Need
 from muskox.sweep.spec.plans import Plan
+from muskox.sweep.spec.run_specs import RunSpec
 from muskox.sweep.spec.study import Gap, Labels, Table
 
 
@@ -21,7 +21,7 @@ class Estimate:
     deviation: float | None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate | None":
+    def from_values(cls, values: Sequence[float]) -> "Estimate | None":
         if not values:
             return None
         return cls(statistics.fmean(values), statistics.stdev(values) if values[1:] else None)
@@ -31,7 +31,7 @@ class Estimate:
 class SeedResult:
     """One row with one seed."""
 
-    need: Need
+    spec: RunSpec
     run: SharedRun
     stored: Scores
 
@@ -39,22 +39,22 @@ class SeedResult:
     def scores(self) -> dict[int, Evaluation]:
         """By round. Empty until every round that can be scored has been."""
         found = self.stored.rounds
-        rounds = [round_ for round_ in self.need.rounds if round_ not in self.stored.lost]
+        rounds = [round_ for round_ in self.spec.rounds if round_ not in self.stored.lost]
         if not rounds or any(round_ not in found for round_ in rounds):
             return {}
         return {round_: found[round_] for round_ in rounds}
 
     @cached_property
     def figures(self) -> dict[int, dict[str, float]]:
-        return {round_: measures.of_evaluation(each) for round_, each in self.scores.items()}
+        return {round_: measures.extract(each) for round_, each in self.scores.items()}
 
     @property
     def seed(self) -> int:
-        return int(self.need.training["seed"])
+        return self.spec.settings.seed
 
     @property
     def final(self) -> Evaluation:
-        return self.scores[self.need.rounds[-1]]
+        return self.scores[self.spec.rounds[-1]]
 
     @property
     def failure(self) -> str | None:
@@ -68,6 +68,7 @@ class RowResult:
     table: Table
     labels: Labels
     outcomes: list[SeedResult]
+    selected: bool  # by --only
 
     @cached_property
     def done(self) -> list[SeedResult]:
@@ -94,8 +95,8 @@ class RowResult:
                 found[outcome.seed] = statistics.fmean(values)
         return found
 
-    def figure(self, measure: str) -> Estimate | None:
-        return Estimate.of(list(self.by_seed(measure).values()))
+    def estimate(self, measure: str) -> Estimate | None:
+        return Estimate.from_values(list(self.by_seed(measure).values()))
 
     def curve(self, measure: str) -> list[tuple[float, Estimate]]:
         values: dict[int, list[float]] = {}
@@ -103,49 +104,53 @@ class RowResult:
             for round_, figures in outcome.figures.items():
                 if measure in figures:
                     values.setdefault(round_, []).append(figures[measure])
-        return [(r, figure) for r in sorted(values) if (figure := Estimate.of(values[r]))]
+        return [(r, figure) for r in sorted(values) if (figure := Estimate.from_values(values[r]))]
 
 
 @dataclass(frozen=True)
 class TableResult:
     table: Table
-    lines: list[RowResult]
+    rows: list[RowResult]
 
     @cached_property
     def done(self) -> list[SeedResult]:
-        return [outcome for line in self.lines for outcome in line.done]
+        return [outcome for row in self.rows for outcome in row.done]
 
     @cached_property
     def measures(self) -> tuple[str, ...]:
         """Those that the table names, or else those that its runs measured."""
-        found = {name for outcome in self.done for name in measures.of_evaluation(outcome.final)}
+        found = {name for outcome in self.done for name in measures.extract(outcome.final)}
         own = self.table.measures or (found - {measures.MEAN}) or {measures.CLEAN, measures.ROBUST}
-        return measures.in_order([*own, *(name for each in self.lines for name in each.published)])
+        return measures.sort_names([*own, *(name for each in self.rows for name in each.published)])
 
     @cached_property
     def gaps(self) -> list[tuple[Gap, RowResult, RowResult]]:
-        lines = {line.labels: line for line in self.lines}
-        present = (gap for gap in self.table.gaps if gap.row in lines and gap.over in lines)
-        return [(gap, lines[gap.row], lines[gap.over]) for gap in present]
+        rows = {row.labels: row for row in self.rows}
+        present = (gap for gap in self.table.gaps if gap.row in rows and gap.over in rows)
+        return [(gap, rows[gap.row], rows[gap.over]) for gap in present]
 
 
-def difference(line: RowResult, other: RowResult, measure: str) -> tuple[Estimate | None, int]:
+def subtract(row: RowResult, other: RowResult, measure: str) -> tuple[Estimate | None, int]:
     """Seed by seed, since the two runs of a seed share their split. With the number of seeds."""
-    upper, lower = line.by_seed(measure), other.by_seed(measure)
+    upper, lower = row.by_seed(measure), other.by_seed(measure)
     values = [upper[seed] - lower[seed] for seed in upper if seed in lower]
-    return Estimate.of(values), len(values)
+    return Estimate.from_values(values), len(values)
 
 
 def gather(plan: Plan, folder: SweepFolder) -> list[TableResult]:
     """Everything that the folder holds counts, whichever command made it."""
 
-    def outcome(need: Need) -> SeedResult:
-        run = folder.run(need)
-        return SeedResult(need, run, run.scores(need))
+    def outcome(spec: RunSpec) -> SeedResult:
+        run = folder.find_run(spec)
+        return SeedResult(spec, run, run.read_scores(spec))
 
     return [
         TableResult(
-            table, [RowResult(table, row.labels, [*map(outcome, row.needs)]) for row in rows]
+            table,
+            [
+                RowResult(table, row.labels, [*map(outcome, row.specs)], row.selected)
+                for row in rows
+            ],
         )
         for table, rows in plan.tables
     ]

@@ -17,7 +17,7 @@ _COLUMNS = {"Mean\nclean": ("clean", 100), "Mean\nrobust": ("robust", 100)}
 _COLUMNS |= {"MB\nsent": ("megabytes", 1), "Time\n(s)": ("seconds", 1)}
 
 
-def drawn(entries: Sequence[Entry]) -> tuple[bytes, bytes]:
+def draw(entries: Sequence[Entry]) -> tuple[bytes, bytes]:
     """As SVG and as PDF."""
     tasks = entries[0].trials
     with style.new_figure(font_size=9, any_script=True) as figure:
@@ -27,8 +27,8 @@ def drawn(entries: Sequence[Entry]) -> tuple[bytes, bytes]:
             1, len(tasks) + 1, sharey=True, width_ratios=[*[1] * len(tasks), 1.5]
         )
         for position, axes in enumerate(panels[:-1]):
-            _task(axes, [each.trials[position] for each in entries])
-        _means(panels[-1], entries)
+            _draw_task(axes, [each.trials[position] for each in entries])
+        _draw_means(panels[-1], entries)
         panels[0].set_yticks(range(len(entries)), [*map(_label, entries)])
         panels[0].set_ylim(len(entries) - 0.4, -0.6)
         legend = {
@@ -45,7 +45,7 @@ def _label(entry: Entry) -> str:
     return name[:_LONGEST] + "..." * bool(name[_LONGEST:]) + " (collapsed)" * entry.is_collapsed
 
 
-def _task(axes: Axes, trials: list[Trial]) -> None:
+def _draw_task(axes: Axes, trials: list[Trial]) -> None:
     rows = range(len(trials))
     axes.barh(rows, [100 * each.robust for each in trials], 0.62, color=_ROBUST)
     low, high = ([100 * each.interval[end] for each in trials] for end in (0, 1))
@@ -57,7 +57,7 @@ def _task(axes: Axes, trials: list[Trial]) -> None:
     axes.grid(axis="x")
 
 
-def _means(axes: Axes, entries: Sequence[Entry]) -> None:
+def _draw_means(axes: Axes, entries: Sequence[Entry]) -> None:
     for column, (head, (name, factor)) in enumerate(_COLUMNS.items(), 1):
         axes.text(column, -0.85, head, ha="right", va="bottom", weight="bold")
         for row, each in enumerate(entries):

@@ -23,7 +23,7 @@ _OF_SETTINGS = {
 _PLAIN = {"true", "false", "none", "all", "auto"}
 
 
-def of_axis(name: str) -> str:
+def name_axis(name: str) -> str:
     """A name that the user chose stays as it is."""
     if name not in keys.fields() and not (keys.is_option(name) or keys.is_short_option(name)):
         return name
@@ -31,9 +31,9 @@ def of_axis(name: str) -> str:
     return _OF_SETTINGS.get(name, spelt)
 
 
-def of_values(axes: Sequence[str], labels: Sequence[str]) -> str:
+def name_values(axes: Sequence[str], labels: Sequence[str]) -> str:
     """A bare number or a yes or no says nothing without its axis."""
     return ", ".join(
-        f"{of_axis(axis)} {label}" if label[:1].isdigit() or label in _PLAIN else label
+        f"{name_axis(axis)} {label}" if label[:1].isdigit() or label in _PLAIN else label
         for axis, label in zip(axes, labels, strict=True)
     )

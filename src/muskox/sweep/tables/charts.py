@@ -17,18 +17,18 @@ _WIDTH, _LINE_OF_TEXT = 4.4, 0.19  # inches
 _MOST_TICKS = 8
 
 
-def drawn(plot: Plot) -> tuple[bytes, bytes]:
+def draw(plot: Plot) -> tuple[bytes, bytes]:
     with style.new_figure(font_size=9, any_script=True) as figure:
         figure.set_layout_engine("constrained")
         axes = figure.add_subplot()
-        legend = _bars(axes, plot) if plot.across is None else _lines(axes, plot)
+        legend = _draw_bars(axes, plot) if plot.across is None else _draw_lines(axes, plot)
         if any(series.published for series in plot.series):
             legend["Published"] = Line2D(
                 [], [], ls="", marker="D", ms=5, mfc="white", mec=style.INK
             )
-        labels = [_wrapped(label, 60) for label in legend]
+        labels = [_wrap(label, 60) for label in legend]
         columns = max(1, min(4, 56 // (max(map(len, labels)) + 7)))
-        title = _wrapped(plot.title + (f" ({plot.more:,} rows left out)" if plot.more else ""), 48)
+        title = _wrap(plot.title + (f" ({plot.more:,} rows left out)" if plot.more else ""), 48)
         rows = math.ceil(len(labels) / columns) + "".join([title, *labels]).count("\n")
         bars = 0.8 + len(plot.ticks) * max(0.3, 0.12 * len(plot.series) + 0.1)
         figure.set_size_inches(_WIDTH, (2.9 if plot.across else bars) + _LINE_OF_TEXT * (rows + 1))
@@ -39,7 +39,7 @@ def drawn(plot: Plot) -> tuple[bytes, bytes]:
         return style.as_svg(figure), style.as_pdf(figure)
 
 
-def _wrapped(text: str, width: int) -> str:
+def _wrap(text: str, width: int) -> str:
     return textwrap.fill(printable(text), width, max_lines=3, placeholder="...")
 
 
@@ -52,7 +52,7 @@ def _range(plot: Plot) -> tuple[float, float]:
     return max(0, 5 * low), min(100, 5 * high)
 
 
-def _lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
+def _draw_lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
     legend: dict[str, Artist] = {}
     for number, series in enumerate(plot.series):
         x, y = [x for x, _ in series.points], [figure.mean for _, figure in series.points]
@@ -60,7 +60,7 @@ def _lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
         line = axes.plot(x, y, marker="o", ms=3, **style.line(number))[0]
         line.set_in_layout(False)  # an empty line would stretch the layout to the page's corner
         axes.errorbar(x, y, spread, fmt="none", color=style.colour(number), lw=1)
-        _published(axes, series.published, style.colour(number))
+        _draw_published(axes, series.published, style.colour(number))
         legend[series.label + " (not run)" * (not x)] = line
     if plot.ticks and max(plot.ticks) >= 10 * min(plot.ticks) > 0:
         axes.set_xscale("log")
@@ -71,25 +71,25 @@ def _lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.set_xlim(left=0)
     low, high = _range(plot)
-    axes.set(ylim=(low, high), ylabel="Accuracy (%)", xlabel=_wrapped(plot.across or "", 48))
+    axes.set(ylim=(low, high), ylabel="Accuracy (%)", xlabel=_wrap(plot.across or "", 48))
     axes.grid(axis="y")
     return legend
 
 
-def _bars(axes: Axes, plot: Plot) -> dict[str, Artist]:
+def _draw_bars(axes: Axes, plot: Plot) -> dict[str, Artist]:
     legend: dict[str, Artist] = {}
     height = 0.8 / len(plot.series)
     for number, series in enumerate(plot.series):
         colour, offset = style.colour(number), (number + 0.5) * height - 0.4
         for row, figure in series.points:
             axes.barh(row + offset, figure.mean, height, color=colour, xerr=figure.deviation)
-        _published(axes, [(value, row + offset) for row, value in series.published], colour)
+        _draw_published(axes, [(value, row + offset) for row, value in series.published], colour)
         legend[series.label] = Patch(color=colour)
     finished = {row for series in plot.series for row, _ in series.points}
     axes.set_yticks(
         [*plot.ticks],
         [
-            _wrapped(name + " (no result)" * (row not in finished), 28)
+            _wrap(name + " (no result)" * (row not in finished), 28)
             for row, name in plot.ticks.items()
         ],
     )
@@ -99,6 +99,6 @@ def _bars(axes: Axes, plot: Plot) -> dict[str, Artist]:
     return legend
 
 
-def _published(axes: Axes, points: list[tuple[float, float]], colour: str) -> None:
+def _draw_published(axes: Axes, points: list[tuple[float, float]], colour: str) -> None:
     for x, y in points:
         axes.plot(x, y, "D", ms=5, mfc="white", mec=colour, mew=1.2, clip_on=False, zorder=3)

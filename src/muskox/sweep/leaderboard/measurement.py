@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from muskox import plugin_loader
-from muskox.config import keys
+from muskox import migrations, plugin_loader
 from muskox.config.keys import Flat
-from muskox.config.values import AUTO
+from muskox.config.settings import Settings
 from muskox.documents import digest
 from muskox.errors import MuskoxError
 from muskox.methods import registry
 from muskox.store.evaluations import ClassRow
 from muskox.store.run_folder import RunFolder
-from muskox.sweep import driver
+from muskox.sweep import runner
 from muskox.sweep.leaderboard.entries import Entry, Trial
 from muskox.sweep.spec import grids, plans, study_file
-from muskox.sweep.spec.study import Axis, Choice, Study, Table, joined
+from muskox.sweep.spec.snapshot import Snapshot
+from muskox.sweep.spec.study import Axis, Choice, Study, Table, join_choices
 from muskox.sweep.tables.results import RowResult
 from muskox.training.server_step import DIVERGED
 
@@ -29,7 +29,6 @@ _OPEN = (
     *("training.momentum", "training.clip"),
 )
 _TRAINING_IMAGES, _PASSES = 3000, 40
-_SKEW, _RATE = "data.dirichlet", "training.lr"
 
 
 @cache
@@ -37,24 +36,24 @@ def _study() -> Study:
     return study_file.load(str(_TERMS))
 
 
-def built_in() -> tuple[Choice, ...]:
+def built_in_methods() -> tuple[Choice, ...]:
     return _study().tables[0].axes[1].choices
 
 
-def own(name: str, changes: Flat) -> Choice:
-    if not (name := grids.label(" ".join(name.split()))):
+def define_method(name: str, changes: Flat) -> Choice:
+    if not (name := grids.make_label(" ".join(name.split()))):
         raise MuskoxError("--add needs a name for the row, such as --add Mine.")
-    if name.casefold() in {method.labels[0].casefold() for method in built_in()}:
+    if name.casefold() in {method.labels[0].casefold() for method in built_in_methods()}:
         raise MuskoxError(f"The leaderboard has a row '{name}'. Give yours another name.")
     if not changes:
         raise MuskoxError("Say what your method is, as in --set objective.name=mine:blend.")
     if fixed := [key for key in changes if not _is_open(key)]:
         allowed = ", ".join(key + "*" * key.endswith(".") for key in _OPEN)
         raise MuskoxError(f"{fixed[0]} is the same for every row. A method may set {allowed}.")
-    method = Choice((name,), grids.normalised(changes))
-    for *_, need in _plan(_with_methods(_study().tables[0], [method])).wanted():
-        with plugin_loader.permitting(need.code):
-            _refuse_an_advantage(need.settings)
+    method = Choice((name,), grids.normalise(changes))
+    for *_, spec in _plan(_with_methods(_study().tables[0], [method])).wanted():
+        with plugin_loader.permitting(spec.code):
+            _refuse_an_advantage(spec.settings)
     return method
 
 
@@ -62,22 +61,22 @@ def _is_open(key: str) -> bool:
     return key in _OPEN or key.startswith(tuple(each for each in _OPEN if each.endswith(".")))
 
 
-def _refuse_an_advantage(flat: Flat) -> None:
-    methods = registry.of(keys.build(flat))
+def _refuse_an_advantage(settings: Settings) -> None:
+    methods, training = registry.of(settings), settings.training
     if methods.attack and methods.attack.threat:
         raise MuskoxError(
-            f"{flat['attack.name']} is scored under a threat of its own, and every row is scored "
+            f"{settings.attack.name} is scored under a threat of its own, and every row is scored "
             "under the same one. Compare it in a sweep."
         )
-    clients, rounds = flat["clients"], range(1, flat["rounds"] + 1)
-    if steps := flat["training.steps"]:
-        passes = len(rounds) * steps * flat["training.batch_size"] * clients / _TRAINING_IMAGES
-    elif flat["training.epochs"] == AUTO:
-        raise MuskoxError("Give training.epochs as a number, so that the passes can be counted.")
+    clients, rounds = int(settings.clients), range(1, settings.rounds + 1)
+    if training.steps:
+        passes = len(rounds) * training.steps * training.batch_size * clients / _TRAINING_IMAGES
+    elif isinstance(training.epochs, int):
+        passes = sum(methods.objective.local_epochs(training.epochs, r) for r in rounds)
     else:
-        passes = sum(methods.objective.local_epochs(flat["training.epochs"], r) for r in rounds)
-    if flat["schedule.sampled"] != "all":
-        passes = passes * flat["schedule.sampled"] / clients
+        raise MuskoxError("Give training.epochs as a number, so that the passes can be counted.")
+    if isinstance(settings.schedule.sampled, int):
+        passes = passes * settings.schedule.sampled / clients
     if passes > _PASSES:
         raise MuskoxError(
             f"These settings make {passes:,.4g} passes over the images, and a row may have "
@@ -86,13 +85,15 @@ def _refuse_an_advantage(flat: Flat) -> None:
 
 
 @cache
-def terms() -> str:
+def hash_terms() -> str:
     """It changes with anything that would change the plain method's runs or their scores."""
     tuning, final = _study().tables
     plain = _with_methods(tuning, [Choice(("",), {})])
-    needs = [need for table in (plain, final) for *_, need in _plan(table).wanted()]
-    scored = ("evaluation.on", "evaluation.suite", "evaluation.samples")
-    return digest([[need.run_key, *map(need.scoring.get, scored)] for need in needs])[:16]
+    # Keyed by the first leaderboard's defaults, so that a change of a default shows.
+    first = Snapshot(**migrations.sweep_folder({"edition": 2}, 1))
+    specs = [spec for table in (plain, final) for *_, spec in _plan(table).wanted()]
+    scored = [(first.key(spec.training), spec.settings.evaluation) for spec in specs]
+    return digest([[key, each.on, each.suite, each.samples] for key, each in scored])[:16]
 
 
 def measure(
@@ -103,24 +104,24 @@ def measure(
     tuning = _with_methods(tuning, methods)
     name = "-".join(re.findall(r"[a-z0-9]+", methods[0].labels[0].lower()))[:40]
     name = "all" if methods[1:] else f"of-{name}"
-    tries = driver.run(_plan(tuning, name), out, at_once, None).rows
-    failures = _failures(tries, is_tuning=True)
+    tries = runner.run(_plan(tuning, name), out, at_once).rows
+    failures = _find_failures(tries, is_tuning=True)
     data, _, rates = (axis.choices for axis in tuning.axes)
     best = tuple(
-        joined([each, method, _best(tries, (*each.labels, *method.labels), rates)])
+        join_choices([each, method, _pick_rate(tries, (*each.labels, *method.labels), rates)])
         for method in methods
         if method.labels[0] not in failures
         for each in data
     )
     final = replace(final, axes=(Axis(tuning.columns, best), final.axes[-1]))
-    rows = driver.run(_plan(final, name), out, at_once, None).rows if best else []
-    failures |= _failures(rows, is_tuning=False)
+    rows = runner.run(_plan(final, name), out, at_once).rows if best else []
+    failures |= _find_failures(rows, is_tuning=False)
     entries = [
         Entry(
             name=method.labels[0],
             settings=method.settings,
-            terms=terms(),
-            trials=[_trial(row) for row in rows if row.labels[1] == method.labels[0]],
+            terms=hash_terms(),
+            trials=[_make_trial(row) for row in rows if row.labels[1] == method.labels[0]],
         )
         for method in methods
         if method.labels[0] not in failures
@@ -128,7 +129,7 @@ def measure(
     return entries, [*failures.values()]
 
 
-def _failures(rows: list[RowResult], *, is_tuning: bool) -> dict[str, str]:
+def _find_failures(rows: list[RowResult], *, is_tuning: bool) -> dict[str, str]:
     """By method. A rate at which it diverges has merely lost, as long as another works."""
     working = {row.labels[:2] for row in rows if row.done and is_tuning}
     return {
@@ -150,7 +151,7 @@ def _plan(table: Table, name: str = "") -> plans.Plan:
     return plans.plan(study, plans.SweepRequest())
 
 
-def _best(tries: list[RowResult], labels: tuple[str, ...], rates: Sequence[Choice]) -> Choice:
+def _pick_rate(tries: list[RowResult], labels: tuple[str, ...], rates: Sequence[Choice]) -> Choice:
     """By clean plus robust accuracy."""
     rows = [row for row in tries if row.labels[:-1] == labels]
     scores = {
@@ -161,7 +162,7 @@ def _best(tries: list[RowResult], labels: tuple[str, ...], rates: Sequence[Choic
     return rates[max(scores, key=scores.__getitem__)]
 
 
-def _trial(row: RowResult) -> Trial:
+def _make_trial(row: RowResult) -> Trial:
     outcome = row.done[0]
     score, folder = outcome.final, RunFolder(outcome.run.path)
     record = folder.existing_record()
@@ -170,8 +171,8 @@ def _trial(row: RowResult) -> Trial:
     assert score.samples is not None
     return Trial(
         data=row.labels[0],
-        dirichlet=outcome.need.training[_SKEW],
-        lr=outcome.need.training[_RATE],
+        dirichlet=outcome.spec.settings.data.dirichlet,
+        lr=float(outcome.spec.settings.training.lr),
         clean=score.clean,
         robust=score.robust,
         interval=(round(score.interval[0], 4), round(score.interval[1], 4)),

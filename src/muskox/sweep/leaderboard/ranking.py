@@ -7,33 +7,31 @@ from statistics import fmean
 from muskox import files
 from muskox.sweep.leaderboard.entries import Entry, Trial
 from muskox.sweep.tables import markup
-from muskox.sweep.tables.markup import Cell, Sheet
+from muskox.sweep.tables.markup import Cell, TextTable
 
 _ACCURACIES = {"Clean": "clean", "AutoAttack": "robust", "Worst client": "worst_client"}
 _COSTS = {"MB sent": "megabytes", "Seconds": "seconds"}
 
 
-def ranked(entries: Sequence[Entry]) -> list[Entry]:
+def rank(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda e: (e.is_collapsed, -e.mean("robust"), e.name))
 
 
-def markdown(entries: Sequence[Entry]) -> str:
+def to_markdown(entries: Sequence[Entry]) -> str:
     """The means alone, since the other table is too wide for a terminal."""
-    return markup.markdown(_sheets(entries)[0])
+    return markup.to_markdown(_lay_out(entries)[0])
 
 
 def write(entries: Sequence[Entry], folder: Path) -> None:
-    from muskox.sweep.leaderboard import picture
+    from muskox.sweep.leaderboard import chart
 
-    sheets = _sheets(entries)
-    files.write(folder / "leaderboard.md", "\n".join(map(markup.markdown, sheets)))
-    labelled = map(markup.latex, sheets, ("leaderboard", "leaderboard:tasks"))
-    files.write(folder / "leaderboard.tex", "\n".join(labelled))
-    for suffix, content in zip(("svg", "pdf"), picture.drawn(entries), strict=True):
+    means, tasks = _lay_out(entries)
+    markup.save({"leaderboard": means, "leaderboard:tasks": tasks}, folder, "leaderboard")
+    for suffix, content in zip(("svg", "pdf"), chart.draw(entries), strict=True):
         files.write(folder / f"leaderboard.{suffix}", content)
 
 
-def _sheets(entries: Sequence[Entry]) -> list[Sheet]:
+def _lay_out(entries: Sequence[Entry]) -> list[TextTable]:
     names, tasks = [Cell(each.name) for each in entries], entries[0].trials
     means = [_column([each.trials for each in entries], name) for name in _ACCURACIES.values()]
     costs = [[Cell(f"{each.mean(name):,.0f}") for each in entries] for name in _COSTS.values()]
@@ -57,14 +55,14 @@ def _sheets(entries: Sequence[Entry]) -> list[Sheet]:
         notes.append(f"Warning, {code.replace('-', ' ')}: {', '.join(which)}.")
     cost = "MB and seconds are for training once. Seconds compare only rows from one machine."
     return [
-        Sheet(
+        TextTable(
             f"Leaderboard: the mean over {len(tasks)} tasks",
             ["Method", *_ACCURACIES, *_COSTS],
             1,
             [*map(list, zip(names, *means, *costs, strict=True))],
             [*notes, cost],
         ),
-        Sheet(
+        TextTable(
             "Leaderboard: each task",
             ["Method", *[*_ACCURACIES] * len(tasks)],
             1,
