@@ -18,7 +18,9 @@ import muskox
 from benchmarks import preparation
 from muskox.config import recipes
 
-SECONDS = {"tests": 150, "benchmark": 200, "presets": 170}
+SECONDS = {"tests": 120, "benchmark": 280, "presets": 130}
+# Other files import extras that a borrowed machine may lack.
+_GPU_TESTS = ("tests/training/test_backends.py", "tests/training/test_optimizers.py")
 _SHORT = {
     "rounds": 3,
     "data.share": 1,
@@ -40,9 +42,9 @@ def main() -> None:
         return
     found: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     commands = {
-        "tests": lambda _: ["pytest", "-q", "-m", "gpu"],
+        "tests": lambda _: ["pytest", "-q", "-m", "gpu", *_GPU_TESTS],
         "benchmark": lambda file: [
-            *("benchmarks", "--devices", "cuda", "--repeats", "1", "--rounds", "2"),
+            *("benchmarks", "--devices", "cuda", "--repeats", "1", "--rounds", "5"),
             *("--resnet-images", "2560", "--json", file),
         ],
         "presets": lambda file: ["benchmarks.gpu_check", "--presets", file],
@@ -79,7 +81,7 @@ def short_runs(device: str, scratch: Path, images: int, **changes: Any) -> dict[
     """From random weights, and for colour on noise: they show that a preset runs, and how fast."""
     grey = preparation.resized("sample", images, scratch)
     colour, found = preparation.cifar_shaped(images, scratch), {}
-    for name in (name for name in recipes.presets() if name.startswith("robust-")):
+    for name in ("robust-cifar10", "robust-faces", "robust-fashion", "robust-mnist"):
         run = muskox.train(
             name,
             data=grey if "mnist" in recipes.load(name).data.source else colour,

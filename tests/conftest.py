@@ -14,8 +14,6 @@ from hypothesis import HealthCheck, settings
 import muskox
 from muskox import machine
 from tests.support.common import TINY, blobs
-from tests.support.federation_sites import write_sites
-from tests.support.memory_transport import Network
 
 settings.register_profile(
     "seeded",
@@ -62,6 +60,10 @@ def train(tmp_path, monkeypatch):
 @pytest.fixture
 def network(monkeypatch):
     """A federation in this process, with its sites' images in sites/."""
+    # Imported here, so that the GPU's tests run without the federation extra.
+    from tests.support.federation_sites import write_sites
+    from tests.support.memory_transport import Network
+
     monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
     write_sites("sites")
     with machine.threads(1), ExitStack() as stack:

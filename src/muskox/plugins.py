@@ -1,4 +1,4 @@
-"""What a plug-in builds on. `docs/plugins.md` is the guide.
+"""What a plug-in builds on. `docs/methods.md` is the guide.
 
 The built-in objectives, server rules and training attacks use this module and no other.
 """

@@ -103,8 +103,9 @@ def presets(
     from muskox.config import recipes
 
     if name is None:
-        for preset, purpose in recipes.presets().items():
-            print(f"{preset:<16}{purpose}")
+        from tabulate import tabulate
+
+        print(tabulate(recipes.presets().items(), tablefmt="plain"))
     else:
         preset = recipes.preset_name(name)
         print(recipes.to_toml(recipes.load(preset), recipes.presets()[preset]), end="")

@@ -1,4 +1,4 @@
-"""What a run folder says about its run. `docs/run-folder.md` describes the files."""
+"""What a run folder says about its run. `docs/formats.md` describes the files."""
 
 from typing import Annotated, Any
 

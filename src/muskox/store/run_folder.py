@@ -1,4 +1,4 @@
-"""The run folder. `docs/run-folder.md` describes its format."""
+"""The run folder. `docs/formats.md` describes its format."""
 
 import json
 import os
