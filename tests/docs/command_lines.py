@@ -49,7 +49,7 @@ def run(words):
 
 
 def parse(words):
-    """Checks whatever the line asks of this project: flags, settings, targets, extras and files."""
+    """Checks its flags, settings, extras and files. False if the program is not this project's."""
     line = shlex.join(words)
     for extra in re.findall(r"pip install '\.\[(\w+)\]'", line):
         assert extra in PROJECT["optional-dependencies"]
@@ -63,6 +63,9 @@ def parse(words):
         _parse_script(words[2], words[3:])
     elif found := re.search(r"(?:^|^\w+=\S+ |/bin/)muskox (.+)", line):
         _parse_muskox(shlex.split(found[1]))
+    else:
+        return False
+    return True
 
 
 def _parse_muskox(words):

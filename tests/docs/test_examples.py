@@ -19,6 +19,8 @@ from muskox.faces.models import card
 from muskox.federation.site import policy
 from tests.docs import command_lines, inputs, pages, scale
 
+OTHER_PROGRAMS = {"(umask", "cp", "curl", "pip", "python3", "useradd"}
+
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
@@ -71,7 +73,7 @@ def _follow(block, variables, printed_before):
     elif block.language == "toml":
         _load_toml(block)
     else:
-        assert block.language in {"text", "mermaid"}, "Give the block a language, or mark it."
+        assert block.language == "text", "Give the block a language, or mark it."
     if block.mark == "makes":
         assert [path for path in block.detail.split() if not Path(path).exists()] == []
     if block.mark == "prints":
@@ -83,12 +85,11 @@ def _follow(block, variables, printed_before):
 def _parse(block):
     if block.language == "yaml":
         assert yaml.safe_load(block.code)
-    elif block.language == "ini":
-        command_lines.parse(shlex.split(re.search(r"ExecStart=(.*)", block.code)[1]))
     else:
         assert block.language == "sh", "Only commands and other programs' files may go unrun."
-        for words in pages.commands(block.code):
-            command_lines.parse(words)
+        lines = pages.commands(block.code)
+        unknown = [words for words in lines if not command_lines.parse(words)]
+        assert {words[0] for words in unknown} <= OTHER_PROGRAMS
 
 
 def _load_toml(block):
@@ -111,6 +112,11 @@ def test_a_reader_can_follow_the_page(page, reader):
     follow(pages.blocks(page))
 
 
+def test_the_command_of_the_example_service_parses():
+    unit = pages.read("examples/muskox-site.service")
+    assert command_lines.parse(shlex.split(re.search(r"ExecStart=(.*)", unit)[1]))
+
+
 @pytest.mark.parametrize(
     ("language", "code", "mark", "detail"),
     [
@@ -122,6 +128,7 @@ def test_a_reader_can_follow_the_page(page, reader):
         ("sh", "muskox federation serve --set objective.alhpa=2", "not run", "why"),
         ("sh", "KEY=1 muskox faces serve", "not run", "why"),
         ("sh", "muskox train robust-nothing", "not run", "why"),
+        ("sh", "muskx train", "not run", "why"),
         ("sh", "muskox sweep no-study", "not run", "why"),
         ("sh", "make bench ARGS=--nothing", "not run", "why"),
         ("sh", "pip install '.[nothing]'", "not run", "why"),
