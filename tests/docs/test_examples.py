@@ -98,7 +98,7 @@ def _load_toml(block):
     if path.name == "pyproject.toml":
         assert [*content["project"]["entry-points"]] == [names.GROUP]
     elif path.name == "policy.toml":
-        policy.of_file(path)
+        policy.read_policy(path)
     elif path.name.endswith(".card.toml"):
         card.read(path)
     elif content.keys() & {"grid", "table"}:
