@@ -104,7 +104,7 @@ def test_the_closing_lines_say_when_accuracy_hides_a_missed_class():
         given = torch.tensor([0] * 287 + [1] * (13 + found) + [0] * (100 - found))
         figures = Predictions(labels, given, None).figures(["normal", "tumour"])
         evaluation = Evaluation(images=400, clean=figures.accuracy, clean_figures=figures)
-        return terminal.of_evaluations(Path(), [evaluation])
+        return terminal.format_evaluations(Path(), [evaluation])
 
     assert "finds only 12 of 100 tumour. The accuracy of 74.8% hides that" in closing(12)
     assert "sensitivity 12.0% (12 of 100), specificity 95.7%" in closing(12)
@@ -152,8 +152,8 @@ def test_simulated_clients_are_compared_on_their_own_mix_with_their_own_first_we
         ["1"],
         ["2"],
     ]
-    first = [(run.path / place / "first.safetensors").read_bytes() for place in (".", "alone/2")]
-    assert first[0] == first[1]
+    first = [RunFolder(run.path / place).record().first_weights for place in (".", "alone/2")]
+    assert first[0] == first[1] is not None
 
 
 def write_clinics(root):

@@ -36,7 +36,7 @@ def codes(score):
         ({"y": Y + 1}, "4 outputs"),
         ({"suite": "standart"}, "Did you mean 'standard'"),
         ({"attacks": ["pdg"]}, "Did you mean 'pgd'"),
-        ({"samples": 0}, "whole number"),
+        ({"samples": 0}, "evaluation.samples: .* 1, not 0"),
         ({"model": "runs/a"}, "load_model"),
         ({"model": lambda x: (x.flatten(1), MODEL(x))}, "tuple of the shapes"),
         ({"y": None}, "a Dataset or DataLoader alone"),

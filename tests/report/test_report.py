@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import muskox
+from muskox.config.settings import replace
 from muskox.errors import MuskoxError
 from muskox.report.writer import MOST_RUNS, checked_target, find_runs, write_report
 from muskox.store.records import ScheduleChange
@@ -115,7 +116,7 @@ def test_an_unfinished_run_says_so(tmp_path, trained):
 def test_a_lengthened_run_dates_its_figures(tmp_path):
     folder = write_run(tmp_path)
     record = folder.record()
-    record.settings["rounds"] = 9
+    record = record.changed(settings=replace(record.settings, rounds=9))
     change = ScheduleChange(after_round=3, before=3, to=9)
     folder.save_record(record.changed(schedule_changes=[change]))
     text = text_of(page_of(folder))

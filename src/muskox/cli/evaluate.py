@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from muskox.store.evaluations import Evaluation
 
 _MOST_SIZES = 16
+_OUTSIDE_KEYS = (  # what may be set for a model that is only scored
+    *("data.", "evaluation.", "report.images", "image_size", "device"),
+    *("model.options.", "model.mean", "model.std", "model.enlarge"),
+)
 
 
 def evaluate(
@@ -63,10 +67,9 @@ def evaluate(
     from muskox.config import recipes
 
     flags = {"evaluation.suite": suite, "evaluation.samples": samples}
-    settings = recipes.assignments(changes or []) | {
-        k: v for k, v in flags.items() if v is not None
-    }
-    sizes = _sizes(eps, is_linf=recipes.load(None, settings).evaluation.norm == "linf")
+    settings = recipes.assignments(changes or [])
+    settings |= {key: value for key, value in flags.items() if value is not None}
+    sizes = _parse_sizes(eps, is_linf=recipes.load(None, settings).evaluation.norm == "linf")
     if eps is not None:
         settings["evaluation.eps"] = sizes[0] if sizes else eps
     recipes.load(None, settings)
@@ -92,11 +95,11 @@ def evaluate(
     print(
         json.dumps(plain if len(plain) > 1 else plain[0], indent=2)
         if as_json
-        else terminal.of_evaluations(folder, found)
+        else terminal.format_evaluations(folder, found)
     )
 
 
-def _sizes(typed: str | None, *, is_linf: bool) -> list[float]:
+def _parse_sizes(typed: str | None, *, is_linf: bool) -> list[float]:
     from muskox.config import keys
     from muskox.config.values import AUTO
 
@@ -109,7 +112,7 @@ def _sizes(typed: str | None, *, is_linf: bool) -> list[float]:
     return list(dict.fromkeys(size for size in sizes if size != AUTO))
 
 
-def _plugin(typed: str) -> str | None:
+def _plugin_path(typed: str) -> str | None:
     from muskox.config import names
 
     spelt = names.spelling("model.name")(typed) if ":" in typed else ""
@@ -117,7 +120,7 @@ def _plugin(typed: str) -> str | None:
 
 
 def _is_run(typed: str, weights: Path | None) -> bool:
-    """What is nothing else is taken for a run, and refused as one."""
+    """A name that is no kind of model counts as a run, so that its error speaks of runs."""
     path = Path(typed).expanduser()
     if (path / "run.json").exists():
         return True
@@ -126,7 +129,7 @@ def _is_run(typed: str, weights: Path | None) -> bool:
             f"{typed} holds weights alone. Name the network, as MODULE:ATTRIBUTE or by its timm "
             "name, and give a safetensors file with --weights."
         )
-    if weights or path.suffix.lower() == ".onnx" or (_plugin(typed) and not path.exists()):
+    if weights or path.suffix.lower() == ".onnx" or (_plugin_path(typed) and not path.exists()):
         return False
     if path.exists() or len(path.parts) > 1:
         return True
@@ -150,13 +153,11 @@ def _evaluate_external(
     if data is None:
         raise MuskoxError(f"{name} is not a run, so give the images to score with --data.")
     for key in asked:
-        if not key.startswith(scoring.SETTINGS) or key == "evaluation.alone":
+        if not key.startswith(_OUTSIDE_KEYS) or key == "evaluation.alone":
             raise MuskoxError(f"{key} belongs to training, and {name} is only scored.")
-    given, weights = (
-        recipes.load(None, asked | {"data.source": data}),
-        weights and weights.expanduser(),
-    )
-    with plugin_loader.permitting([*plugin_loader.named_in(given), *filter(None, [_plugin(name)])]):
+    given, plugin = recipes.load(None, asked | {"data.source": data}), _plugin_path(name)
+    weights = weights and weights.expanduser()
+    with plugin_loader.permitting([*plugin_loader.named_in(given), *filter(None, [plugin])]):
         if name.lower().endswith(".onnx"):
             if weights:
                 raise MuskoxError("An ONNX file holds its own weights. Leave out --weights.")
@@ -164,9 +165,9 @@ def _evaluate_external(
             from muskox.evaluation.external import onnx_classifier
 
             model = onnx_classifier.read(Path(name).expanduser())
-        elif spelt := _plugin(name):
-            model = loaders.plugged_in(spelt, weights, given.model.options)
+        elif plugin:
+            model = loaders.load_plugin(plugin, weights, given.model.options)
         else:
-            model = loaders.of_timm(name, weights)
+            model = loaders.load_timm(name, weights)
         folder, found = scoring.evaluate(model, given, sizes, out)
     return folder.path, found

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
+from tabulate import tabulate
 
 from muskox.errors import counted, printable
 from muskox.report import phrases
@@ -16,75 +17,79 @@ _MOST_SITES, _MOST_CLASSES = 20, 30
 
 def of_run(path: Path, summary: Summary) -> str:
     evaluation = summary.evaluation
-    lines = _headline(evaluation) if evaluation else ["Not scored: no images were held out."]
-    lines += _by_site(summary.by_site) + (_by_class(evaluation) if evaluation else [])
-    if privacy := phrases.privacy(summary.privacy):
+    lines = _format_headline(evaluation) if evaluation else ["Not scored: no images were held out."]
+    lines += _format_by_site(summary.by_site) + (_format_by_class(evaluation) if evaluation else [])
+    if privacy := phrases.describe_privacy(summary.privacy):
         lines.append(f"Privacy          {privacy}")
-    lines += [phrases.schedule_change(change) for change in summary.schedule_changes]
+    lines += [phrases.describe_schedule_change(change) for change in summary.schedule_changes]
     if summary.skipped:
         lines.append(f"Skipped {counted(summary.skipped, 'unreadable picture')}; see run.json.")
-    return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+    return _join_with_report(lines, path)
 
 
 def of_data(sheet: DataSheet, page: Path) -> str:
     lines = [f"{name:<9}{text}" for name, text in sheet.facts.items()]
     columns, shown = sheet.columns, sheet.classes[:_MOST_CLASSES]
-    rows = [["Class", *columns], *([n, *(f"{c[n]:,}" for c in columns.values())] for n in shown)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines.append("")
-    for name, *cells in rows:
-        counts = (
-            " " * (w - cell_len(cell)) + cell for cell, w in zip(cells, widths[1:], strict=True)
-        )
-        lines.append("  ".join([set_cell_size(name, widths[0]), *counts]))
+    rows = [[printable(n), *(f"{c[n]:,}" for c in columns.values())] for n in shown]
+    table = tabulate(
+        [["Class", *map(printable, columns)], *rows],
+        tablefmt="plain",
+        colalign=["left", *["right"] * len(columns)],
+        disable_numparse=True,
+    )
+    lines += ["", table]
     if more := len(sheet.classes) - len(shown):
         lines.append(f"and {more:,} more classes, which --json lists")
     return printable("\n".join([*lines, "", f"Contact sheet: {page}"]))
 
 
-def of_evaluations(path: Path, evaluations: list[Evaluation]) -> str:
-    if len(evaluations) == 1:
-        return _of_evaluation(path, evaluations[0])
-    lines = _headline(evaluations[0])[:1] + [_headline(each)[1] for each in evaluations]
-    lines += _by_class(evaluations[0], attacked=False)
+def format_evaluations(path: Path, evaluations: list[Evaluation]) -> str:
+    first, *others = evaluations
+    lines = _format_headline(first) + [_format_headline(each)[1] for each in others]
+    if others:
+        lines += _format_by_class(first, attacked=False)
+    else:
+        lines += _format_by_site(first.by_site) + _format_by_class(first) + _format_by_attack(first)
+    return _join_with_report(lines, path)
+
+
+def _join_with_report(lines: list[str], path: Path) -> str:
     return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
 
 
-def _of_evaluation(path: Path, evaluation: Evaluation) -> str:
-    lines = _headline(evaluation) + _by_site(evaluation.by_site) + _by_class(evaluation)
-    if evaluation.samples and (worst := evaluation.worst_class):
-        lines += [
-            "",
-            "Accuracy under each attack (+ marks one that takes on the survivors above it)",
-        ]
-        for row in evaluation.attacks:
-            lines.append(f"  {'' if row.alone else '+ ':>2}{row.name:<24}{row.accuracy:6.1%}")
-        if evaluation.suite == "fatcc":
-            lines.append(f"    {'Mean, as in FatCC':<24}{phrases.fatcc_mean(evaluation):6.1%}")
-        corrupted = (
-            f"{phrases.CORRUPTIONS[k]} {v:.1%}" for k, v in evaluation.by_corruption.items()
-        )
-        lines += [
-            "",
-            f"Worst class      {worst.name}: {percent(worst.robust)} robust, "
-            f"on {worst.samples:,} images",
-            f"Corrupted        {', '.join(corrupted)}",
-        ]
-    return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+def _format_by_attack(evaluation: Evaluation) -> list[str]:
+    if not evaluation.samples or not (worst := evaluation.worst_class):
+        return []
+    lines = ["", "Accuracy under each attack (+ marks one that takes on the survivors above it)"]
+    for row in evaluation.attacks:
+        lines.append(f"  {'' if row.alone else '+ ':>2}{row.name:<24}{row.accuracy:6.1%}")
+    if evaluation.suite == "fatcc":
+        lines.append(f"    {'Mean, as in FatCC':<24}{phrases.fatcc_mean(evaluation):6.1%}")
+    corrupted = (f"{phrases.CORRUPTIONS[k]} {v:.1%}" for k, v in evaluation.by_corruption.items())
+    return [
+        *lines,
+        "",
+        f"Worst class      {worst.name}: {percent(worst.robust)} robust, "
+        f"on {worst.samples:,} images",
+        f"Corrupted        {', '.join(corrupted)}",
+    ]
 
 
-def _by_site(rows: list[SiteRow]) -> list[str]:
+def _format_by_site(rows: list[SiteRow]) -> list[str]:
     width = max((cell_len(row.site) for row in rows), default=0)
     lines = [
-        f"  {set_cell_size(r.site, max(13, width))}  {_of_site(r)}" for r in rows[:_MOST_SITES]
+        f"  {set_cell_size(r.site, max(13, width))}  {_format_site(r)}" for r in rows[:_MOST_SITES]
     ]
     if len(rows) > _MOST_SITES:
         lines.append(f"  and {len(rows) - _MOST_SITES:,} more sites")
-    remarks = {"Worst site": phrases.worst_site(rows), "Joining": phrases.worth_joining(rows)}
+    remarks = {
+        "Worst site": phrases.describe_worst_site(rows),
+        "Joining": phrases.describe_joining(rows),
+    }
     return lines + [f"{name:<17}{text}" for name, text in remarks.items() if text]
 
 
-def _by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[str]:
+def _format_by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[str]:
     """Of two classes, the rarer is the one that people look for."""
     lines, clean = [], evaluation.clean_figures
     if clean and len(clean.classes) == 2:
@@ -97,31 +102,29 @@ def _by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[str]:
                     f"{title:<17}{name}: sensitivity {row.sensitivity:.1%} ({row.right:,} of "
                     f"{row.images:,}), specificity {percent(row.specificity)}{auc}"
                 )
-    if backdoor := phrases.backdoor(evaluation):
+    if backdoor := phrases.describe_backdoor(evaluation):
         lines.append(f"Backdoor         {backdoor}")
-    if missed := phrases.missed(evaluation):
+    if missed := phrases.describe_missed(evaluation):
         lines.append(f"Mostly missed    {missed}")
     return lines
 
 
-def _of_site(row: SiteRow) -> str:
+def _format_site(row: SiteRow) -> str:
     if not row.has_model:
         return "has not received the final model"
     if row.clean is None:
         return "holds no images out"
     robust = "" if row.robust is None else f", {row.robust:.1%} robust on {row.samples:,}"
-    alone = ""
-    if row.alone:
-        alone = f"; alone {row.alone.clean:.1%}" + f" and {percent(row.alone.robust)}" * bool(
-            robust
-        )
+    alone = f"; alone {row.alone.clean:.1%}" if row.alone else ""
+    if row.alone and robust:
+        alone += f" and {percent(row.alone.robust)}"
     return f"{row.clean:.1%} clean on {row.images:,}{robust}{alone}"
 
 
-def _headline(evaluation: Evaluation) -> list[str]:
+def _format_headline(evaluation: Evaluation) -> list[str]:
     lines = [
         f"Clean accuracy   {evaluation.clean:.1%}  on {evaluation.images:,} "
-        f"{phrases.images(evaluation)}"
+        f"{phrases.describe_images(evaluation)}"
     ]
     if evaluation.robust is None:
         return [*lines, "Robust accuracy  not measured"]
@@ -129,6 +132,6 @@ def _headline(evaluation: Evaluation) -> list[str]:
     return [
         *lines,
         f"Robust accuracy  {evaluation.robust:.1%}  at {phrases.threat(evaluation)}, "
-        f"{phrases.suite(evaluation)}, on {evaluation.samples:,} of them "
-        f"(95% interval {phrases.interval(evaluation)}){collapsed}",
+        f"{phrases.describe_suite(evaluation)}, on {evaluation.samples:,} of them "
+        f"(95% interval {phrases.format_interval(evaluation)}){collapsed}",
     ]

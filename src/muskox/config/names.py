@@ -56,10 +56,13 @@ _LONGEST = 200
 
 
 def spelling(key: str) -> Callable[[Any], str]:
-    """It takes any other name as it is, so that a stored run opens without its plug-ins."""
+    """A reader that corrects the spelling of built-in names.
+
+    It takes any other name as it is, so that a stored run opens without its plug-ins.
+    """
     known = {letters(name): name for name in (*BUILT_IN[key], *_WORDS.get(key, ()))}
 
-    def spelt(value: Any) -> str:
+    def spell(value: Any) -> str:
         if not isinstance(value, str) or len(value) > _LONGEST:
             raise MuskoxError(f"{str(value)[:_LONGEST]!r} is not a name. {_hint(key, '')}")
         path, colon, attribute = value.strip().rpartition(":")
@@ -68,7 +71,7 @@ def spelling(key: str) -> Callable[[Any], str]:
             return named
         return known.get(letters(value), value.strip())
 
-    return spelt
+    return spell
 
 
 def is_path(name: str) -> bool:

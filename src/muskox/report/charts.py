@@ -39,7 +39,7 @@ class Chart:
     uri: str
 
 
-def chart(
+def draw_chart(
     title: str, lines: Sequence[Line], across: str, up: Literal["accuracy", "loss"]
 ) -> Chart | None:
     """None where no line has a point. `across` labels the horizontal axis."""

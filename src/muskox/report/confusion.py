@@ -13,7 +13,7 @@ class Matrix:
     rows: dict[str, list[int]]
 
 
-def matrix(figures: Figures, classes: list[str]) -> Matrix | None:
+def build_matrix(figures: Figures, classes: list[str]) -> Matrix | None:
     counts = {(cell.true, cell.given): cell.images for cell in figures.confusion}
     named = {name for pair in counts for name in pair}
     if len(named) > _MOST_CLASSES:
@@ -23,6 +23,6 @@ def matrix(figures: Figures, classes: list[str]) -> Matrix | None:
     return Matrix(columns, rows)
 
 
-def mistakes(figures: Figures) -> list[Confused]:
+def list_mistakes(figures: Figures) -> list[Confused]:
     wrong = (cell for cell in figures.confusion if cell.true != cell.given)
     return sorted(wrong, key=lambda cell: -cell.images)[:_MOST_MISTAKES]

@@ -14,7 +14,9 @@ def choose(
 
     Every figure is an upper bound, so the lowest is the best known, whichever suite gave it.
     """
-    rivals = [each for each in evaluations if own is None or images_of(each) == images_of(own)]
+    rivals = [
+        each for each in evaluations if own is None or identify_images(each) == identify_images(own)
+    ]
     best = own if own is not None and own.robust is not None else None
     if best is None:
         options = settings.evaluation
@@ -27,30 +29,33 @@ def choose(
     return max(fair, key=lambda each: (-(each.robust or 0), _strength(each)))
 
 
-def images_of(evaluation: Evaluation) -> tuple[str, frozenset[str], int]:
+def identify_images(evaluation: Evaluation) -> tuple[str, frozenset[str], int]:
     return evaluation.on, frozenset(evaluation.augment), evaluation.images
 
 
-def attacks_of(evaluation: Evaluation) -> frozenset[str]:
+def name_attacks(evaluation: Evaluation) -> frozenset[str]:
     return frozenset(row.name for row in evaluation.attacks)
 
 
 def _tier(evaluation: Evaluation) -> int:
     if evaluation.robust is None:
         return _UNMEASURED
-    if evaluation.suite == "standard" or "AutoAttack" in attacks_of(evaluation):
+    if evaluation.suite == "standard" or "AutoAttack" in name_attacks(evaluation):
         return _AUTOATTACK
     return _QUICK if evaluation.suite == "quick" else _WEAK
 
 
 def _covers(rival: Evaluation, own: Evaluation) -> bool:
     """A few images can give any figure by chance."""
-    same = images_of(rival) == images_of(own) and (rival.eps, rival.norm) == (own.eps, own.norm)
+    same = identify_images(rival) == identify_images(own) and (rival.eps, rival.norm) == (
+        own.eps,
+        own.norm,
+    )
     return same and (rival.samples or 0) >= (own.samples or 1)
 
 
 def _strength(evaluation: Evaluation) -> tuple[int, int, int]:
     tier = _tier(evaluation)
     # The weak suites have no order among themselves, so more attacks count for more.
-    attacks = len(attacks_of(evaluation)) if tier == _WEAK else 0
+    attacks = len(name_attacks(evaluation)) if tier == _WEAK else 0
     return tier, attacks, evaluation.samples or 0

@@ -1,14 +1,18 @@
 """Clients against classes or rounds, a pixel a cell, so that a large federation stays small."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from muskox.data.class_names import positions
-from muskox.report.subject import ReportedRun
-from muskox.report.thumbnails import png
+from muskox.report.reported_run import ReportedRun
+from muskox.report.thumbnails import encode_png
+
+Cells = NDArray[Any]
+Colour = tuple[int, int, int]
 
 _MOST_CELLS = 250  # along one side
 _ROLES = {
@@ -41,44 +45,45 @@ class ClientMix:
     share: float
 
 
-def class_mix(run: ReportedRun) -> Grid:
+def draw_class_mix(run: ReportedRun) -> Grid:
     counts = np.array(run.record.data.class_counts)
-    cells = counts
-    for axis, length in enumerate(counts.shape):
-        cells = np.add.reduceat(cells, _kept(length), axis)
+    cells = _merge_cells(counts)
     # The root keeps small shares visible beside one large one.
     depth = np.sqrt(cells / max(1, cells.max()))[..., None]
     colours = np.where(depth > 0, (1 - depth) * _FEW + depth * _MOST, _NONE)
-    legend = [("No images", _NONE), ("Few", _FEW), (f"{cells.max():,} images", _MOST)]
-    return Grid(
-        uri=png(Image.fromarray(colours.astype(np.uint8))),
-        rows=run.clients,
-        columns=run.record.classes,
-        legend=[(name, f"#{bytes(colour).hex()}") for name, colour in legend],
-        alt=f"Training images by client and class. {np.mean(counts == 0):.0%} of cells are empty.",
-        reduced=cells.shape != counts.shape,
-    )
+    legend = {"No images": _NONE, "Few": _FEW, f"{cells.max():,} images": _MOST}
+    return _draw_classes(run, counts, colours, legend, "Training images by client and class")
 
 
-def class_presence(run: ReportedRun) -> Grid:
+def draw_class_presence(run: ReportedRun) -> Grid:
     """A coordinator knows which classes a site holds, and not how many images of each."""
     classes, holdings = run.record.classes, run.record.holdings or {}
     places = (positions(holdings[s].classes if s in holdings else [], classes) for s in run.clients)
     held = np.array([np.isin(np.arange(len(classes)), each) for each in places])
-    cells = held
-    for axis, length in enumerate(held.shape):
-        cells = np.logical_or.reduceat(cells, _kept(length), axis)
+    colours = np.where(_merge_cells(held)[..., None], _MOST, _NONE)
+    return _draw_classes(run, held, colours, {"Not held": _NONE, "Held": _MOST}, "Classes by site")
+
+
+def _draw_classes(
+    run: ReportedRun, held: Cells, colours: Cells, legend: dict[str, Colour], title: str
+) -> Grid:
     return Grid(
-        uri=png(Image.fromarray(np.where(cells[..., None], _MOST, _NONE).astype(np.uint8))),
+        uri=encode_png(Image.fromarray(colours.astype(np.uint8))),
         rows=run.clients,
-        columns=classes,
-        legend=[("Not held", f"#{bytes(_NONE).hex()}"), ("Held", f"#{bytes(_MOST).hex()}")],
-        alt=f"Classes by site. {np.mean(~held):.0%} of cells are empty.",
-        reduced=cells.shape != held.shape,
+        columns=run.record.classes,
+        legend=[(name, f"#{bytes(colour).hex()}") for name, colour in legend.items()],
+        alt=f"{title}. {np.mean(held == 0):.0%} of cells are empty.",
+        reduced=colours.shape[:2] != held.shape,
     )
 
 
-def clients(run: ReportedRun) -> list[ClientMix]:
+def _merge_cells(cells: Cells) -> Cells:
+    for axis, length in enumerate(cells.shape):
+        cells = np.add.reduceat(cells, _pick_cells(length), axis)
+    return cells
+
+
+def list_clients(run: ReportedRun) -> list[ClientMix]:
     classes, counts = run.record.classes, np.array(run.record.data.class_counts)
     return [
         ClientMix(name, row.sum(), (row > 0).sum(), classes[row.argmax()], row.max() / row.sum())
@@ -86,7 +91,7 @@ def clients(run: ReportedRun) -> list[ClientMix]:
     ]
 
 
-def schedule(run: ReportedRun) -> Grid | None:
+def draw_schedule(run: ReportedRun) -> Grid | None:
     if not run.metrics:
         return None
     roles = np.zeros((len(run.clients), len(run.metrics)), np.uint8)  # positions in _ROLES
@@ -95,7 +100,7 @@ def schedule(run: ReportedRun) -> Grid | None:
             roles[each.client, column] = 1 + (each.attacked > 0) + 2 * each.corrupted
         for site in line.left_out or ():
             roles[run.clients.index(site), column] = len(_ROLES) - 1
-    cells = roles[np.ix_(_kept(roles.shape[0]), _kept(roles.shape[1]))]
+    cells = roles[np.ix_(_pick_cells(roles.shape[0]), _pick_cells(roles.shape[1]))]
     image = Image.fromarray(cells)
     image.putpalette(b"".join(bytes.fromhex(colour[1:]) for colour in _ROLES.values()))
     turns = np.bincount(roles.ravel(), minlength=len(_ROLES))
@@ -105,7 +110,7 @@ def schedule(run: ReportedRun) -> Grid | None:
         if count
     ]
     return Grid(
-        uri=png(image),
+        uri=encode_png(image),
         rows=run.clients,
         columns=[f"Round {line.round:,}" for line in run.metrics],
         legend=legend,
@@ -114,6 +119,6 @@ def schedule(run: ReportedRun) -> Grid | None:
     )
 
 
-def _kept(length: int) -> NDArray[np.intp]:
+def _pick_cells(length: int) -> NDArray[np.intp]:
     kept = min(length, _MOST_CELLS)
     return np.arange(kept, dtype=np.intp) * length // kept

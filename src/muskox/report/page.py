@@ -1,6 +1,7 @@
 """The HTML page: one file that needs no network and runs no script."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import jinja2
 
@@ -9,23 +10,24 @@ from muskox.errors import printable
 from muskox.files import last_part
 from muskox.report import comparison, confusion, curves, heatmaps, phrases, thumbnails
 from muskox.report.data_sheet import DataSheet
-from muskox.report.subject import ReportedRun
+from muskox.report.reported_run import ReportedRun
 
 
 def render(runs: Sequence[ReportedRun]) -> str:
-    return _template("run.html" if len(runs) == 1 else "comparison.html").render(runs=runs)
+    return _load_template("run.html" if len(runs) == 1 else "comparison.html").render(runs=runs)
 
 
 def render_data(sheet: DataSheet, warnings: Sequence[str]) -> str:
-    return _template("data.html").render(sheet=sheet, warnings=warnings)
+    return _load_template("data.html").render(sheet=sheet, warnings=warnings)
 
 
-def _template(name: str) -> jinja2.Template:
+@cache
+def _load_template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("muskox.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_legible,
+        finalize=_make_printable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -43,6 +45,6 @@ def _template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def _legible(value: object) -> object:
+def _make_printable(value: object) -> object:
     """A file name may hold bytes that are not text, which could not be saved as UTF-8."""
     return printable(value) if type(value) is str and not value.isprintable() else value

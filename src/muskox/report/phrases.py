@@ -32,15 +32,15 @@ def threat(measured: Evaluation | ExamplesMark) -> str:
     return f"eps {show_radius(measured.eps or 0)}" + " in L2" * (measured.norm == "l2")
 
 
-def interval(measured: Evaluation | SiteRow) -> str:
+def format_interval(measured: Evaluation | SiteRow) -> str:
     return " to ".join(map(percent, measured.interval or ()))
 
 
-def span(ends: tuple[float, float] | None) -> str:
+def format_span(ends: tuple[float, float] | None) -> str:
     return " to ".join(f"{end:.0%}" for end in ends or ())
 
 
-def missed(evaluation: Evaluation) -> str | None:
+def describe_missed(evaluation: Evaluation) -> str | None:
     """What the clean accuracy hides."""
     if not (figures := evaluation.clean_figures) or not (rows := figures.missed):
         return None
@@ -51,7 +51,7 @@ def missed(evaluation: Evaluation) -> str | None:
     return f"The model finds only {found}. {hides}"
 
 
-def backdoor(evaluation: Evaluation) -> str | None:
+def describe_backdoor(evaluation: Evaluation) -> str | None:
     if evaluation.backdoor is None:
         return None
     return (
@@ -59,7 +59,7 @@ def backdoor(evaluation: Evaluation) -> str | None:
     )
 
 
-def worst_site(rows: Sequence[SiteRow]) -> str | None:
+def describe_worst_site(rows: Sequence[SiteRow]) -> str | None:
     scored = [row for row in rows if row.clean is not None]
     if len(scored) < 2:
         return None
@@ -68,7 +68,7 @@ def worst_site(rows: Sequence[SiteRow]) -> str | None:
     return f"{worst.site}, with {percent(worst.clean)} clean{robust}"
 
 
-def worth_joining(rows: Sequence[SiteRow]) -> str | None:
+def describe_joining(rows: Sequence[SiteRow]) -> str | None:
     gains = {
         row.site: {
             name: 100 * (joined - alone)
@@ -92,12 +92,12 @@ def worth_joining(rows: Sequence[SiteRow]) -> str | None:
     )
 
 
-def suite(evaluation: Evaluation) -> str:
+def describe_suite(evaluation: Evaluation) -> str:
     name = "chosen attacks" if evaluation.suite == "custom" else f"{evaluation.suite} suite"
     return name + " (non-standard AutoAttack)" * ("non-standard" in evaluation.codes)
 
 
-def images(evaluation: Evaluation) -> str:
+def describe_images(evaluation: Evaluation) -> str:
     on = evaluation.on
     kind = f"{on} images" if on in {"test", "validation"} else f"images from {on}"
     if evaluation.sites:
@@ -112,7 +112,7 @@ def round_detail(loss: float | None, point: Point | None) -> str:
     return (("" if loss is None else f"loss {loss:.3f}") + (watched or "")).strip()
 
 
-def privacy(record: PrivacyRecord | None) -> str | None:
+def describe_privacy(record: PrivacyRecord | None) -> str | None:
     said = ["the coordinator saw only sums"] * bool(record and record.secure_aggregation)
     if record and record.epsilon is not None:
         said.insert(
@@ -122,7 +122,7 @@ def privacy(record: PrivacyRecord | None) -> str | None:
     return "; ".join(said) or None
 
 
-def schedule_change(change: ScheduleChange) -> str:
+def describe_schedule_change(change: ScheduleChange) -> str:
     return (
         f"After round {change.after_round}, rounds went from {change.before} to {change.to}, and "
         "training carried on under the new learning-rate schedule."

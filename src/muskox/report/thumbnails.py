@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from muskox.report.subject import Examples
+from muskox.report.reported_run import Examples
 
 _LONGEST_SIDE = 224
 
 
 @dataclass(frozen=True)
-class Triptych:
+class GalleryRow:
     clean: str
     perturbation: str
     attacked: str
@@ -24,37 +24,37 @@ class Triptych:
 
 
 @dataclass(frozen=True)
-class Triptychs:
-    rows: list[Triptych]
+class Gallery:
+    rows: list[GalleryRow]
     gain: float
     pixelated: bool
 
 
-def gallery(examples: Examples, classes: list[str]) -> Triptychs:
+def build_gallery(examples: Examples, classes: list[str]) -> Gallery:
     change = examples.attacked - examples.clean
     # One gain for all, under which the largest change just reaches black or white.
     gain = 0.5 / (float(np.abs(change).max()) or 0.5)
     rows = [
-        Triptych(
-            picture(examples.clean[row]),
-            picture(0.5 + gain * change[row]),
-            picture(examples.attacked[row]),
+        GalleryRow(
+            encode_pixels(examples.clean[row]),
+            encode_pixels(0.5 + gain * change[row]),
+            encode_pixels(examples.attacked[row]),
             *(classes[each[row]] for each in (examples.labels, examples.before, examples.after)),
         )
         for row in range(len(examples.labels))
     ]
-    return Triptychs(rows, gain, pixelated=max(change.shape[-2:]) <= _LONGEST_SIDE // 2)
+    return Gallery(rows, gain, pixelated=max(change.shape[-2:]) <= _LONGEST_SIDE // 2)
 
 
-def png(image: Image.Image) -> str:
+def encode_png(image: Image.Image) -> str:
     saved = io.BytesIO()
     image.save(saved, "PNG")
     return "data:image/png;base64," + base64.b64encode(saved.getvalue()).decode()
 
 
-def picture(pixels: NDArray[np.floating]) -> str:
+def encode_pixels(pixels: NDArray[np.floating]) -> str:
     levels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
     image = Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0])
     # Smoothing would average the perturbation away.
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.NEAREST, reducing_gap=None)
-    return png(image)
+    return encode_png(image)

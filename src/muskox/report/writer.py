@@ -9,7 +9,7 @@ from muskox.config import names
 from muskox.errors import MuskoxError
 from muskox.methods import registry
 from muskox.report import page
-from muskox.report.subject import Examples, ReportedRun
+from muskox.report.reported_run import Examples, ReportedRun
 from muskox.store.records import RunRecord
 from muskox.store.run_folder import RunFolder
 
@@ -20,7 +20,7 @@ _DEPTH = 3
 def write_report(folders: Sequence[RunFolder], path: Path, *, images: bool = True) -> None:
     """One folder gives that run's report, and several give a comparison."""
     rows = [folder.row_name() if folders[1:] else None for folder in folders]
-    places = _names([folder.path.resolve() for folder in folders])
+    places = _shorten_paths([folder.path.resolve() for folder in folders])
     shown = [
         place if row is None else row if rows.count(row) == 1 else f"{row} ({place})"
         for row, place in zip(rows, places, strict=True)
@@ -36,7 +36,7 @@ def find_runs(paths: Sequence[str | Path]) -> list[RunFolder]:
         if not path.is_dir():
             fault = "is a file" if path.exists() else "does not exist"
             raise MuskoxError(f"{path} {fault}. Give a run folder, or a folder of them.")
-        if not (inside := list(_runs_in(path, _DEPTH))):
+        if not (inside := list(_find_below(path, _DEPTH))):
             raise MuskoxError(
                 f"{path} is not a run folder, and holds none. Give the --out of a training run, "
                 "or a folder of them."
@@ -64,7 +64,7 @@ def checked_target(out: Path) -> Path:
     return target
 
 
-def _runs_in(path: Path, depth: int) -> Iterator[Path]:
+def _find_below(path: Path, depth: int) -> Iterator[Path]:
     try:
         if (path / "run.json").is_file():
             yield path  # and not the surrogates inside it
@@ -75,14 +75,14 @@ def _runs_in(path: Path, depth: int) -> Iterator[Path]:
             f"Cannot read {path}: {error.strerror or error}. Name the run folders themselves."
         ) from error
     for each in sorted(inside, key=_natural_order) if depth else []:
-        yield from _runs_in(each, depth - 1)
+        yield from _find_below(each, depth - 1)
 
 
 def _natural_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _shorten_paths(paths: list[Path]) -> list[str]:
     """The shortest end of each path that no other has."""
 
     def name(path: Path) -> str:
@@ -99,23 +99,23 @@ def _read(folder: RunFolder, name: str, images: bool) -> ReportedRun:
     rounds = summary.rounds if summary else record.settings.rounds
     return ReportedRun(
         name=name,
-        record=record.changed(method=record.method or _label(record)),
+        record=record.changed(method=record.method or _find_label(record)),
         metrics=folder.metrics(),
         summary=summary,
         evaluations=[each for each in folder.evaluations() if each.rounds == rounds],
-        examples=_examples(folder, rounds) if images else None,
+        examples=_read_examples(folder, rounds) if images else None,
     )
 
 
-def _label(record: RunRecord) -> str:
-    """For a run that did not record its own. Those had no plug-ins."""
+def _find_label(record: RunRecord) -> str:
+    """For the first release's runs, which recorded none."""
     settings = record.settings
     if settings.objective.name == names.OWN or names.plugins_in(settings):
         return record.own.get("objective", record.settings.objective.name).partition(" ")[0]
     return registry.of(settings).label
 
 
-def _examples(folder: RunFolder, rounds: int) -> Examples | None:
+def _read_examples(folder: RunFolder, rounds: int) -> Examples | None:
     if (found := folder.examples()) is None or found[1].rounds != rounds:
         return None
     tensors, mark = found

@@ -1,4 +1,4 @@
-"""A model that no run of ours trained: a plug-in, or a timm network with a file of weights."""
+"""Loading an outside model: a plug-in, or a timm network with a file of weights."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ Shape = tuple[int, int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class ExternalModel:
-    """What it does not say about itself is taken from the data."""
+    """Whatever is None here is taken from the data."""
 
     name: str
     version: str  # tells it from another model of that name
@@ -37,18 +37,21 @@ class ExternalModel:
     largest: tuple[int, int] | None = None  # larger pictures are shrunk to this
     classes: Sequence[str] = ()
     window: Window | None = None
-    normalisation: tuple[list[float], list[float]] = ([0.0], [1.0])
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
 
 
-def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> ExternalModel:
-    """A module, whatever makes one, or a function from images to logits."""
-    found, weights = plugin_loader.load(name), _weights(file) if file else None
+def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> ExternalModel:
+    """A module, a class or function that makes one, or a function from images to logits."""
+    found, weights = plugin_loader.load(name), _read_weights(file) if file else None
     if not callable(found):
         raise MuskoxError(f"{name} must be a module, a class or a function, not {found!r}.")
 
     def build(shape: Shape, classes: int) -> Network:
         made = found
-        if not isinstance(found, nn.Module) and (isinstance(found, type) or _makes(found, options)):
+        if not isinstance(found, nn.Module) and (
+            isinstance(found, type) or _is_factory(found, options)
+        ):
             takes = Signature(found)
             known = dict(zip(_FILLED, (shape, classes, classes), strict=True))
             asked = {key: value for key, value in known.items() if key in takes.named}
@@ -59,7 +62,7 @@ def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> Exte
             except Exception as error:  # it is the user's code, and may raise anything
                 raise MuskoxError(f"Cannot build {name}. {plugin_loader.told(error)}") from error
         if weights is not None:
-            _load(made, weights, name)
+            _load_weights(made, weights, name)
         elif made is not found:
             warn(f"{name} is scored with the weights that it gives itself. --weights loads others.")
         model: Network = made
@@ -77,7 +80,7 @@ def plugged_in(name: str, file: Path | None, options: dict[str, object]) -> Exte
     )
 
 
-def _makes(function: Callable[..., object], options: dict[str, object]) -> bool:
+def _is_factory(function: Callable[..., object], options: dict[str, object]) -> bool:
     """A function that needs an argument which we cannot fill takes images."""
     kinds = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
     needed = {
@@ -88,13 +91,13 @@ def _makes(function: Callable[..., object], options: dict[str, object]) -> bool:
     return needed <= {*_FILLED, *options}
 
 
-def of_timm(typed: str, file: Path | None) -> ExternalModel:
+def load_timm(typed: str, file: Path | None) -> ExternalModel:
     import timm
 
     name = timm_models.canonical_name(typed)
     if file is None:
         raise MuskoxError(f"{name} is a timm model. Give its trained weights with --weights FILE.")
-    weights, config = _weights(file), timm.models.get_pretrained_cfg(name)
+    weights, config = _read_weights(file), timm.models.get_pretrained_cfg(name)
     assert config is not None
     first, last = (
         weights.get(f"{layer if isinstance(layer, str) or not layer else layer[0]}.weight")
@@ -108,7 +111,7 @@ def of_timm(typed: str, file: Path | None) -> ExternalModel:
         sized = {"img_size": shape[1:]} if config.fixed_input_size else {}
         with rng.borrowed(0):
             network = timm.create_model(name, num_classes=len(last), in_chans=channels, **sized)  # type: ignore[arg-type]
-        _load(network, weights, name)
+        _load_weights(network, weights, name)
         return network
 
     mean, std = (
@@ -122,11 +125,12 @@ def of_timm(typed: str, file: Path | None) -> ExternalModel:
         channels=channels,
         size=size if config.fixed_input_size else None,
         largest=size,
-        normalisation=(mean, std),
+        mean=mean,
+        std=std,
     )
 
 
-def _weights(file: Path) -> Tensors:
+def _read_weights(file: Path) -> Tensors:
     if not file.is_file():
         raise MuskoxError(f"--weights is {file}, which is not a file.")
     try:
@@ -140,7 +144,7 @@ def _weights(file: Path) -> Tensors:
     return {re.sub(r"^(?:(?:module|_orig_mod)\.)+", "", k): v for k, v in stored.items()}
 
 
-def _load(model: object, weights: dict[str, Tensor], name: str) -> None:
+def _load_weights(model: object, weights: dict[str, Tensor], name: str) -> None:
     if not isinstance(model, nn.Module):
         raise MuskoxError(f"{name} is a function, so --weights cannot be loaded into it.")
     try:

@@ -1,9 +1,10 @@
-"""`muskox evaluate` for anyone's model. Its scores and report go into a folder like a run's."""
+"""`muskox evaluate` for an outside model. Its scores and report go into a folder like a run's."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,14 @@ from muskox import machine
 from muskox.attacks.gradient.loop import Network
 from muskox.config import keys, names
 from muskox.config.resolved import Resolved
-from muskox.config.settings import Settings
+from muskox.config.settings import (
+    AttackSettings,
+    CorruptionSettings,
+    ModelSettings,
+    Settings,
+    TrainingSettings,
+    replace,
+)
 from muskox.config.values import AUTO, MAX_SIDE
 from muskox.data import class_names, transforms
 from muskox.data.decoders import windowing
@@ -23,7 +31,7 @@ from muskox.data.sources import open_source
 from muskox.documents import digest
 from muskox.errors import MuskoxError, counted, some
 from muskox.evaluation.external.loaders import ExternalModel
-from muskox.evaluation.runs import scorer as scores
+from muskox.evaluation.runs import scorer
 from muskox.evaluation.runs.held_out import unseen
 from muskox.evaluation.target import Target
 from muskox.events import note
@@ -32,21 +40,31 @@ from muskox.store.evaluations import Evaluation
 from muskox.store.records import DataRecord, RunRecord, Summary
 from muskox.store.run_folder import RunFolder
 
-SETTINGS = (
-    "data.",
-    "evaluation.",
-    "report.images",
-    "image_size",
-    "device",
-    "model.options.",
-    "model.mean",
-    "model.std",
-    "model.enlarge",
+T = TypeVar("T")
+
+# A run's record has settings for training too. These fill their place, and nothing reads them.
+_UNTRAINED = Settings(
+    rounds=1,
+    clients=1,
+    workers=1,
+    threads=1,
+    model=ModelSettings(
+        name=names.OWN,
+        pretrained=False,
+        patch=1,
+        stages=1,
+        widths=[1] * 4,
+        small_stem=False,
+        config="none",
+    ),
+    training=TrainingSettings(lr=1, epochs=1, shift=0),
+    attack=AttackSettings(steps=1, step=0),
+    corruption=CorruptionSettings(strength=1),
 )
 
 
-class _Wrapped(nn.Module):
-    """It takes pixels in [0, 1], so that eps is measured on them."""
+class _Preprocessed(nn.Module):
+    """Resizes and normalises inside, so that eps is measured on pixels in [0, 1]."""
 
     class_names: list[str]
 
@@ -64,20 +82,19 @@ class _Wrapped(nn.Module):
 def evaluate(
     model: ExternalModel, given: Settings, sizes: Sequence[float], out: Path | None
 ) -> tuple[RunFolder, list[Evaluation]]:
-    request = replace(Request.of(given), group="none")
+    request = dataclasses.replace(Request.of(given), group="none")
     source = open_source(given.data.source, request)
-    settings = _resolved(model, given, source.survey())
-    every, (channels, height, width) = scores.with_each_eps(settings, sizes), settings.input_shape
+    settings = _resolve(model, given, source.survey())
+    every, (channels, height, width) = scorer.with_each_eps(settings, sizes), settings.input_shape
     pool = source.load(channels, (height, width), windowing.of_setting(settings.data.window))
     inner = round(height * settings.model.enlarge), round(width * settings.model.enlarge)
-    wrapped = _Wrapped(model.build((channels, *inner), len(pool.classes)), settings, inner)
+    wrapped = _Preprocessed(model.build((channels, *inner), len(pool.classes)), settings, inner)
     probe = torch.rand(2, channels, height, width, generator=torch.Generator().manual_seed(0))
     outputs = Target(wrapped, probe.to(machine.device(settings.device))).classes
-    wrapped.class_names = _classes(
-        class_names.of_list(given.data.classes) or list(model.classes), pool.classes, outputs
-    )
+    stated = class_names.of_list(given.data.classes) or list(model.classes)
+    wrapped.class_names = classes = _name_outputs(stated, pool.classes, outputs)
 
-    reading = [settings.model.model_dump(), wrapped.class_names, pool.fingerprint()]
+    reading = [settings.model.model_dump(), classes, pool.fingerprint()]
     fingerprint = digest([model.name, model.version, *reading])
     label = re.sub(r"[^\w.-]+", "-", model.name)[:60]
     folder = RunFolder(out.expanduser() if out else Path("runs", f"{label}-{fingerprint[:6]}"))
@@ -87,7 +104,7 @@ def evaluate(
                 f"{folder.path} holds a run, or the scores of another model or other images. "
                 "Nothing was changed. Choose another --out."
             )
-        held = unseen(folder, given.data.source, pool, wrapped.class_names)
+        held = unseen(folder, given.data.source, pool, classes)
         data = DataRecord(
             fingerprint=fingerprint,
             images=len(pool.labels),
@@ -96,81 +113,68 @@ def evaluate(
             test=len(held.images),
             skipped=pool.skipped,
         )
-        classes = wrapped.class_names
-        folder.save_record(
-            RunRecord(
-                settings=every[0], method=model.name, outside=model.name, classes=classes, data=data
-            )
-        )
-        scorers = [scores.Scorer(folder, each, wrapped, held, None) for each in every]
-        results = [scorer.final(settings.rounds) for scorer in scorers]
+        record = RunRecord(settings=every[0], classes=classes, data=data)
+        folder.save_record(record.changed(method=model.name, outside=model.name))
+        scorers = [scorer.Scorer(folder, each, wrapped, held, None) for each in every]
+        results = [each.final(settings.rounds) for each in scorers]
         scorers[0].save_examples(settings.rounds)
-        folder.save_summary(_summary(results[0], classes, len(pool.skipped)))
+        summary = Summary(
+            classes=classes,
+            clean=results[0].clean,
+            robust=results[0].robust,
+            rounds=settings.rounds,
+            schedule_changes=[],
+            skipped=len(pool.skipped),
+            evaluation=results[0],
+            by_site=results[0].by_site,
+        )
+        folder.save_summary(summary)
         writer.write_report([folder], folder.report)
     return folder, results
 
 
-def _summary(first: Evaluation, classes: list[str], skipped: int) -> Summary:
-    return Summary(
-        classes=classes,
-        clean=first.clean,
-        robust=first.robust,
-        rounds=first.rounds,
-        schedule_changes=[],
-        skipped=skipped,
-        evaluation=first,
-        by_site=first.by_site,
-    )
-
-
-def _resolved(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
+def _resolve(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
+    """Fills each `auto` from the model, or else from the data."""
     size = model.size or survey.size
     if model.largest and max(size) > max(model.largest):
         size = model.largest
     if given.image_size == AUTO and max(size) > MAX_SIDE:
         raise MuskoxError(f"These pictures are {size[0]}x{size[1]}. Set image_size to the model's.")
-    window, known = (
-        model.window or survey.window,
-        builtin_datasets.CONVENTIONS.get(given.data.source),
+    image_size, data, asked = _fill(given.image_size, list(size)), given.data, given.model
+    if data.window == AUTO:
+        window = model.window or survey.window
+        data = replace(data, window=list(window) if window else "none")
+    channels = _fill(data.channels, model.channels or survey.channels)
+    mean, std = _fill(asked.mean, [*model.mean]), _fill(asked.std, [*model.std])
+    if {len(mean), len(std)} - {1, channels}:
+        raise MuskoxError(f"model.mean and model.std take 1 value or {channels}.")
+    eps = builtin_datasets.usual_eps(builtin_datasets.CONVENTIONS.get(data.source), max(image_size))
+    enlarge = _fill(asked.enlarge, 1.0)
+    settings = replace(
+        _UNTRAINED,
+        image_size=image_size,
+        device=given.device,
+        data=replace(data, channels=channels),
+        model=replace(_UNTRAINED.model, mean=mean, std=std, enlarge=enlarge, options=asked.options),
+        attack=replace(_UNTRAINED.attack, eps=eps),
+        evaluation=given.evaluation,
+        report=given.report,
     )
-    side = max(size if given.image_size == AUTO else given.image_size)
-    usual = {
-        "image_size": list(size),
-        "data.channels": model.channels or survey.channels,
-        "data.window": list(window) if window else "none",
-        "model.mean": model.normalisation[0],
-        "model.std": model.normalisation[1],
-        "model.enlarge": 1,
-    }
-    # A record has settings for training too, which stay unused.
-    unused = dict.fromkeys(("rounds", "clients", "workers", "threads", "attack.steps"), 1)
-    unused |= dict.fromkeys(
-        ("training.lr", "training.epochs", "corruption.strength", "model.patch", "model.stages"), 1
-    )
-    unused |= dict.fromkeys(
-        ("training.shift", "attack.step", "model.pretrained", "model.small_stem"), 0
-    )
-    flat = keys.table(given)
-    flat |= {key: value for key, value in usual.items() if flat[key] == AUTO}
-    flat = {k: v for k, v in flat.items() if v != AUTO or k.startswith(("data.", "evaluation."))}
-    fixed = {"model.name": names.OWN, "model.widths": [1] * 4, "model.config": "none"}
-    settings = keys.resolved(
-        keys.build(flat | unused | fixed | {"attack.eps": builtin_datasets.usual_eps(known, side)})
-    )
-    if {len(settings.model.mean), len(settings.model.std)} - {1, settings.data.channels}:
-        raise MuskoxError(f"model.mean and model.std take 1 value or {settings.data.channels}.")
-    (channels, height, width), options = settings.input_shape, settings.model
-    is_plain = not any(options.mean) and set(options.std) == {1}
-    scaling = "from 0 to 1" if is_plain else f"less {options.mean} and over {options.std}"
+    is_plain = not any(mean) and set(std) == {1}
+    scaling = "from 0 to 1" if is_plain else f"less {mean} and over {std}"
     note(
-        f"The model gets {'grey' if channels == 1 else 'RGB'} images of {height}x{width}, with "
-        f"pixels {scaling}. image_size, data.channels, model.mean and model.std change that."
+        f"The model gets {'grey' if channels == 1 else 'RGB'} images of {image_size[0]}x"
+        f"{image_size[1]}, with pixels {scaling}. image_size, data.channels, model.mean and "
+        "model.std change that."
     )
-    return settings
+    return keys.resolved(settings)
 
 
-def _classes(stated: list[str], found: list[str], outputs: int) -> list[str]:
-    """The name of each of the model's outputs."""
+def _fill(given: T | Literal["auto"], otherwise: T) -> T:
+    return otherwise if given == AUTO else given
+
+
+def _name_outputs(stated: list[str], found: list[str], outputs: int) -> list[str]:
     if len(stated) == outputs:
         return stated
     numbers = [*map(str, range(outputs))]

@@ -22,7 +22,7 @@ class HeldOut:
     sites: Sequence[str] = ()  # the names that go with `images.sites`
 
 
-def _held(pool: Pool, rows: Indices, name: str) -> HeldOut:
+def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
     sites = None if pool.sites is None else torch.from_numpy(pool.sites[rows])
     return HeldOut(replace(pool.select(rows), sites=sites), name, sites=pool.site_names)
 
@@ -37,7 +37,7 @@ def scored_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:
 
 def held_out_parts(pool: Pool, division: splits.Division) -> dict[str, HeldOut]:
     parts = {"validation": division.validation, "test": division.test}
-    return {name: _held(pool, rows, name) for name, rows in parts.items() if len(rows)}
+    return {name: _select(pool, rows, name) for name, rows in parts.items() if len(rows)}
 
 
 def unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> HeldOut:
@@ -52,7 +52,7 @@ def unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> He
             f"The model has no class {some(unknown)}. {suggestion(unknown[0], classes)} Rename or "
             "remove those classes."
         )
-    held = _held(matched, rows, printable(f"{Path(source).name} ({pool.fingerprint()[:6]})"))
+    held = _select(matched, rows, printable(f"{Path(source).name} ({pool.fingerprint()[:6]})"))
     seen = used_in_training(folder, held.images)
     if seen.all():
         raise MuskoxError(

@@ -1,6 +1,7 @@
 """What a report knows about one run."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muskox.config import keys
+from muskox.config.resolved import Resolved
 from muskox.config.values import show_radius
 from muskox.files import last_part
 from muskox.report import headline
@@ -15,6 +17,7 @@ from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.records import ExamplesMark, RoundRecord, RunRecord, Summary
 
 _RADII = {"attack.eps", "attack.step", "evaluation.eps"}
+_OUTSIDE_KEYS = ("data.", "evaluation.", "image_size", "model.mean", "model.std", "model.enlarge")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +39,14 @@ class ReportedRun:
     evaluations: list[Evaluation]  # of the scored model, and none from before more rounds
     examples: Examples | None
 
+    @property
+    def settings(self) -> Resolved:
+        return self.record.settings
+
     @cached_property
     def headline(self) -> Evaluation | None:
         own = self.summary.evaluation if self.summary else None
-        return headline.choose(own, self.evaluations, self.record.settings)
+        return headline.choose(own, self.evaluations, self.settings)
 
     @property
     def other_evaluations(self) -> list[Evaluation]:
@@ -51,13 +58,13 @@ class ReportedRun:
 
     @property
     def finished(self) -> bool:
-        return self.summary is not None and self.summary.rounds == self.record.settings.rounds
+        return self.summary is not None and self.summary.rounds == self.settings.rounds
 
     @property
     def clients(self) -> list[str]:
         data = self.record.data
         count = len(data.class_counts)
-        named = self.record.settings.data.split == "folders" and len(data.sites) == count
+        named = self.settings.data.split == "folders" and len(data.sites) == count
         if named or self.record.federation:
             return list(data.sites)
         return [f"Client {index}" for index in range(count)]
@@ -65,7 +72,7 @@ class ReportedRun:
     @property
     def data(self) -> str:
         is_coordinators = self.record.holdings is not None
-        return "a federation" if is_coordinators else str(self.settings["data.source"])
+        return "a federation" if is_coordinators else last_part(self.settings.data.source)
 
     @property
     def by_site(self) -> list[tuple[SiteRow, int, int]]:
@@ -79,13 +86,12 @@ class ReportedRun:
         rows = self.summary.by_site if self.summary else []
         return [(row, held.get(row.site, 0), turns[row.site]) for row in rows]
 
-    @cached_property
-    def settings(self) -> keys.Flat:
-        """As the page shows them. It gets passed around, so it names no folder of the machine."""
-        shown = keys.table(self.record.settings)
-        for key, value in shown.items():
+    def list_settings(self) -> Iterator[tuple[str, object]]:
+        """As people type them. The page gets shared, so it names no folder of the machine."""
+        for key, value in keys.table(self.settings).items():
             if key in keys.PATHS:
-                shown[key] = last_part(value)
+                value = last_part(value)
             elif key in _RADII and isinstance(value, float):
-                shown[key] = show_radius(value)
-        return shown
+                value = show_radius(value)
+            if not self.record.outside or key.startswith(_OUTSIDE_KEYS):
+                yield key, value
