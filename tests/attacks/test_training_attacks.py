@@ -3,6 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muskox.config import names
+from muskox.evaluation.threat import Threat, pgd
 from tests.support.common import IN_THE_BALL, attacked
 
 SLOPE = torch.tensor([1.0, -2.0, 3.0, -4.0])
@@ -39,3 +41,22 @@ def test_stays_in_the_ball_and_in_range(name, eps, step, seed):
     assert (found - x).abs().max() <= eps + 1e-6
     assert 0 <= found.min() <= found.max() <= 1
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("name", names.BUILT_IN["attack.name"])
+def test_no_step_waits_for_the_device(name):
+    """A tensor on the meta device has no values, so reading one raises."""
+    x = torch.empty(2, 1, 6, 6, device="meta")
+    assert attacked(name, torch.sum, x, x, steps=2).shape == x.shape
+
+
+@given(st.sampled_from(["fgsm", "bim"]), st.floats(0, 0.5), st.integers(0, 999))
+def test_training_and_scoring_reach_the_same_images(name, eps, seed):
+    def loss(z, y=None):
+        return (9 * z).sin().sum()
+
+    x = torch.rand(2, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
+    steps, stride = (1, 1) if name == "fgsm" else (3, 0.5)
+    options = {"loss": loss, "random_start": False, "stop_early": False}
+    scored = pgd(lambda z: z, x, None, Threat(eps), steps=steps, stride=stride, **options)
+    assert torch.equal(scored, attacked(name, loss, x, x, eps=eps, step=eps * stride, steps=steps))

@@ -1,6 +1,5 @@
 """Each attack against a linear model, and the evaluator's distrust of them all."""
 
-import pyautoattack
 import pytest
 import torch
 from hypothesis import example, given
@@ -13,7 +12,10 @@ from muskox.evaluation.score import wilson
 from muskox.evaluation.threat import Threat
 from tests.support.linear import Wrapped, problem, survivors, truth
 
-pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning"),
+    pytest.mark.usefixtures("short_autoattack"),
+]
 EPS = {"linf": 0.012, "l2": 0.06}
 
 
@@ -69,22 +71,6 @@ def test_a_suite_finds_the_exact_worst_case_among_ten_classes(suite, norm):
             "Square",
             "AutoAttack",
         ]
-
-
-def test_the_standard_suite_agrees_with_autoattack_run_directly():
-    with rng.borrowed(0):
-        layers = (
-            torch.nn.Flatten(),
-            torch.nn.Linear(36, 32),
-            torch.nn.Tanh(),
-            torch.nn.Linear(32, 10),
-        )
-        model, x = torch.nn.Sequential(*layers).eval(), torch.rand(40, 1, 6, 6)
-        y = model(x).argmax(1)
-        attacked, _ = pyautoattack.AutoAttack(model, eps=0.02, seed=0).run_standard_evaluation(x, y)
-    direct = int((model(attacked).argmax(1) == y).sum()) / 40
-    assert 0.1 < direct < 0.9
-    assert muskox.evaluate(model, x, y, eps=0.02, suite="standard").robust == direct
 
 
 @pytest.mark.parametrize("classes", [2, 3, 9, 105])

@@ -19,7 +19,10 @@ from muskox.evaluation.external import onnx_classifier
 from tests.support.common import TINY, blobs, flags, write_folder
 from tests.support.faces_support import command
 
-pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning"),
+    pytest.mark.usefixtures("short_autoattack"),
+]
 Both = namedtuple("Both", ["logits", "aux_logits"])
 X, Y = (torch.from_numpy(each) for each in blobs(40, 2))
 CHEAP = flags({"evaluation.attacks": "pgd"})

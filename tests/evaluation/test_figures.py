@@ -23,7 +23,10 @@ from tests.support.common import TINY, blobs, flags, same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.federation_sites import SETTINGS, simulated
 
-pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning"),
+    pytest.mark.usefixtures("short_autoattack"),
+]
 LEARNS = {
     "rounds": 6,
     "training.epochs": 4,

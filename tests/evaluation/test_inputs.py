@@ -13,7 +13,10 @@ import muskox
 from muskox import MuskoxError, MuskoxWarning, rng
 from tests.support.linear import Wrapped, problem, truth
 
-pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning"),
+    pytest.mark.usefixtures("short_autoattack"),
+]
 MODEL, X, Y = problem(4)
 EPS = 0.012
 TRUTH = truth(MODEL, X, Y, EPS)
@@ -73,7 +76,7 @@ def test_samples_limits_the_attack_but_not_the_clean_score():
 
 
 @pytest.fixture(scope="module")
-def plain():
+def plain(short_autoattack):
     with rng.borrowed(0):
         layers = (
             nn.Conv2d(3, 4, 3),

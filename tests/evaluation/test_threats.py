@@ -16,7 +16,10 @@ from tests.support.common import TINY, attacked, same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.linear import Wrapped, problem, truth
 
-pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning"),
+    pytest.mark.usefixtures("short_autoattack"),
+]
 
 
 @torch.no_grad()

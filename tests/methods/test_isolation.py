@@ -41,6 +41,7 @@ def test_nothing_but_its_own_file_and_the_defaults_names_an_objective_or_a_rule(
     naming = {
         path.name
         for path in MODULES
+        if any(name in path.read_text() for name in own)  # parsing every file is slow
         for node in nodes(path)
         if isinstance(node, ast.Constant) and node.value in own
     }

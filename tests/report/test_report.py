@@ -22,6 +22,12 @@ from tests.support.report_runs import (
 )
 
 
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """For tests of the text. Drawing takes most of a page's time."""
+    monkeypatch.setattr("muskox.report.charts._draw", lambda *_: None)
+
+
 def page_of(*folders, **options):
     out = folders[0].path / "page.html"
     write_report(folders, out, **options)
@@ -80,6 +86,7 @@ def test_the_verdict_and_its_breakdowns(tmp_path):
     assert "/private" not in page
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_fatcc_mean_is_labelled_and_kept_out_of_the_verdict(tmp_path):
     own = evaluation(0.2, suite="fatcc", attacks={"FGSM": 0.7, "AutoAttack": 0.2})
     page = page_of(write_run(tmp_path, own))
@@ -87,6 +94,7 @@ def test_the_fatcc_mean_is_labelled_and_kept_out_of_the_verdict(tmp_path):
     assert "45.0%" not in verdict_of(page)
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_a_collapsed_model_is_flagged_and_ranked_last(tmp_path):
     collapsed = write_run(tmp_path / "one-class", evaluation(0.8, warnings=[COLLAPSED]))
     verdict = verdict_of(page_of(collapsed))
@@ -97,6 +105,7 @@ def test_a_collapsed_model_is_flagged_and_ranked_last(tmp_path):
     assert "80.0%" not in table
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_a_run_without_attacks_is_not_measured_until_it_is_evaluated(tmp_path):
     folder = write_run(tmp_path, unmeasured())
     page = page_of(folder)
@@ -108,11 +117,13 @@ def test_a_run_without_attacks_is_not_measured_until_it_is_evaluated(tmp_path):
 
 
 @pytest.mark.parametrize("trained", [0, 1])
+@pytest.mark.usefixtures("blank_charts")
 def test_an_unfinished_run_says_so(tmp_path, trained):
     verdict = verdict_of(page_of(write_run(tmp_path, trained=trained)))
     assert f"unfinished. It has trained {trained} of 3 rounds. It has no score yet." in verdict
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_a_lengthened_run_dates_its_figures(tmp_path):
     folder = write_run(tmp_path)
     record = folder.record()
@@ -141,6 +152,7 @@ def test_a_lengthened_run_dates_its_figures(tmp_path):
         ({}, {"suite": "standard", "augment": ["dark"]}, False),
     ],
 )
+@pytest.mark.usefixtures("blank_charts")
 def test_a_lower_figure_leads_only_where_it_measures_the_same_thing(tmp_path, own, later, wins):
     folder = write_run(tmp_path, evaluation(0.4, **own))
     folder.save_evaluation("later", evaluation(0.3, **later))
@@ -152,6 +164,7 @@ def test_a_lower_figure_leads_only_where_it_measures_the_same_thing(tmp_path, ow
     assert leading not in others
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_results_of_an_earlier_model_are_left_out(tmp_path):
     folder = write_run(tmp_path)
     folder.save_evaluation("stale", evaluation(0.123, suite="standard", rounds=2))
@@ -161,6 +174,7 @@ def test_results_of_an_earlier_model_are_left_out(tmp_path):
     assert "holds no test images" in text
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_images_are_shown_and_can_be_left_out(tmp_path):
     folder = write_run(tmp_path)
     page = page_of(folder)
@@ -176,6 +190,7 @@ def test_images_are_shown_and_can_be_left_out(tmp_path):
         assert "holds no test images" in without
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_schedule_shows_each_role(tmp_path):
     page = page_of(write_run(tmp_path))
     legend = {name: colour for colour, name in re.findall(r'#(\w+)"></i>([^<]+) \(\d', page)}
@@ -193,6 +208,7 @@ def test_names_stay_text(tmp_path):
         assert name in text_of(page)
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_no_folder_of_the_machine_is_named(tmp_path):
     paths = {"data.source": "/home/ada/scans", "evaluation.surrogate": r"C:\Users\ada\other"}
     paths["model.start"] = "/home/ada/first"
@@ -229,6 +245,7 @@ def test_runs_measured_alike_are_ranked(tmp_path):
         ({}, {"fingerprint": "other"}, "data"),
     ],
 )
+@pytest.mark.usefixtures("blank_charts")
 def test_runs_measured_otherwise_are_not_ranked_together(tmp_path, changes, data, term):
     higher = write_run(tmp_path / "higher", evaluation(0.6, **changes), **data)
     table = verdict_of(page_of(write_run(tmp_path / "lower"), higher))
@@ -236,6 +253,7 @@ def test_runs_measured_otherwise_are_not_ranked_together(tmp_path, changes, data
     assert table.index("lower") < table.index("higher")
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_runs_are_found_once_in_order_and_told_apart(tmp_path):
     for name in ("a/seed-10", "a/seed-2", "b/seed-2", "a/seed-2/surrogates/alexnet"):
         write_run(tmp_path / name, trained=0)
@@ -275,6 +293,7 @@ def test_only_a_page_is_overwritten(tmp_path):
         checked_target(tmp_path / "model.safetensors")
 
 
+@pytest.mark.usefixtures("blank_charts")
 def test_the_text_and_the_table_name_the_same_worst_class(tmp_path):
     rows = [
         {"name": name, "images": 9, "clean": clean, "samples": 4, "robust": 0}
@@ -286,6 +305,7 @@ def test_the_text_and_the_table_name_the_same_worst_class(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+@pytest.mark.usefixtures("blank_charts")
 def test_a_comparison_groups_seeds_and_plots_what_a_method_logs(train):
     scored = {"evaluation.attacks": "fgsm", "objective.name": "fatcc"}
     runs = [train(scored | {"seed": seed}) for seed in (0, 1)]

@@ -22,14 +22,6 @@ class Line:
     number: int = 0  # which colour and dashes it gets
     ringed: tuple[float, float] | None = None
 
-    @property
-    def colour(self) -> str:
-        return style.colour(self.number)
-
-    @property
-    def dashes(self) -> tuple[float, ...]:
-        return style.dashes(self.number)
-
 
 @dataclass(frozen=True)
 class Chart:
@@ -40,7 +32,10 @@ class Chart:
 
 
 def draw_chart(
-    title: str, lines: Sequence[Line], across: str, up: Literal["accuracy", "loss"]
+    title: str,
+    lines: Sequence[Line],
+    up: Literal["accuracy", "loss"] = "accuracy",
+    across: str = "Round",
 ) -> Chart | None:
     """None where no line has a point. `across` labels the horizontal axis."""
     if not (lines := [line for line in lines if line.points]):
@@ -66,7 +61,8 @@ def _draw(figure: "Figure", lines: Sequence[Line], across: str, up: str) -> None
         marker = "o" if len(x) <= _MOST_MARKERS else ""
         axes.plot(x, y, marker=marker, ms=3.5, **style.line(line.number))
         if line.ringed:
-            axes.plot(*line.ringed, "o", color=line.colour, ms=10, mfc="none", clip_on=False)
+            colour = style.colour(line.number)
+            axes.plot(*line.ringed, "o", color=colour, ms=10, mfc="none", clip_on=False)
     if up == "accuracy":
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from operator import itemgetter
 
 from muskox.config import keys
 from muskox.documents import digest
@@ -15,41 +15,32 @@ from muskox.store.evaluations import Evaluation
 
 def group_and_rank(runs: Sequence[ReportedRun]) -> list[list[ReportedRun]]:
     """Runs that were measured alike, best first. A collapsed model comes last in its group."""
-    found: dict[Hashable, list[ReportedRun]] = {}
-    for run in runs:
-        if (evaluation := _measured(run)) is not None:
-            found.setdefault(tuple(_terms(run, evaluation).values()), []).append(run)
-    return [sorted(group, key=_rank) for group in found.values()]
+    found: dict[Hashable, list[tuple[tuple[bool, float], ReportedRun]]] = {}
+    for run, e in _list_measured(runs):
+        rank = e.is_collapsed, -(e.robust or 0)
+        found.setdefault(tuple(_list_terms(run, e).values()), []).append((rank, run))
+    return [[run for _, run in sorted(group, key=itemgetter(0))] for group in found.values()]
 
 
-@dataclass(frozen=True)
-class OverSeeds:
-    runs: list[ReportedRun]
-    robust: str
-    clean: str
-
-
-def average_seeds(runs: Sequence[ReportedRun]) -> list[OverSeeds]:
-    """Runs that differ in their seed alone, with their mean and sample deviation."""
+def average_seeds(runs: Sequence[ReportedRun]) -> list[tuple[list[ReportedRun], str, str]]:
+    """Runs that differ in their seed alone, with their robust and their clean accuracy."""
     alike: dict[str, dict[int, tuple[ReportedRun, Evaluation]]] = {}
-    for run in runs:
-        if evaluation := _measured(run):
-            record, e = run.record, evaluation
-            # The number of test images and the surrogate go with the seed.
-            attacks = headline.name_attacks(e) if e.suite == "custom" else None
-            terms = record.data.fingerprint, e.on, e.augment, e.eps, e.norm, e.suite, attacks
-            settings = registry.unusual(keys.binding(keys.table(record.settings)))
-            settings |= {"seed": None, "threads": None}
-            key = digest([settings, record.own, record.code, repr(terms)])
-            alike.setdefault(key, {})[record.settings.seed] = run, evaluation
+    for run, e in _list_measured(runs):
+        # The number of test images and the surrogate go with the seed.
+        attacks = headline.name_attacks(e) if e.suite == "custom" else None
+        terms = run.record.data.fingerprint, e.on, e.augment, e.eps, e.norm, e.suite, attacks
+        settings = registry.unusual(keys.binding(keys.table(run.settings)))
+        settings |= {"seed": None, "threads": None}
+        key = digest([settings, run.record.own, run.record.code, repr(terms)])
+        alike.setdefault(key, {})[run.settings.seed] = run, e
     return [
-        OverSeeds(
-            [run for run, _ in each.values()],
-            _format_spread([evaluation.robust or 0 for _, evaluation in each.values()]),
-            _format_spread([evaluation.clean for _, evaluation in each.values()]),
+        (
+            [run for run, _ in seeds.values()],
+            _format_spread([e.robust or 0 for _, e in seeds.values()]),
+            _format_spread([e.clean for _, e in seeds.values()]),
         )
-        for each in alike.values()
-        if len(each) > 1
+        for seeds in alike.values()
+        if len(seeds) > 1
     ]
 
 
@@ -58,21 +49,20 @@ def _format_spread(shares: list[float]) -> str:
 
 
 def list_unranked(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
-    return [run for run in runs if _measured(run) is None]
+    return [run for run in runs if not _list_measured([run])]
 
 
 def list_differences(runs: Sequence[ReportedRun]) -> list[str]:
     """The terms on which the measured runs disagree."""
-    terms = [_terms(run, evaluation) for run in runs if (evaluation := _measured(run))]
+    terms = [_list_terms(*each) for each in _list_measured(runs)]
     return [name for name in (terms[0] if terms else ()) if len({t[name] for t in terms}) > 1]
 
 
-def _measured(run: ReportedRun) -> Evaluation | None:
-    measured = run.finished and run.headline and run.headline.robust is not None
-    return run.headline if measured else None
+def _list_measured(runs: Sequence[ReportedRun]) -> list[tuple[ReportedRun, Evaluation]]:
+    return [(run, e) for run in runs if run.finished and (e := run.headline) and e.samples]
 
 
-def _terms(run: ReportedRun, evaluation: Evaluation) -> dict[str, Hashable]:
+def _list_terms(run: ReportedRun, evaluation: Evaluation) -> dict[str, Hashable]:
     chosen = headline.name_attacks(evaluation) if evaluation.suite == "custom" else None
     return {
         "data": (run.record.data.fingerprint, headline.identify_images(evaluation)),
@@ -80,8 +70,3 @@ def _terms(run: ReportedRun, evaluation: Evaluation) -> dict[str, Hashable]:
         "norm": evaluation.norm,
         "suite": (evaluation.suite, chosen, last_part(evaluation.surrogate or "")),
     }
-
-
-def _rank(run: ReportedRun) -> tuple[bool, float]:
-    assert run.headline is not None
-    return run.headline.is_collapsed, -(run.headline.robust or 0)

@@ -9,43 +9,32 @@ from muskox.report.reported_run import ReportedRun
 
 MOST_SITES = 12  # more lines than this cannot be told apart
 _MOST_TERMS = 6
+_SIZES = {"l2": "eps in L2", "patch": "the patch's share of each side", "l0": "changed pixels"}
 
 
 def draw_learning(run: ReportedRun) -> list[Chart]:
-    accuracies = [
-        Line("Clean", _by_round(run, "clean")),
-        Line("5-step PGD", _by_round(run, "pgd"), 1),
-    ]
-    found = (
-        draw_chart(f"Accuracy on {_name_parts([run])} images", accuracies, "Round", "accuracy"),
-        draw_chart(
-            "Training loss", [Line("Mean over clients", _by_round(run, "loss"), 2)], "Round", "loss"
-        ),
-        *(
-            draw_chart(f"Logged: {term}", [Line(term, _by_round(run, term), 3)], "Round", "loss")
-            for term in _terms([run])
-        ),
-    )
-    return [each for each in found if each]
+    def line(label: str, key: str, number: int) -> Line:
+        return Line(label, _by_round(run, key), number)
 
-
-def draw_by_site(run: ReportedRun) -> list[Chart]:
-    def lines(key: str) -> list[Line]:
-        scored = [(line.round, line.by_site) for line in run.metrics if line.by_site]
+    def by_site(key: str) -> list[Line]:
+        scored = [(each.round, each.by_site) for each in run.metrics if each.by_site]
         return [
-            Line(
-                site,
-                [(r, getattr(sites[site], key)) for r, sites in scored if site in sites],
-                style,
-            )
-            for style, site in enumerate(run.clients[:MOST_SITES])
+            Line(site, [(r, getattr(at[site], key)) for r, at in scored if site in at], number)
+            for number, site in enumerate(run.clients[:MOST_SITES])
         ]
 
-    found = (
-        draw_chart("Clean accuracy by site", lines("clean"), "Round", "accuracy"),
-        draw_chart("Under 5-step PGD, by site", lines("pgd"), "Round", "accuracy"),
+    accuracies = [line("Clean", "clean", 0), line("5-step PGD", "pgd", 1)]
+    charts = (
+        draw_chart(f"Accuracy on {_name_parts([run])} images", accuracies),
+        draw_chart("Training loss", [line("Mean over clients", "loss", 2)], "loss"),
+        *(
+            draw_chart(f"Logged: {term}", [line(term, term, 3)], "loss")
+            for term in _list_logged([run])
+        ),
+        draw_chart("Clean accuracy by site", by_site("clean")),
+        draw_chart("Under 5-step PGD, by site", by_site("pgd")),
     )
-    return [each for each in found if each]
+    return [each for each in charts if each]
 
 
 def draw_by_eps(run: ReportedRun) -> Chart | None:
@@ -58,10 +47,10 @@ def draw_together(runs: Sequence[ReportedRun]) -> list[Chart]:
 
     on, styled = _name_parts(runs), [(run, _label(run), style) for style, run in enumerate(runs)]
     found = (
-        draw_chart(f"Clean accuracy on {on} images", lines("clean"), "Round", "accuracy"),
-        draw_chart(f"Under 5-step PGD, on {on} images", lines("pgd"), "Round", "accuracy"),
-        draw_chart("Training loss", lines("loss"), "Round", "loss"),
-        *(draw_chart(f"Logged: {term}", lines(term), "Round", "loss") for term in _terms(runs)),
+        draw_chart(f"Clean accuracy on {on} images", lines("clean")),
+        draw_chart(f"Under 5-step PGD, on {on} images", lines("pgd")),
+        draw_chart("Training loss", lines("loss"), "loss"),
+        *(draw_chart(f"Logged: {term}", lines(term), "loss") for term in _list_logged(runs)),
         *(_draw_eps_chart(styled, norm) for norm in NORMS),
     )
     return [each for each in found if each]
@@ -75,7 +64,7 @@ def _by_round(run: ReportedRun, key: str) -> list[tuple[float, float]]:
     return [(n.round, value) for n in run.metrics if (value := dict(n).get(key)) is not None]
 
 
-def _terms(runs: Sequence[ReportedRun]) -> list[str]:
+def _list_logged(runs: Sequence[ReportedRun]) -> list[str]:
     """The statistics that the objectives logged."""
     logged = {name for run in runs for line in run.metrics for name in line.model_extra or {}}
     return sorted(logged)[:_MOST_TERMS]
@@ -84,9 +73,6 @@ def _terms(runs: Sequence[ReportedRun]) -> list[str]:
 def _name_parts(runs: Sequence[ReportedRun]) -> str:
     parts = {line.on for run in runs for line in run.metrics if line.on}
     return " or ".join(sorted(parts))
-
-
-_SIZES = {"l2": "eps in L2", "patch": "the patch's share of each side", "l0": "changed pixels"}
 
 
 def _draw_eps_chart(runs: Sequence[tuple[ReportedRun, str, int]], norm: str | None) -> Chart | None:
@@ -105,4 +91,4 @@ def _draw_eps_chart(runs: Sequence[tuple[ReportedRun, str, int]], norm: str | No
         for e, label, style in found
     ]
     title = f"Accuracy against {_SIZES.get(norm or '', 'eps')}"
-    return draw_chart(title, lines, "eps, in steps of 1/255" if in_levels else "eps", "accuracy")
+    return draw_chart(title, lines, across="eps, in steps of 1/255" if in_levels else "eps")

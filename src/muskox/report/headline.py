@@ -37,14 +37,6 @@ def name_attacks(evaluation: Evaluation) -> frozenset[str]:
     return frozenset(row.name for row in evaluation.attacks)
 
 
-def _tier(evaluation: Evaluation) -> int:
-    if evaluation.robust is None:
-        return _UNMEASURED
-    if evaluation.suite == "standard" or "AutoAttack" in name_attacks(evaluation):
-        return _AUTOATTACK
-    return _QUICK if evaluation.suite == "quick" else _WEAK
-
-
 def _covers(rival: Evaluation, own: Evaluation) -> bool:
     """A few images can give any figure by chance."""
     same = identify_images(rival) == identify_images(own) and (rival.eps, rival.norm) == (
@@ -55,7 +47,10 @@ def _covers(rival: Evaluation, own: Evaluation) -> bool:
 
 
 def _strength(evaluation: Evaluation) -> tuple[int, int, int]:
-    tier = _tier(evaluation)
+    attacks, samples = name_attacks(evaluation), evaluation.samples or 0
+    if evaluation.robust is None:
+        return _UNMEASURED, 0, 0
+    if evaluation.suite == "standard" or "AutoAttack" in attacks:
+        return _AUTOATTACK, 0, samples
     # The weak suites have no order among themselves, so more attacks count for more.
-    attacks = len(name_attacks(evaluation)) if tier == _WEAK else 0
-    return tier, attacks, evaluation.samples or 0
+    return (_QUICK, 0, samples) if evaluation.suite == "quick" else (_WEAK, len(attacks), samples)

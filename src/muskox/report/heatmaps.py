@@ -36,15 +36,6 @@ class Grid:
     reduced: bool
 
 
-@dataclass(frozen=True)
-class ClientMix:
-    name: str
-    images: int
-    classes: int
-    largest: str
-    share: float
-
-
 def draw_class_mix(run: ReportedRun) -> Grid:
     counts = np.array(run.record.data.class_counts)
     cells = _merge_cells(counts)
@@ -81,14 +72,6 @@ def _merge_cells(cells: Cells) -> Cells:
     for axis, length in enumerate(cells.shape):
         cells = np.add.reduceat(cells, _pick_cells(length), axis)
     return cells
-
-
-def list_clients(run: ReportedRun) -> list[ClientMix]:
-    classes, counts = run.record.classes, np.array(run.record.data.class_counts)
-    return [
-        ClientMix(name, row.sum(), (row > 0).sum(), classes[row.argmax()], row.max() / row.sum())
-        for name, row in zip(run.clients, counts, strict=True)
-    ]
 
 
 def draw_schedule(run: ReportedRun) -> Grid | None:

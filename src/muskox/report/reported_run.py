@@ -29,6 +29,11 @@ class Examples:
     after: list[int]
     threat: ExamplesMark
 
+    @cached_property
+    def gain(self) -> float:
+        """One for all the perturbations, under which the largest just reaches black or white."""
+        return 0.5 / (float(np.abs(self.attacked - self.clean).max()) or 0.5)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReportedRun:
