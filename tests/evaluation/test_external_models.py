@@ -151,6 +151,12 @@ def test_a_plug_in_is_scored_at_each_eps_with_a_report(call, name):
     assert muskox.open_run(page.parent).robust == 1
 
 
+def test_the_same_model_and_images_keep_the_folder_that_release_e458da4_gave_them(call):
+    Path("mine.py").write_text(SOURCE)
+    call("evaluate", "mine:model", "--data", write_folder("d"), "--suite", "none")
+    assert [path.name for path in Path("runs").iterdir()] == ["mine-model-2059b9"]
+
+
 def test_outputs_are_matched_to_classes_and_mistakes_are_named(call, train):
     Path("nets.py").write_text(SOURCE)
     write_folder("d")

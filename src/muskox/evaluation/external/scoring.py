@@ -42,7 +42,8 @@ from muskox.store.run_folder import RunFolder
 
 T = TypeVar("T")
 
-# A run's record has settings for training too. These fill their place, and nothing reads them.
+# A run's record has settings for training too, and these fill their place. The fingerprint of
+# a folder hashes the model's, so a change to those would refuse the folders that exist.
 _UNTRAINED = Settings(
     rounds=1,
     clients=1,
@@ -52,7 +53,7 @@ _UNTRAINED = Settings(
         name=names.OWN,
         pretrained=False,
         patch=1,
-        stages=1,
+        stages=4,
         widths=[1] * 4,
         small_stem=False,
         config="none",
