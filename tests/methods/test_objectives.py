@@ -31,7 +31,7 @@ class Mirror:
         return x, x
 
 
-def built(**options):
+def make_objective(**options):
     return registry.of(keys.build(keys.flatten({"objective": options}))).objective
 
 
@@ -46,7 +46,7 @@ def context(shared):
 
 def loss_of(shared=NO_PROTOTYPES, x=X, y=Y, **options):
     """The attack halves each input, so the true logit falls from 2 to 1."""
-    objective = built(**options)
+    objective = make_objective(**options)
     return objective.loss(Mirror(), x, y, lambda loss=None: x / 2, context(shared))
 
 
@@ -119,7 +119,7 @@ def test_a_class_without_a_prototype_is_neither_positive_nor_negative():
 
 
 def test_clients_send_means_and_presence_but_no_counts():
-    sent = built(name="fatcc").send(
+    sent = make_objective(name="fatcc").send(
         None, {"sums": tensor([[6.0, 3.0], [0, 0]]), "counts": tensor([3.0, 0])}, None
     )
     assert {k: v.tolist() for k, v in sent.items()} == {
@@ -135,7 +135,7 @@ def test_class_sums_come_from_the_attacked_features():
 def test_a_prototype_is_the_mean_over_holders_and_outlives_a_round_without_them():
     old = {"prototypes": tensor([[9.0], [9.0], [7.0], [0.0]]), "known": tensor([1.0, 1, 1, 0])}
     reports = {"means": tensor([[2.0 + 4.0], [5.0], [0], [0]]), "present": tensor([2.0, 1, 0, 0])}
-    new = built(name="fatcc").merge(old, reports)
+    new = make_objective(name="fatcc").merge(old, reports)
     assert new["prototypes"].flatten().tolist() == [3, 5, 7, 0]
     assert new["known"].tolist() == [1, 1, 1, 0]
 
@@ -155,7 +155,7 @@ def test_loss_and_gradient_are_finite_whatever_classes_a_batch_lacks(name, label
 @pytest.mark.parametrize("name", ["fedtrades", "calfat"])
 def test_the_attack_maximises_the_divergence(name):
     asked = []
-    objective = built(name=name)
+    objective = make_objective(name=name)
     objective.loss(Mirror(), X, Y, lambda loss: asked.append(loss) or X, context({}))
     assert asked[0](X) == 0
     # Cross-entropy would fall as the model grows surer. The divergence rises.

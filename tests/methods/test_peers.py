@@ -56,7 +56,7 @@ def test_fedprox_pulls_towards_each_rounds_own_start(train):
 @pytest.mark.parametrize("aggregator", RULES)
 def test_the_servers_own_state_survives_a_resume(train, tmp_path, aggregator):
     changes = {"rounds": 3, "server.momentum": 0.5, "server.average": 0.5}
-    changes["server.aggregator"] = aggregator
+    changes |= {"server.aggregator": aggregator, "objective.name": "fst", "training.steps": 1}
 
     def stop(line):
         if line["round"] == 2:

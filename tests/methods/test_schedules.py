@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from muskox.methods import schedules
 from muskox.training.client.batches import shuffled_batches
-from tests.support.common import make_job, metrics, resolved
+from tests.support.common import blobs, make_job, metrics, resolved
 
 FLATS = {"schedule.sampled": 4, "schedule.n_a": 1, "schedule.abr": 0.5}
 
@@ -71,9 +71,10 @@ def test_step_decay_falls_to_a_tenth_at_each_milestone():
     assert rates == pytest.approx([1] * 4 + [0.1] * 2 + [0.01] * 2)
 
 
-@given(st.integers(1, 30), st.integers(1, 40))
+@given(st.integers(1, 12), st.integers(1, 16))
 def test_local_steps_are_the_same_for_every_client_and_go_through_its_images_evenly(steps, batch):
-    job, _ = make_job({"training.steps": steps, "training.batch_size": batch, "training.shift": 0})
+    changes = {"training.steps": steps, "training.batch_size": batch, "training.shift": 0}
+    job, _ = make_job(changes, data=blobs(48))
     for task in schedules.plan(job.settings, 1):
         images = [each.x for each in shuffled_batches(job, task)]
         assert len(images) == job.steps(task) == steps

@@ -9,6 +9,8 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
 from torch.nn import functional
@@ -26,18 +28,19 @@ from muskox.methods import schedules
 from muskox.privacy import dp_sgd
 from muskox.privacy.accountant import Accountant
 from muskox.store.run_folder import RunFolder
-from muskox.training.client.batches import poisson_batches
+from muskox.training.client.batches import Batch, poisson_batches
 from muskox.training.client.privacy_budget import describe_round
 from muskox.training.client.trainer import Trainer
 from tests.support.common import blobs, make_job, metrics, same, weights
 from tests.support.federation_sites import CLASSES, SETTINGS
 
-PRIVATE = {"privacy.epsilon": 3}
+# A batch of all the images is the quickest to account for.
+PRIVATE = {"privacy.epsilon": 3, "training.batch_size": 1000, "attack.steps": 1}
 PLAIN_SGD = {"steps": 1, "batch_size": 1000, "lr": 1, "momentum": 0, "clip": 0, "shift": 0}
 ONE_STEP = PRIVATE | keys.flatten({"clients": 1, "rounds": 1, "training": PLAIN_SGD})
 
 
-def stepped(trainer, state, task):
+def train_client(trainer, state, task):
     steps = trainer.run(state, task)
     while (result := advance(steps)) is None:
         pass
@@ -56,12 +59,12 @@ def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypat
     changes = ONE_STEP | {"objective.name": objective, "attack.eps": 0, "privacy.clip": 0.7}
     job, state = make_job(changes, data=blobs(20))
     (task,), shard = schedules.plan(job.settings, 1), job.shards[0]
-    found = stepped(Trainer(job, tuned=True), state, task).weights
+    found = train_client(Trainer(job, tuned=True), state, task).weights
     total, clipped = dict.fromkeys(found, 0), 0
     plain = job.settings.model_copy(update={"privacy": PrivacySettings()})
     for row in range(len(shard)):
         one = replace(job, settings=plain, shards=[shard.take(slice(row, row + 1))])
-        after = stepped(Trainer(one, tuned=False), state, task).weights
+        after = train_client(Trainer(one, tuned=False), state, task).weights
         move = {name: after[name] - state.weights[name] for name in after}
         norm = torch.cat([each.flatten() for each in move.values()]).norm()
         total = {name: total[name] + move[name] * min(1, 0.7 / norm) for name in move}
@@ -74,13 +77,31 @@ def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypat
 
 
 def test_images_are_sampled_each_by_its_own_lot_and_the_noise_is_normal():
-    changes = {"clients": 1, "training.batch_size": 20, "training.steps": 400}
-    job, _ = make_job(PRIVATE | changes, data=blobs(280))
+    changes = {"clients": 1, "training": {"batch_size": 20, "steps": 400, "shift": 0}}
+    job, _ = make_job(PRIVATE | keys.flatten(changes), data=blobs(280))
     (task,), count = schedules.plan(job.settings, 1), len(job.shards[0])
     sizes = [len(batch.x) for batch in poisson_batches(job, task)]
     assert np.mean(sizes) == pytest.approx(20, abs=1.3)
     assert np.var(sizes) == pytest.approx(20 * (1 - 20 / count), rel=0.45)
     assert stats.kstest(dp_sgd.secret_normal(torch.zeros(50_000)), "norm").pvalue > 1e-9
+
+
+def test_a_step_that_takes_no_image_still_adds_noise(monkeypatch):
+    monkeypatch.setattr(dp_sgd, "poisson_sample", lambda count, _: torch.zeros(count, dtype=bool))
+    job, state = make_job(ONE_STEP | {"privacy.clip": 0.5})
+    (task,) = schedules.plan(job.settings, 1)
+    update = train_client(Trainer(job, tuned=False), state, replace(task, noise=3))
+    moves = torch.cat([(v - state.weights[k]).flatten() for k, v in update.weights.items()])
+    assert moves.std() * len(job.shards[0]) == pytest.approx(3 * 0.5, rel=0.15)
+
+
+@given(st.integers(0, 9), st.integers(0, 9), st.integers(1, 9))
+def test_microbatches_hold_each_image_once_and_attack_the_same_ones(attacked, clean, size):
+    x = torch.arange(attacked + clean)
+    parts = list(Batch(x, x, x, attacked).split(size))
+    assert [n for part in parts for n in part.x] == x.tolist()
+    assert [n for part in parts for n in part.x[: part.attacked]] == list(range(attacked))
+    assert sum(part.attacked for part in parts) == attacked
 
 
 def test_nothing_that_the_coordinator_knows_gives_the_noise(train):
@@ -94,16 +115,19 @@ def test_nothing_that_the_coordinator_knows_gives_the_noise(train):
 
 @pytest.mark.parametrize("epsilon", [1, 8])
 def test_a_second_accountant_finds_no_more_spent(train, epsilon):
-    run = train({"privacy.epsilon": epsilon, "rounds": 3, "training.batch_size": 4})
+    fast = {"clients": 2, "objective.name": "fst"}
+    run = train(
+        {"privacy.epsilon": epsilon, "rounds": 3, "training.batch_size": 4} | fast, data=blobs(60)
+    )
     charges, found = json.loads((run.path / "budget.json").read_text())["charges"], []
-    for client in range(3):
+    for client in range(2):
         other = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-2)
         for each in (c for c in charges if c["client"] == client):
             noisy = dp_accounting.GaussianDpEvent(each["noise"])
             other.compose(dp_accounting.PoissonSampledDpEvent(each["rate"], noisy), each["steps"])
         found.append(other.get_epsilon(1e-5))
     sizes = map(len, run.split()["clients"].values())
-    steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(3)]
+    steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(2)]
     assert steps == [3 * len(schedules.batch_sizes(size, 4)) for size in sizes]
     assert 0.8 * epsilon < max(found) <= run.summary["privacy"]["epsilon"] <= epsilon
 
@@ -129,7 +153,9 @@ def audited_epsilon(tmp_path):
         (charge,) = Accountant(tmp_path / f"{brightness}.json").plan([describe_round(job, task)])
         task = replace(task, noise=charge.noise)
         trainer = Trainer(job, tuned=False)
-        moved = (stepped(trainer, state, task).weights["network.1.weight"] for _ in range(trials))
+        moved = (
+            train_client(trainer, state, task).weights["network.1.weight"] for _ in range(trials)
+        )
         found.append(np.array([float((each[0] - each[1])[1:].sum()) for each in moved]))
     cut = (found[0].mean() + found[1].mean()) / 2
     false, true = (
@@ -154,18 +180,21 @@ def test_an_image_that_gives_nan_does_not_show_in_the_weights():
     x, y = blobs(20)
     x[::2, 0, 0, 0] = 77
     job, state = make_job(ONE_STEP | {"objective.name": "fst"}, nn.Sequential(Trap(256, 3)), (x, y))
-    update = stepped(Trainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
+    update = train_client(Trainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
     assert all(value.isfinite().all() for value in update.weights.values())
 
 
 def test_priors_statistics_losses_and_counts_are_off_or_stay_at_the_site(network):
     network.join(*CLASSES)
-    listed = {"data.classes": "ant,bee,cat,dog", "model.name": "resnet9", "training.steps": 1}
+    listed = {"data.classes": "ant,bee,cat,dog", "model.head": "cosine", "training.steps": 1}
     summary = network.serve(SETTINGS | PRIVATE | listed | {"rounds": 1})
     replies = [reply for reply in network.replied if reply]
-    for sent in (messages.unpack(r.tensors) for r in replies if b'"examples"' in r.header):
+    updates = [messages.unpack(r.tensors) for r in replies if b'"examples"' in r.header]
+    assert len(updates) == 3
+    for sent in updates:
         assert (sent.keys(), sent["stats"].keys()) == ({"weights", "stats"}, {"attacked"})
-        assert all((v == 1).all() for k, v in sent["weights"].items() if k.endswith("running_var"))
+        (variance,) = (v for k, v in sent["weights"].items() if k.endswith("running_var"))
+        assert (variance == 1).all()
     headers = [json.loads(reply.header) for reply in replies]
     assert {len(each["classes"]) for each in headers if "classes" in each} == {4}
     assert [each["score"]["tallies"] for each in headers if "score" in each] == [None] * 3

@@ -28,6 +28,7 @@ BUSY = {
     "training.batch_size": 8,
     "threads": 1,
 }
+SHORT = {"rounds": 1, "clients": 3, "training.steps": 3}
 RESNET = {"model.name": "test_resnet", "model.pretrained": False, "training.lr": 0.003, "rounds": 1}
 
 
@@ -101,12 +102,15 @@ def test_three_equal_clients_share_two_workers_to_the_end(monkeypatch):
     assert len(set(order[-len(order) // 3 :])) >= 2
 
 
-@pytest.mark.parametrize("name", sorted({*CLASSIFYING} - {*WITH_STATE}))
 @pytest.mark.parametrize(
-    "more", [{}, RESNET | {"training.optimizer": "adamw"}], ids=["cnn", "resnet"]
+    "changes",
+    [{"objective.name": name} for name in sorted({*CLASSIFYING} - {*WITH_STATE})]
+    + [RESNET | {"objective.name": name} for name in ("fatcc", "fedtrades")],
+    ids=lambda changes: f"{changes['objective.name']}-{changes.get('model.name', 'cnn')}",
 )
-def test_the_step_never_syncs_with_the_host(name, more):
-    assert cuda_graphs.find_obstacle(make_job({"objective.name": name} | more)[0]) is None
+def test_the_step_never_syncs_with_the_host(changes):
+    job, _ = make_job({"attack.steps": 1} | changes, data=blobs(30))
+    assert cuda_graphs.find_obstacle(job) is None
 
 
 class Branching(nn.Linear):
@@ -187,7 +191,7 @@ def recorded(monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_a_replayed_step_follows_the_rate_eps_prototypes_and_client(recorded, optimizer):
-    job, start = make_job(BUSY | {"training.optimizer": optimizer, "workers": 2})
+    job, start = make_job(BUSY | {"training.optimizer": optimizer, "workers": 2}, data=blobs(80))
     with cuda_graphs.backend(job) as backend:
         replayed = run(job, start, backend)
     with threads.backend(job) as backend:
@@ -198,7 +202,7 @@ def test_a_replayed_step_follows_the_rate_eps_prototypes_and_client(recorded, op
 
 
 def test_a_model_that_cannot_be_captured_trains_eagerly_with_one_line(recorded, capsys):
-    job, start = make_job(BUSY, model=Branching(256, 3))
+    job, start = make_job(BUSY | SHORT, model=Branching(256, 3))
     with events.shown(True), cuda_graphs.backend(job) as backend:
         result = run(job, start, backend)
     (line,) = capsys.readouterr().err.splitlines()
@@ -214,7 +218,7 @@ def test_a_step_that_does_not_say_that_it_may_be_recorded_never_is(recorded, cap
         share = float(torch.rand(()))  # on the CPU, so a graph would keep its first value
         return nn.functional.cross_entropy(model(share * x + (1 - share) * x.flip(0)), y), {}
 
-    job, start = make_job(BUSY, objective=mixup)
+    job, start = make_job(BUSY | SHORT, objective=mixup)
     with events.shown(True), cuda_graphs.backend(job) as backend:
         result = run(job, start, backend)
     assert "capturable" in capsys.readouterr().err

@@ -38,6 +38,7 @@ def test_flipped_labels_are_as_if_the_client_held_those_labels():
     assert all(map(same, found, (result.update.weights for result in results)))
 
 
+@pytest.mark.usefixtures("train")  # which leaves the report out
 def test_a_backdoor_works_under_the_mean_and_krum_keeps_it_out(capsys):
     usual = TINY | {"rounds": 6, "clients": 5, "data.share": 0.2, "data.split": "iid"}
     usual |= {"model.widths": [8, 16, 32, 32], "objective.name": "fst", "training.shift": 0}
