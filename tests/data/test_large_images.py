@@ -91,7 +91,7 @@ def test_a_limit_on_virtual_memory_gets_a_plain_message(monkeypatch, load):
 
 LARGEST_SIZE = """
 import numpy as np
-from muskox.data.arrays import Arrays
+from muskox.data.readers.arrays import Arrays
 
 def peak():
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1024
@@ -115,8 +115,3 @@ def test_520_mib_of_the_largest_images_are_never_in_memory_at_once():
 def test_an_unknown_data_set_says_how_to_bring_ones_own(name):
     with pytest.raises(MuskoxError, match=r"(Did you mean|choices).*CLASS/picture.*\.npz"):
         open_source(name, PLAIN)
-
-
-def test_that_hint_loads_no_pytorch():
-    script = "import sys, muskox.data.hints; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

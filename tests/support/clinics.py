@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from muskox.config import recipes
+from muskox.data import splits
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 
@@ -74,3 +75,11 @@ def sides(run, group):
 
 def are_apart(groups):
     return sum(map(len, groups)) == len(set().union(*groups)) and all(groups)
+
+
+def divide(source, group, /, **data):
+    """As `sides`, for the split that a run of three clients would have. Nothing is trained."""
+    pool, settings = read(source, **data), recipes.load(None, {"data.split": "dirichlet"})
+    division = splits.divide(pool, settings.data, 3, seed=0)
+    every = [*division.shards, division.validation, division.test]
+    return [{group(pool.files[row]) for row in rows} for rows in every]

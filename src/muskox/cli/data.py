@@ -36,7 +36,7 @@ def data(
             plugin_loader.permitting(plugin_loader.named_in(given)),
             warnings.catch_warnings(record=True, action="always", category=MuskoxWarning) as caught,
         ):
-            sheet = data_preview.of(given)
+            sheet = data_preview.preview(given)
     finally:
         texts = list(dict.fromkeys(str(w.message) for w in caught if w.category is MuskoxWarning))
         for text in texts:

@@ -40,7 +40,7 @@ def positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     return [exact.get(name, near.get(folded(name), -1)) for name in names]
 
 
-def placeholders(held_out: Iterable[str], trained: Collection[str]) -> set[str]:
+def find_placeholders(held_out: Iterable[str], trained: Collection[str]) -> set[str]:
     """Labels such as -1, which stand for none where no training image has them."""
     found = {name for name in held_out if name.casefold() in _NO_LABEL and name not in trained}
     return found if trained else found & {"", "-1"}
@@ -67,8 +67,8 @@ def with_aliases(agreed: Sequence[str], own: Sequence[str]) -> list[str]:
     return entries
 
 
-def listed(names: Sequence[str], entries: Sequence[str]) -> list[int]:
-    """`positions` in `data.classes`, with a word on those that it lacks."""
+def match_list(names: Sequence[str], entries: Sequence[str]) -> list[int]:
+    """`positions` in `data.classes`, with a warning about those that it lacks."""
     pairs = [(alias, n) for n, entry in enumerate(entries) for alias in entry.split("|")]
     aliases, owners = [alias.strip() for alias, _ in pairs], [*(n for _, n in pairs), -1]
     found = [owners[place] for place in positions(names, aliases)]

@@ -38,7 +38,7 @@ def groups(images: Images) -> Indices:
     return np.arange(count)
 
 
-def without_conflicts(pool: Pool) -> Pool:
+def drop_conflicts(pool: Pool) -> Pool:
     """Leaves out each picture whose pixels are in two classes."""
     rows = np.flatnonzero(pool.parts != Part.UNUSED)
     hashes = pool.select(rows).hashes().numpy()

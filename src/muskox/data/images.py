@@ -17,6 +17,7 @@ from muskox.data import class_names
 from muskox.data.decoders.windowing import Window
 
 Indices = NDArray[np.int64]
+Shape = tuple[int, int, int]  # channels, height, width
 _CHUNK_VALUES = 2**24
 
 
@@ -25,11 +26,11 @@ def at_once(shape: Sequence[int], most: int = 256) -> int:
     return max(1, min(most, _CHUNK_VALUES // math.prod(shape)))
 
 
-def _hashed(content: bytes) -> int:
+def _hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
 
 
-def numbered(names: Iterable[str | None]) -> tuple[Indices, list[str]]:
+def encode_names(names: Iterable[str | None]) -> tuple[Indices, list[str]]:
     """Each name's position among the names in order, or -1 for None; and those names."""
     seen: dict[str | None, int] = {None: -1}
     first = np.fromiter((seen.setdefault(name, len(seen) - 1) for name in names), np.int64)
@@ -95,7 +96,7 @@ class Images:
         found = []
         for rows in self.rows.split(at_once(self.pixels.shape[1:])):
             for image in self.pixels.index_select(0, rows).cpu().numpy():
-                found.append(_hashed(image.tobytes()))
+                found.append(_hash(image.tobytes()))
             self.release()
         return torch.tensor(found, dtype=torch.long)
 
@@ -116,9 +117,7 @@ class Pool:
     files: Sequence[str] | None = None  # each image's path in its folder
     is_deep: bool = False  # whether any of those has over 8 bits
     may_repeat: bool = False  # photos in folders often do
-    release: Callable[[], None] = lambda: (
-        None
-    )  # hands the pages of a mapped file back to the system
+    release: Callable[[], None] = lambda: None  # frees the pages of a mapped file
 
     @property
     def group_count(self) -> int | None:
@@ -128,7 +127,7 @@ class Pool:
         """63 bits for each of these images' groups, or -1 where that has no name."""
         if self.groups is None or not self.group_names:
             return torch.full((len(rows),), -1)
-        hashes = [_hashed(f"group {name}".encode()) for name in self.group_names]
+        hashes = [_hash(f"group {name}".encode()) for name in self.group_names]
         return torch.tensor([*hashes, -1])[self.groups[rows]]
 
     def select(self, rows: Indices) -> Images:
@@ -140,11 +139,11 @@ class Pool:
         lookup = np.array([*class_names.positions(self.classes, classes), -1])
         return replace(self, labels=lookup[self.labels], classes=classes)
 
-    def within(self, classes: Sequence[str]) -> "Pool":
-        """Held to `data.classes`, where that is set."""
+    def keep_classes(self, classes: Sequence[str]) -> "Pool":
+        """Only those in `data.classes`, in its order, where that is set."""
         if not classes:
             return self
-        labels = np.array([*class_names.listed(self.classes, classes), -1])[self.labels]
+        labels = np.array([*class_names.match_list(self.classes, classes), -1])[self.labels]
         parts = np.where(labels < 0, Part.UNUSED, self.parts)
         return replace(self, labels=labels, parts=parts, classes=class_names.of_list(classes))
 

@@ -30,7 +30,7 @@ def jitter(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     rows = torch.linspace(-1, 1, height, device=x.device)[:, None]
     columns = torch.linspace(-1, 1, width, device=x.device)
 
-    x = _reframed(x, within(_TILT), within(_ZOOM).exp())
+    x = _rotate_and_zoom(x, within(_TILT), within(_ZOOM).exp())
     light = within(_GAIN, 1, 1, 1) + within(_TINT, channels, 1, 1)
     light = light + within(_SIDE_LIGHT, 1, 1, 1) * columns
     x = (x.pow(within(_GAMMA, 1, 1, 1).exp()) * light.exp()).clamp_(0, 1)
@@ -42,7 +42,7 @@ def jitter(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     return sometimes(_ERASED, torch.where(box, uniform(1, 1, 1), x), x)
 
 
-def _reframed(x: Tensor, angle: Tensor, zoom: Tensor) -> Tensor:
+def _rotate_and_zoom(x: Tensor, angle: Tensor, zoom: Tensor) -> Tensor:
     aspect = x.shape[2] / x.shape[3]
     cos, sin, zero = angle.cos() * zoom, angle.sin() * zoom, torch.zeros_like(angle)
     matrix = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], 1).view(-1, 2, 3)

@@ -1,4 +1,4 @@
-"""Dealing training images out to clients, and test images to match."""
+"""Partitioning the training images among clients: IID, Dirichlet, by shards or by quantity."""
 
 import heapq
 
@@ -9,24 +9,24 @@ from muskox.data.images import Indices, Pool
 from muskox.errors import MuskoxError
 
 
-def dealt(
+def partition(
     pool: Pool, train: Indices, data: DataSettings, clients: int, generator: np.random.Generator
 ) -> list[Indices]:
     """A group goes to one client, and counts as its first image."""
     if pool.groups is None:
-        return _dealt(train, pool.labels, data, clients, generator)
+        return _partition_rows(train, pool.labels, data, clients, generator)
     groups = np.where(pool.groups[train] < 0, -1 - train, pool.groups[train])
-    members = {int(train[rows[0]]): train[rows] for rows in by_value(groups)}
+    members = {int(train[rows[0]]): train[rows] for rows in group_by_value(groups)}
     if clients > len(members):
         raise MuskoxError(
             f"There are {clients:,} clients but only {len(members):,} groups to train on. Lower "
             "clients, or check data.group."
         )
-    shares = _dealt(np.array(list(members)), pool.labels, data, clients, generator)
+    shares = _partition_rows(np.array(list(members)), pool.labels, data, clients, generator)
     return [np.concatenate([members[first] for first in share.tolist()]) for share in shares]
 
 
-def _dealt(
+def _partition_rows(
     rows: Indices, labels: Indices, data: DataSettings, clients: int, generator: np.random.Generator
 ) -> list[Indices]:
     if data.split == "iid" or not data.labelled:
@@ -58,7 +58,7 @@ def label_shards(
 def owners(labels: Indices, class_counts: list[list[int]]) -> Indices:
     """A client for each of some shuffled test images, so that each gets its own mix of classes."""
     counts, found = np.array(class_counts), np.full(len(labels), -1)
-    for rows in by_value(labels):
+    for rows in group_by_value(labels):
         if len(rows) and (held := counts[:, labels[rows[0]]]).any():
             # The golden ratio spreads any first few evenly, and those are the ones attacked.
             spread = (0.5 + np.arange(len(rows)) * 0.618034) % 1
@@ -71,7 +71,7 @@ def dirichlet(
 ) -> list[Indices]:
     """Deals each class out in Dirichlet shares. An empty client takes an image from the largest."""
     owners = np.empty(len(labels), np.int64)
-    for rows in by_value(labels):
+    for rows in group_by_value(labels):
         shares = generator.dirichlet(np.full(clients, concentration))
         ends = np.rint(np.cumsum(shares) * len(rows))
         dealt = np.searchsorted(ends, np.arange(len(rows)), side="right")
@@ -89,6 +89,6 @@ def dirichlet(
     return [np.array(sorted(shard), np.int64) for shard in shards]
 
 
-def by_value(values: Indices) -> list[Indices]:
+def group_by_value(values: Indices) -> list[Indices]:
     order = np.argsort(values, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(values[order])) + 1)

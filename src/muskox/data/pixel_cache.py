@@ -21,16 +21,16 @@ IN_MEMORY_BYTES = 2**29
 _SPARE_BYTES = 2**28  # the run's own files often go to the same disk
 
 
-def place(key: str) -> Path:
+def path_for(key: str) -> Path:
     return files.data_home() / "decoded" / key
 
 
-def holds(path: Path, count: int, shape: Sequence[int]) -> bool:
+def is_complete(path: Path, count: int, shape: Sequence[int]) -> bool:
     return path.exists() and path.stat().st_size == count * math.prod(shape)
 
 
 @contextmanager
-def filling(path: Path, count: int, shape: Sequence[int]) -> Iterator[BinaryIO]:
+def open_for_writing(path: Path, count: int, shape: Sequence[int]) -> Iterator[BinaryIO]:
     """Yields the file to write up to `count` images to, once it is known that they fit."""
     needed = count * math.prod(shape)
     with files.replacing(path, private=True) as scratch:
@@ -49,7 +49,7 @@ def filling(path: Path, count: int, shape: Sequence[int]) -> Iterator[BinaryIO]:
             yield file
 
 
-def mapped(path: Path, shape: Sequence[int]) -> tuple[Tensor, Callable[[], None]]:
+def map_pixels(path: Path, shape: Sequence[int]) -> tuple[Tensor, Callable[[], None]]:
     """The images, which must not be written to, and a function that hands their pages back."""
     try:
         with path.open("rb") as file:

@@ -4,14 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from muskox.config.recipes import DATA_SETS, NO_DATA, data_set_name
-from muskox.data.hints import unknown_source
 from muskox.data.images import Source
 from muskox.data.readers import array_files, builtin_datasets
 from muskox.data.readers.arrays import Arrays
 from muskox.data.readers.folder.reader import Folder
 from muskox.data.readers.pieces import Piece
 from muskox.data.request import Request
-from muskox.errors import MuskoxError
+from muskox.errors import MuskoxError, suggestion
 from muskox.events import warn
 from muskox.files import data_home
 
@@ -29,10 +28,9 @@ def open_source(source: str | list[Piece], request: Request) -> Source:
     if not isinstance(source, str):
         return Arrays(source, request)
     if path is None:
-        _mention_namesakes(source)
+        _warn_of_same_name(source)
         return Arrays(builtin_datasets.read(source), request)
-    if not path.exists():
-        raise unknown_source(source)
+    check_exists(path)
     if path.suffix.lower() == ".npz":
         return Arrays(array_files.read_npz(path), request)
     if path.suffix.lower() not in {".csv", ".tsv"}:
@@ -44,7 +42,16 @@ def open_source(source: str | list[Piece], request: Request) -> Source:
     return Folder(path.parent, replace(request, labels=source))
 
 
-def _mention_namesakes(name: str) -> None:
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise MuskoxError(
+            f"{path} does not exist, and is not the name of a data set. "
+            f"{suggestion(path.name, DATA_SETS)} For any other data, give --data a folder laid out "
+            "as CLASS/picture, or with a CSV of labels, or an .npz file with x_train and y_train."
+        )
+
+
+def _warn_of_same_name(name: str) -> None:
     for folder in sorted(Path().glob("*/")):
         if data_set_name(folder.name) == name and folder.resolve().parent != data_home().resolve():
             warn(

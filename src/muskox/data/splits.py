@@ -9,7 +9,7 @@ from muskox import rng
 from muskox.config.settings import DataSettings
 from muskox.data import duplicates, partitions
 from muskox.data.images import Indices, Part, Pool
-from muskox.data.partitions import by_value
+from muskox.data.partitions import group_by_value
 from muskox.errors import MuskoxError, counted, some
 from muskox.events import note, warn
 
@@ -42,7 +42,7 @@ def divide(pool: Pool, data: DataSettings, clients: int, seed: int) -> Division:
     if pool.sites is not None:
         return whole
     return replace(
-        whole, shards=partitions.dealt(pool, train, data, clients, _generator(seed, "clients"))
+        whole, shards=partitions.partition(pool, train, data, clients, _generator(seed, "clients"))
     )
 
 
@@ -55,28 +55,28 @@ def hold_out(pool: Pool, data: DataSettings, seed: int) -> Division:
     train, validation, test = _given_parts(pool)
     if len(validation) and not len(test):
         note("The data has a validation part but no test part, so that part is the test set.")
-    picker = _Picker(pool, train, data.group_duplicates and data.labelled)
+    sampler = _StratifiedSampler(pool, train, data.group_duplicates and data.labelled)
     if pool.sites is None:
-        return _hold_out(picker, train, validation, test, data, seed)
+        return _hold_out(sampler, train, validation, test, data, seed)
     sites = pool.sites
 
     def of_site(rows: Indices, site: int) -> Indices:
         return rows[np.isin(sites[rows], (site, -1))]  # a folder beside the sites is everyone's
 
     parts = []
-    for rows in (train[positions] for positions in by_value(picker.homes[train])):
-        site = picker.homes[rows[0]]
+    for rows in (train[positions] for positions in group_by_value(sampler.homes[train])):
+        site = sampler.homes[rows[0]]
         held = of_site(validation, site), of_site(test, site)
-        parts.append(_hold_out(picker, rows, *held, data, seed))
+        parts.append(_hold_out(sampler, rows, *held, data, seed))
     kept = np.sort(np.concatenate([part.shards[0] for part in parts]))
-    shards = [kept[positions] for positions in by_value(sites[kept])]
+    shards = [kept[positions] for positions in group_by_value(sites[kept])]
     if len(shards) < len(pool.site_names):
         name = pool.site_names[min(set(range(len(pool.site_names))) - set(sites[kept].tolist()))]
         raise MuskoxError(
             f"The site '{name}' is left with no training image. Add some, or remove it."
         )
     # A site whose groups are all at an earlier site too has no part of its own above.
-    given = test[~np.isin(sites[test], (-1, *np.unique(picker.homes[train])))]
+    given = test[~np.isin(sites[test], (-1, *np.unique(sampler.homes[train])))]
     return Division(
         shards,
         shuffled(np.unique(np.concatenate([part.validation for part in parts]))),
@@ -110,7 +110,7 @@ def _generator(seed: int, purpose: str) -> np.random.Generator:
 
 
 def _hold_out(
-    picker: "_Picker",
+    sampler: "_StratifiedSampler",
     train: Indices,
     validation: Indices,
     test: Indices,
@@ -119,18 +119,18 @@ def _hold_out(
 ) -> Division:
     generator = partial(_generator, seed)
     if not data.labelled:  # without labels nothing can be scored
-        return Division([picker.pick(train, 1 - data.share, generator("share"))[1]], test, test)
+        return Division([sampler.pick(train, 1 - data.share, generator("share"))[1]], test, test)
     if not len(test):
         validation, test = test, validation
     if not len(test):
-        test, train = picker.pick(train, data.test, generator("test"))
-    unused, train = picker.pick(train, 1 - data.share, generator("share"))
+        test, train = sampler.pick(train, data.test, generator("test"))
+    unused, train = sampler.pick(train, 1 - data.share, generator("share"))
     if data.validation and not len(validation):
         wanted = data.validation * len(train)
         if wanted < len(unused):
-            validation, _ = picker.pick(unused, wanted / len(unused), generator("validation"))
+            validation, _ = sampler.pick(unused, wanted / len(unused), generator("validation"))
         else:
-            validation, train = picker.pick(train, data.validation, generator("validation"))
+            validation, train = sampler.pick(train, data.validation, generator("validation"))
     return Division([train], shuffled(validation), shuffled(test))
 
 
@@ -157,7 +157,7 @@ def _check_classes(pool: Pool, train: Indices) -> None:
         )
 
 
-class _Picker:
+class _StratifiedSampler:
     """Takes a share of each class at each site, and keeps groups and near duplicates together."""
 
     def __init__(self, pool: Pool, train: Indices, group_duplicates: bool) -> None:
@@ -165,7 +165,7 @@ class _Picker:
         self._strata = pool.labels + len(pool.classes) * sites
         self._groups = np.arange(len(pool.labels))
         if group_duplicates and pool.may_repeat:
-            for rows in (train[positions] for positions in by_value(self._strata[train])):
+            for rows in (train[positions] for positions in group_by_value(self._strata[train])):
                 self._groups[rows] = rows[duplicates.groups(pool.select(rows))]
         if pool.groups is not None:
             self._join(train, pool.groups, sites)
@@ -192,7 +192,7 @@ class _Picker:
         """The picked rows and the rest. The last group of a class is never picked."""
         picked = np.zeros(len(rows), bool)
         owed = 0.0  # rounding is carried from class to class, so that the total comes out right
-        for members in by_value(self._strata[rows]):
+        for members in group_by_value(self._strata[rows]):
             _, group, sizes = np.unique(
                 self._groups[rows[members]], return_inverse=True, return_counts=True
             )

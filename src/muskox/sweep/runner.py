@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muskox.config import recipes
-from muskox.data.hints import unknown_source
 from muskox.errors import MuskoxError, some
 from muskox.events import note
 from muskox.store.run_folder import RunFolder
@@ -89,7 +88,9 @@ def _keep_with_data(pending: Sequence[SweepJob], *, any_done: bool) -> list[Swee
     for job in pending:
         source = job.specs[0].settings.data.source
         if Path(source).is_absolute() and not Path(source).exists():
-            raise unknown_source(source)
+            from muskox.data import sources  # only now, since its readers are slow to import
+
+            sources.check_exists(Path(source))
         if source != recipes.NO_DATA:
             ready.append(job)
     if lacking := len(pending) - len(ready):

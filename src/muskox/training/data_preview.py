@@ -12,7 +12,7 @@ from muskox.config.values import AUTO
 from muskox.data import splits
 from muskox.data.decoders import windowing
 from muskox.data.images import Indices, Part, Pool, Source
-from muskox.data.readers.folder.reader import Folder, evenly
+from muskox.data.readers.folder.reader import Folder, sample_evenly
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
@@ -28,7 +28,7 @@ _SHOWN_CLASSES, _IN_A_ROW, _SHOWN_ROWS = 40, 8, 60
 _CPU = torch.device("cpu")
 
 
-def of(given: Settings) -> DataSheet:
+def preview(given: Settings) -> DataSheet:
     source = open_source(given.data.source, Request.of(given))
     if given.model.pretrained == AUTO:  # which changes nothing about the images
         given = settings.replace(given, model=settings.replace(given.model, pretrained=False))
@@ -64,7 +64,7 @@ def of(given: Settings) -> DataSheet:
         names = pool.site_names or client_names(layout.clients)
         clients = dict(zip(names, map(len, division.shards), strict=True))
     spans = [span for span, _ in folder.extremes.values()] if folder else []
-    sample = read.select(evenly(np.arange(len(read.labels)), 2000))
+    sample = read.select(sample_evenly(np.arange(len(read.labels)), 2000))
     ends = [x.aminmax() for x, _ in sample.batches(16, _CPU)]
     return DataSheet(
         source=data.source,
@@ -86,7 +86,7 @@ def of(given: Settings) -> DataSheet:
             round(255 * max(float(e.max) for e in ends)),
         ),
         skipped=pool.skipped,
-        shown=_shown(read),
+        shown=_pick_examples(read),
     )
 
 
@@ -110,7 +110,7 @@ def _read(source: Source, layout: DataLayout) -> tuple[Pool, Pool]:
     )
 
 
-def _shown(pool: Pool) -> list[Shown]:
+def _pick_examples(pool: Pool) -> list[Shown]:
     """A row for each class, at each site while they are few, where a site's quirks stand out."""
     by_site = pool.sites is not None and len(pool.site_names) * len(pool.classes) <= _SHOWN_ROWS
     sites, found = pool.sites if by_site else np.full(len(pool.labels), -1), []
@@ -118,7 +118,7 @@ def _shown(pool: Pool) -> list[Shown]:
     for label, name in enumerate(pool.classes[:_SHOWN_CLASSES]):
         of_class = (pool.labels == label) & (pool.parts != Part.UNUSED)
         for site in np.unique(sites[of_class]).tolist():
-            rows = evenly(np.flatnonzero(of_class & (sites == site)), _IN_A_ROW)
+            rows = sample_evenly(np.flatnonzero(of_class & (sites == site)), _IN_A_ROW)
             files = [pool.files[row] if pool.files else f"Image {row}" for row in rows.tolist()]
             title = name if site < 0 else f"{name}, at {pool.site_names[site]}"
             found.append(Shown(title, pool.select(rows).batch(slice(None), _CPU)[0].numpy(), files))

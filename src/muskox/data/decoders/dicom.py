@@ -39,18 +39,18 @@ def is_dicom(path: Path) -> bool:
 
 
 def size(path: Path) -> tuple[int, int]:
-    data = _opened(path, stop_before_pixels=True)
+    data = _open(path, stop_before_pixels=True)
     return int(data.Rows), int(data.Columns)
 
 
 def patient(path: Path) -> str | None:
     with suppress(Exception):  # what is wrong with it is said when its pixels are read
-        return str(_opened(path, stop_before_pixels=True).get("PatientID") or "") or None
+        return str(_open(path, stop_before_pixels=True).get("PatientID") or "") or None
     return None
 
 
 def read(path: Path) -> Scan:
-    data = _opened(path)
+    data = _open(path)
     from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
     values, kind = data.pixel_array, data.PhotometricInterpretation
@@ -63,7 +63,7 @@ def read(path: Path) -> Scan:
     return Scan(values, _window(data), kind == "MONOCHROME1")
 
 
-def _opened(path: Path, **options: Any) -> Any:
+def _open(path: Path, **options: Any) -> Any:
     try:
         import pydicom
     except ImportError:

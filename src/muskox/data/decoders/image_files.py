@@ -79,14 +79,14 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(source: Path | BinaryIO, limits: Limits = ROOMY) -> Iterator[Image.Image]:
+def _open(source: Path | BinaryIO, limits: Limits = ROOMY) -> Iterator[Image.Image]:
     name = source if isinstance(source, Path) else "The picture"
     if isinstance(source, Path) and source.suffix.lower() in _HEIC and "HEIF" not in _formats():
         raise MuskoxError(
             f"{source} is a HEIC picture, which needs the 'heic' extra. Install it with: "
             + extras.install_line("heic")
         )
-    with _skipped_if_damaged(), Image.open(source, formats=_formats()) as image:
+    with _catch_damage(), Image.open(source, formats=_formats()) as image:
         is_plain = image.format in {"JPEG", "MPO"} and not image.info.get("progressive")
         _refuse_large(name, image.size, limits.shrunk if is_plain else limits.whole)
         yield image
@@ -101,7 +101,7 @@ def _refuse_large(name: object, extent: tuple[int, int], most: int) -> None:
 
 
 @contextmanager
-def _skipped_if_damaged() -> Iterator[None]:
+def _catch_damage() -> Iterator[None]:
     try:
         yield
     except (MuskoxError, MemoryError):
@@ -115,11 +115,11 @@ def _skipped_if_damaged() -> Iterator[None]:
 def header(path: Path) -> tuple[int, int, bool]:
     """The stored height and width, and whether it may have over 8 bits."""
     if dicom.is_dicom(path):
-        with _skipped_if_damaged():
+        with _catch_damage():
             height, width = dicom.size(path)
         _refuse_large(path, (width, height), MAX_PIXELS)
         return height, width, True
-    with _opened(path) as image:
+    with _open(path) as image:
         return image.height, image.width, is_deep(image) or bool(deep_colour.raw_mode(image))
 
 
@@ -133,8 +133,8 @@ def is_deep(image: Image.Image) -> bool:
 
 def extremes(path: Path) -> tuple[Window, Window] | None:
     """A deep picture's lowest and highest value, and the window that suits it."""
-    with _skipped_if_damaged():
-        scan = _scan(path)
+    with _catch_damage():
+        scan = _read_raw(path)
         if scan.values.dtype == np.uint8:
             return None
         return windowing.span(scan.values), _own_window(scan)
@@ -146,15 +146,15 @@ def decode(
     """uint8 [C,H,W]: upright, in sRGB, on white, and stretched to `size`."""
     turn = None
     if not dicom.is_dicom(path):
-        with _opened(path) as stored:
+        with _open(path) as stored:
             if not (tones.window and deep_colour.raw_mode(stored)):
                 stored.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
                 return of_image(stored, channels, size, tones)
             turn = _turn(stored)
             if tones.on_fourth_band and _has_fourth_band(stored):
                 tones.on_fourth_band()
-    with _skipped_if_damaged():
-        scan = _scan(path)
+    with _catch_damage():
+        scan = _read_raw(path)
         levels = scan.values
         if levels.dtype != np.uint8:
             levels = _levels(levels, tones.window or _own_window(scan))
@@ -168,17 +168,17 @@ def of_image(
     if tones.on_fourth_band and _has_fourth_band(image):
         tones.on_fourth_band()
         image = image.convert("RGB")
-    return fit(_shown(image, _turn(image), size[::-1], tones.window), channels, size)
+    return fit(_render(image, _turn(image), size[::-1], tones.window), channels, size)
 
 
-def _scan(path: Path) -> dicom.Scan:
+def _read_raw(path: Path) -> dicom.Scan:
     if dicom.is_dicom(path):
         header(path)  # it holds the file to the limit
         return dicom.read(path)
-    with _opened(path) as image:
+    with _open(path) as image:
         if not deep_colour.raw_mode(image):
             return dicom.Scan(np.asarray(image), None, is_inverted=False)
-    return dicom.Scan(deep_colour.values(lambda: _opened(path)), None, is_inverted=False)
+    return dicom.Scan(deep_colour.values(lambda: _open(path)), None, is_inverted=False)
 
 
 def _own_window(scan: dicom.Scan) -> Window:
@@ -208,31 +208,31 @@ def upright(
     source: Path | BinaryIO, longest: int, limits: Limits = ROOMY
 ) -> tuple[Image.Image, tuple[int, int]]:
     """The picture in RGB, shrunk to at most `longest` a side; and its full width and height."""
-    with _opened(source, limits) as stored:
+    with _open(source, limits) as stored:
         full, shrink = stored.size, min(1, longest / max(stored.size))
-        if stored.draft(None, _scaled(full, shrink)) is None:
+        if stored.draft(None, _scale(full, shrink)) is None:
             stored.load()  # a TIFF is turned as it loads
             full = stored.size
         turn = _turn(stored)
         full = full[::-1] if turn in _SIDEWAYS else full
-        return _shown(stored, turn, _scaled(full, shrink)).convert("RGB"), full
+        return _render(stored, turn, _scale(full, shrink)).convert("RGB"), full
 
 
 def fit(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray[np.uint8]:
     """uint8 [C,H,W], stretched to `size`."""
-    pixels = np.asarray(_resized(image, size[::-1]).convert("L" if channels == 1 else "RGB"))
+    pixels = np.asarray(_resize(image, size[::-1]).convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(*size, channels).transpose(2, 0, 1)
 
 
-def _scaled(extent: tuple[int, int], factor: float) -> tuple[int, int]:
+def _scale(extent: tuple[int, int], factor: float) -> tuple[int, int]:
     return max(1, round(extent[0] * factor)), max(1, round(extent[1] * factor))
 
 
-def _resized(image: Image.Image, extent: tuple[int, int]) -> Image.Image:
+def _resize(image: Image.Image, extent: tuple[int, int]) -> Image.Image:
     return image.resize(extent, Image.Resampling.BILINEAR, reducing_gap=3)
 
 
-def _shown(
+def _render(
     stored: Image.Image,
     turn: Image.Transpose | None,
     extent: tuple[int, int],
@@ -240,8 +240,10 @@ def _shown(
 ) -> Image.Image:
     """`extent` is the width and height to give."""
     profile = stored.info.get("icc_profile")
-    image = _opaque(_eight_bit(stored if turn is None else stored.transpose(turn), window))
-    image = _resized(image, extent)
+    image = _flatten_on_white(
+        _to_eight_bit(stored if turn is None else stored.transpose(turn), window)
+    )
+    image = _resize(image, extent)
     if profile and (transform := _to_srgb(profile, image.mode)):
         return transform.apply(image)
     return image
@@ -256,7 +258,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _eight_bit(image: Image.Image, window: Window | None) -> Image.Image:
+def _to_eight_bit(image: Image.Image, window: Window | None) -> Image.Image:
     """Pillow's `convert` clips deep grey to 255 where a viewer scales it."""
     if not is_deep(image):
         return image
@@ -272,7 +274,7 @@ def _eight_bit(image: Image.Image, window: Window | None) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _opaque(image: Image.Image) -> Image.Image:
+def _flatten_on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         opaque = Image.new("RGB", image.size)
         for top in range(0, image.height, _BAND):  # whole, it would take three more copies

@@ -27,7 +27,7 @@ NAMES = [*(f"{kind}_{part}" for part in SUFFIX_OF.values() for kind in "xy"), "c
 _FEWEST_PIXELS = 64
 
 
-def usual_name(typed: str) -> str | None:
+def canonical_name(typed: str) -> str | None:
     """x_train for train_images, X_Train or x. None where it is not known."""
     words = [word for word in re.split(r"[\W_]+", typed.lower()) if word not in {"id", "ids"}]
     parts = [columns.PARTS[word] for word in words if word in columns.PARTS] or [Part.TRAIN]
@@ -44,7 +44,7 @@ def read_npz(path: Path) -> dict[str, Array]:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_NPZ_BYTES:
                 raise MuskoxError(f"{path} unpacks to over 32 GiB. Use a folder of images instead.")
         with np.load(path, allow_pickle=False) as stored:
-            for name in _wanted(stored.files) or stored.files:
+            for name in _choose_arrays(stored.files) or stored.files:
                 arrays[name] = stored[name]
             ignored = [each for each in stored.files if each not in arrays]
     except MuskoxError:
@@ -64,13 +64,13 @@ def read_npz(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def _wanted(stored: list[str]) -> list[str]:
+def _choose_arrays(stored: list[str]) -> list[str]:
     """The usual names go before their other spellings."""
     usual = [name for name in stored if name.lower() in NAMES]
     taken = {None, *map(str.lower, usual)}
     # A misspelt x_test is refused later, and not passed over.
-    odd = [name for name in stored if name.lower()[:2] in {"x_", "y_"} and not usual_name(name)]
-    return [name for name in stored if name in usual + odd or usual_name(name) not in taken]
+    odd = [name for name in stored if name.lower()[:2] in {"x_", "y_"} and not canonical_name(name)]
+    return [name for name in stored if name in usual + odd or canonical_name(name) not in taken]
 
 
 def holds_pixels(path: Path) -> bool:

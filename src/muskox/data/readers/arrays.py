@@ -13,12 +13,12 @@ from torch import Tensor
 from muskox.data import class_names, pixel_cache
 from muskox.data.decoders import windowing
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Indices, Part, Pool, Survey, numbered
+from muskox.data.images import Indices, Part, Pool, Shape, Survey, encode_names
 from muskox.data.pixel_cache import IN_MEMORY_BYTES
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array, as_array, texts
-from muskox.data.readers.array_files import NAMES, SUFFIX_OF, usual_name
-from muskox.data.readers.pieces import Block, Piece, Shape
+from muskox.data.readers.array_files import NAMES, SUFFIX_OF, canonical_name
+from muskox.data.readers.pieces import Block, Piece
 from muskox.data.request import PLAIN, Request
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.events import bar, warn
@@ -30,11 +30,11 @@ class Arrays:
     def __init__(
         self, given: Mapping[str, Any] | Sequence[Piece], request: Request = PLAIN
     ) -> None:
-        pieces = list(named_pieces(given, request) if isinstance(given, Mapping) else given)
-        self._pieces = pieces = _labelled(pieces)
+        pieces = list(read_named(given, request) if isinstance(given, Mapping) else given)
+        self._pieces = pieces = _drop_unlabelled(pieces)
         parts = np.repeat([int(p.part) for p in pieces], [len(p.pixels) for p in pieces])
-        labels, classes = _classes(pieces, parts, request)
-        sites, site_names = _sites(pieces, parts, request)
+        labels, classes = _encode_classes(pieces, parts, request)
+        sites, site_names = _encode_sites(pieces, parts, request)
         grouped = any(p.groups is not None for p in pieces) and request.group != "none"
         if request.group not in {"auto", "none"} and not grouped:
             raise MuskoxError(
@@ -48,8 +48,8 @@ class Arrays:
             classes=classes,
             sites=sites,
             site_names=site_names,
-            groups=numbered(_each(pieces, lambda p: p.groups))[0] if grouped else None,
-        ).within(request.classes)
+            groups=encode_names(_column_values(pieces, lambda p: p.groups))[0] if grouped else None,
+        ).keep_classes(request.classes)
 
     def survey(self) -> Survey:
         every = [piece.pixels for piece in self._pieces]
@@ -72,23 +72,26 @@ class Arrays:
         # Arrays that do not grow are in memory already, and gain nothing from a file.
         if count * math.prod(shape) <= max(IN_MEMORY_BYTES, held):
             pixels = torch.empty(count, *shape, dtype=torch.uint8)
-            for start, chunk in self._fitted(shape, window):
+            for start, chunk in self._fit(shape, window):
                 pixels[start : start + len(chunk)] = chunk
             return replace(self._outline, pixels=pixels)
-        path = pixel_cache.place(self._cache_key(shape, window))
-        if not pixel_cache.holds(path, count, shape):
-            with pixel_cache.filling(path, count, shape) as file, bar("Resizing", count) as advance:
-                for start, chunk in self._fitted(shape, window):
+        path = pixel_cache.path_for(self._cache_key(shape, window))
+        if not pixel_cache.is_complete(path, count, shape):
+            with (
+                pixel_cache.open_for_writing(path, count, shape) as file,
+                bar("Resizing", count) as advance,
+            ):
+                for start, chunk in self._fit(shape, window):
                     file.write(chunk.contiguous().numpy().data)
                     advance(start + len(chunk), "images")
-        pixels, release = pixel_cache.mapped(path, shape)
+        pixels, release = pixel_cache.map_pixels(path, shape)
         return replace(self._outline, pixels=pixels, release=release)
 
-    def _fitted(self, shape: Shape, window: Window | None) -> Iterator[tuple[int, Tensor]]:
+    def _fit(self, shape: Shape, window: Window | None) -> Iterator[tuple[int, Tensor]]:
         """With the position of each chunk's first image."""
         start = 0
         for piece in self._pieces:
-            for chunk in piece.pixels.fitted(shape, window):
+            for chunk in piece.pixels.fit(shape, window):
                 yield start, chunk
                 start += len(chunk)
 
@@ -100,8 +103,8 @@ class Arrays:
         return digest.hexdigest()[:32]
 
 
-def named_pieces(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]:
-    given = {usual_name(str(name)) or name: value for name, value in arrays.items()}
+def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]:
+    given = {canonical_name(str(name)) or name: value for name, value in arrays.items()}
     if len(given) < len(arrays):
         raise MuskoxError(
             f"Two of the arrays {some([*map(str, arrays)], 9)} mean the same. Keep one."
@@ -114,7 +117,7 @@ def named_pieces(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]
                 f"The data has no array '{name}'. It has {some([*map(str, arrays)]) or 'none'}; "
                 "name them x_train, y_train, x_test and y_test."
             )
-    if unknown := sorted(str(name) for name in arrays if usual_name(str(name)) is None):
+    if unknown := sorted(str(name) for name in arrays if canonical_name(str(name)) is None):
         raise MuskoxError(f"The array '{unknown[0]}' is not known. {suggestion(unknown[0], NAMES)}")
     given = {name: as_array(name, value) for name, value in given.items()}
     names, first = texts(given["class_names"]) if "class_names" in given else None, None
@@ -126,12 +129,12 @@ def named_pieces(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]
                 f"{needed[0]} have {list(first.shape)}. Make them the same."
             )
         y, sites, groups = (
-            _one_each(f"{kind}_{suffix}", given, len(block)) for kind in ("y", "client", "group")
+            _read_column(f"{kind}_{suffix}", given, len(block)) for kind in ("y", "client", "group")
         )
         yield Piece(f"x_{suffix}", part, block, y, sites, groups, names)
 
 
-def _one_each(name: str, given: dict[str, Array], images: int) -> Array | None:
+def _read_column(name: str, given: dict[str, Array], images: int) -> Array | None:
     if name not in given:
         return None
     if len(values := array_checks.labels(name, given[name])) != images:
@@ -142,7 +145,7 @@ def _one_each(name: str, given: dict[str, Array], images: int) -> Array | None:
     return values
 
 
-def _labelled(pieces: list[Piece]) -> list[Piece]:
+def _drop_unlabelled(pieces: list[Piece]) -> list[Piece]:
     bare = [piece for piece in pieces if piece.labels is None]
     if bare and (len(bare) == len(pieces) or bare[0].part == Part.TRAIN):
         raise MuskoxError(f"{bare[0].name} has no labels. Give one label for each image.")
@@ -151,13 +154,15 @@ def _labelled(pieces: list[Piece]) -> list[Piece]:
     return [piece for piece in pieces if piece.labels is not None]
 
 
-def _each(pieces: list[Piece], column: Callable[[Piece], Array | None]) -> Iterator[str | None]:
+def _column_values(
+    pieces: list[Piece], column: Callable[[Piece], Array | None]
+) -> Iterator[str | None]:
     for piece in pieces:
         values = column(piece)
         yield from [None] * len(piece.pixels) if values is None else map(str, values.tolist())
 
 
-def _sites(
+def _encode_sites(
     pieces: list[Piece], parts: Indices, request: Request
 ) -> tuple[Indices | None, list[str]]:
     if all(piece.sites is None for piece in pieces):
@@ -170,7 +175,7 @@ def _sites(
     if not request.takes_sites:
         request.warn_of_mixing()
         return None, []
-    codes, names = numbered(_each(pieces, lambda piece: piece.sites))
+    codes, names = encode_names(_column_values(pieces, lambda piece: piece.sites))
     if (training := codes[parts == Part.TRAIN]).min(initial=0) < 0:
         raise MuskoxError("Some training images have a client and some have none. Give each one.")
     known = class_names.ordered(names[code] for code in np.unique(training))
@@ -178,18 +183,20 @@ def _sites(
     return np.array([*(position.get(name, -1) for name in names), -1])[codes], known
 
 
-def _classes(pieces: list[Piece], parts: Indices, request: Request) -> tuple[Indices, list[str]]:
+def _encode_classes(
+    pieces: list[Piece], parts: Indices, request: Request
+) -> tuple[Indices, list[str]]:
     """A test image whose label stands for none gets -1."""
     given = [piece.labels for piece in pieces if piece.labels is not None]
     if len({y.dtype.kind for y in given}) > 1:
         raise MuskoxError("y_train and y_test must both be numbers, or both be text.")
     if len(lists := {tuple(piece.class_names) for piece in pieces if piece.class_names}) > 1:
         # Each ImageFolder numbers the classes that it has from 0.
-        given = [_by_name(piece) for piece in pieces]
+        given = [_name_labels(piece) for piece in pieces]
     names = list(lists.pop()) if len(lists) == 1 else None
     y, labels = np.concatenate(given), np.full(len(parts), -1)
     trained, held = (set(map(str, np.unique(y[rows]))) for rows in (parts == 0, parts != 0))
-    blank = class_names.placeholders(held, trained)
+    blank = class_names.find_placeholders(held, trained)
     kept = ~np.isin(y.astype(str), list(blank)) if blank else np.ones(len(y), bool)
     if not kept.any():
         raise MuskoxError("No image has a label. Give one label for each image.")
@@ -198,7 +205,7 @@ def _classes(pieces: list[Piece], parts: Indices, request: Request) -> tuple[Ind
     values, positions = np.unique(y[kept], return_inverse=True)
     classes = [str(value) for value in values]
     if names is not None:
-        positions, classes = _named(values, names)[positions], names
+        positions, classes = _match_names(values, names)[positions], names
     elif values.dtype.kind == "U":
         found, classes = classes, class_names.ordered(class_names.spellings(classes).values())
         positions = np.array(class_names.positions(found, classes))[positions]
@@ -206,7 +213,7 @@ def _classes(pieces: list[Piece], parts: Indices, request: Request) -> tuple[Ind
     return labels, classes
 
 
-def _by_name(piece: Piece) -> Array:
+def _name_labels(piece: Piece) -> Array:
     assert piece.labels is not None
     if piece.class_names is None:
         raise MuskoxError(
@@ -215,7 +222,7 @@ def _by_name(piece: Piece) -> Array:
     return np.array([*piece.class_names, ""])[piece.labels]
 
 
-def _named(values: Array, names: list[str]) -> Indices:
+def _match_names(values: Array, names: list[str]) -> Indices:
     """The position of each label among the names."""
     if len(set(names)) < len(names):
         raise MuskoxError("class_names holds a name twice. Give each class its own.")

@@ -1,4 +1,4 @@
-"""Images that do not come as files: some of them, with what is known about each."""
+"""Images from Python or from an array file, in sets that share a part, such as x_train."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,9 @@ from torch import Tensor
 from muskox.data import transforms
 from muskox.data.decoders import windowing
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Part, at_once
+from muskox.data.images import Part, Shape, at_once
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array
-
-Shape = tuple[int, int, int]
 
 
 class Pixels(Protocol):
@@ -27,7 +25,7 @@ class Pixels(Protocol):
 
     def __len__(self) -> int: ...
 
-    def fitted(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
+    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
         """uint8 of this shape, a few at a time."""
 
     def content(self) -> Iterator[bytes]:
@@ -52,7 +50,7 @@ class Block:
 
     def __init__(self, name: str, x: Array, *, has_window: bool) -> None:
         self._x = x = array_checks.channels_first(name, x)
-        self.window = window_of(x, has_window=has_window)
+        self.window = find_window(x, has_window=has_window)
         if not self.window:
             array_checks.check_range(name, x)
         self.shape: Shape = (x.shape[1], x.shape[2], x.shape[3])
@@ -61,14 +59,12 @@ class Block:
     def __len__(self) -> int:
         return len(self._x)
 
-    def fitted(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
+    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
         step = at_once(max(shape, self.shape, key=math.prod), len(self))
         # A dark test part is as deep as its training part.
         is_deep = self.window or (window and may_be_deep(self._x))
         for at in range(0, len(self), step):
-            yield fitted(
-                self._x[at : at + step], shape, (window or self.window) if is_deep else None
-            )
+            yield fit(self._x[at : at + step], shape, (window or self.window) if is_deep else None)
 
     def content(self) -> Iterator[bytes]:
         yield repr((self._x.shape, self._x.dtype.str)).encode()
@@ -80,7 +76,7 @@ def may_be_deep(x: Array) -> bool:
     return x.dtype.kind in "iu" and x.itemsize > 1
 
 
-def window_of(x: Array, *, has_window: bool) -> Window | None:
+def find_window(x: Array, *, has_window: bool) -> Window | None:
     """Floats outside [0, 1] may be normalised, so only a `data.window` makes them deep."""
     if not (may_be_deep(x) or (x.dtype.kind == "f" and has_window and np.isfinite(x).all())):
         return None
@@ -89,7 +85,7 @@ def window_of(x: Array, *, has_window: bool) -> Window | None:
     return windowing.nominal((low, high)) if low < -array_checks.ROUNDING or high > white else None
 
 
-def fitted(x: Array, shape: Shape, window: Window | None) -> Tensor:
+def fit(x: Array, shape: Shape, window: Window | None) -> Tensor:
     unit = torch.from_numpy(windowing.to_unit(x, window) if window else x.astype(np.float32))
     if x.dtype.kind in "iu" and not window:
         unit /= 255

@@ -8,8 +8,8 @@ import numpy as np
 
 from muskox.data.images import Part
 from muskox.data.readers import torch_datasets
-from muskox.data.readers.array_files import usual_name
-from muskox.data.readers.arrays import named_pieces
+from muskox.data.readers.array_files import canonical_name
+from muskox.data.readers.arrays import read_named
 from muskox.data.readers.pieces import Piece
 from muskox.data.readers.tables import columns
 from muskox.data.request import Request
@@ -25,9 +25,9 @@ _TUPLES = {
 
 def pieces(data: Any, request: Request, name: str = "data") -> Iterator[Piece]:
     if torch_datasets.is_one(data):
-        yield from torch_datasets.pieces_of(name, data, request)
+        yield from torch_datasets.read(name, data, request)
     elif isinstance(data, Mapping) and data and not any(map(_is_data, data.values())):
-        yield from named_pieces(data, request)
+        yield from read_named(data, request)
     elif isinstance(data, Mapping) and data:
         yield from _by_key(data, request, name)
     elif isinstance(data, tuple) and len(data) == 2 and all(map(torch_datasets.is_one, data)):
@@ -36,7 +36,7 @@ def pieces(data: Any, request: Request, name: str = "data") -> Iterator[Piece]:
     elif isinstance(data, tuple | list) and data and all(map(_is_data, data)):
         yield from _by_key(dict(enumerate(data)), request, name)
     elif isinstance(data, tuple | list) and len(data) in _TUPLES:
-        yield from named_pieces(dict(zip(_TUPLES[len(data)], data, strict=True)), request)
+        yield from read_named(dict(zip(_TUPLES[len(data)], data, strict=True)), request)
     else:
         raise MuskoxError(
             f"{name} must be a name, a path, a Dataset or DataLoader, (x, y), (x_train, y_train, "
@@ -65,7 +65,7 @@ def _is_data(value: Any) -> bool:
     if torch_datasets.is_one(value):
         return True
     if isinstance(value, Mapping):
-        return any(usual_name(str(key)) or _is_data(each) for key, each in value.items())
+        return any(canonical_name(str(key)) or _is_data(each) for key, each in value.items())
     if not isinstance(value, tuple | list) or not value:
         return False
     if len(value) in _TUPLES and hasattr(value[0], "ndim"):

@@ -16,10 +16,10 @@ from muskox import rng
 from muskox.data import class_names
 from muskox.data.decoders import image_files, windowing
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Part, at_once
+from muskox.data.images import Part, Shape, at_once
 from muskox.data.readers import array_checks, pieces
 from muskox.data.readers.array_checks import Array, as_array
-from muskox.data.readers.pieces import Piece, Shape
+from muskox.data.readers.pieces import Piece
 from muskox.data.readers.tables import columns
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, some
@@ -34,21 +34,21 @@ def is_one(value: object) -> bool:
     return isinstance(value, (torch_data.Dataset, torch_data.DataLoader, *filter(None, kinds)))
 
 
-def pieces_of(name: str, dataset: Any, request: Request) -> Iterator[Piece]:
+def read(name: str, dataset: Any, request: Request) -> Iterator[Piece]:
     """Each data set in a concatenation may number its classes in its own way."""
     if isinstance(dataset, torch_data.ConcatDataset):
-        yield from (piece for each in dataset.datasets for piece in pieces_of(name, each, request))
+        yield from (piece for each in dataset.datasets for piece in read(name, each, request))
     else:
-        yield _piece(name, dataset, request)
+        yield _read_piece(name, dataset, request)
 
 
-def _piece(name: str, dataset: Any, request: Request) -> Piece:
+def _read_piece(name: str, dataset: Any, request: Request) -> Piece:
     stream = ItemReader(name, dataset, request)
     found = {
         role: array_checks.labels(f"The {role}s of {name}", as_array(name, values))
         for role, values in stream.columns.items()
     }
-    names = _class_names(dataset, request)
+    names = _find_class_names(dataset, request)
     return Piece(
         name, Part.TRAIN, stream, found.get("label"), found.get("site"), found.get("group"), names
     )
@@ -71,7 +71,10 @@ def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]
                 raise MuskoxError("x gives images without labels. Give (image, label) pairs.")
             x.append(as_array("x", image))
             y.append(as_array("y", item["label"]))
-    labels, names = array_checks.labels("y", as_array("y", y)), _class_names(dataset, Request())
+    labels, names = (
+        array_checks.labels("y", as_array("y", y)),
+        _find_class_names(dataset, Request()),
+    )
     if (
         not (classes and names)
         or labels.dtype.kind == "U"
@@ -96,7 +99,7 @@ class ItemReader:
         self.window: Window | None = None
         shapes = []
         for item in self._items():
-            shapes.append(self._measured(item.pop("file")))
+            shapes.append(self._measure(item.pop("file")))
             for role, value in item.items():
                 if value is None:
                     raise MuskoxError(
@@ -113,7 +116,7 @@ class ItemReader:
     def __len__(self) -> int:
         return self._count
 
-    def fitted(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
+    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
         with closing(self._items()) as items:  # which hands the random state back
             yield from self._chunks(items, shape, window)
 
@@ -123,7 +126,7 @@ class ItemReader:
         done = 0
         window, labels = self.window and (window or self.window), self.columns.get("label", [])
         while chunk := [
-            (self._fitted(item["file"], shape, window), as_array("", item["label"]).tolist())
+            (self._fit(item["file"], shape, window), as_array("", item["label"]).tolist())
             for item in islice(items, at_once(shape))
         ]:
             if [label for _, label in chunk] != labels[done : done + len(chunk)]:
@@ -144,7 +147,7 @@ class ItemReader:
         with rng.for_plugin(seed):
             yield from _items(self._name, self._dataset, self._request)
 
-    def _measured(self, image: Any) -> Shape:
+    def _measure(self, image: Any) -> Shape:
         name = f"An image of {self._name}"
         if isinstance(image, Image.Image):
             if image_files.is_deep(image):
@@ -154,18 +157,18 @@ class ItemReader:
                 self.window = windowing.widest([self.window, own])
             return _channels(image), image.height, image.width
         x = array_checks.channels_first(name, as_array(name, image)[None])
-        if window := pieces.window_of(x, has_window=self._request.has_window):
+        if window := pieces.find_window(x, has_window=self._request.has_window):
             self.window = windowing.widest([self.window, window])
         elif x.dtype.kind not in "iu":
             array_checks.check_range(name, x)
         return x.shape[1], x.shape[2], x.shape[3]
 
-    def _fitted(self, image: Any, shape: Shape, window: Window | None) -> Tensor:
+    def _fit(self, image: Any, shape: Shape, window: Window | None) -> Tensor:
         if isinstance(image, Image.Image):
             pixels = image_files.of_image(image, shape[0], shape[1:], image_files.Tones(window))
             return torch.tensor(pixels)[None]
         x = array_checks.channels_first(f"An image of {self._name}", as_array("", image)[None])
-        return pieces.fitted(x, shape, None if x.dtype == np.uint8 else window)
+        return pieces.fit(x, shape, None if x.dtype == np.uint8 else window)
 
     def _warn_if_random(self) -> None:
         first, second = (
@@ -188,17 +191,17 @@ def _items(name: str, dataset: Any, request: Request) -> Iterator[Item]:
             dataset, "__len__"
         )
         every = dataset if is_stream else (dataset[row] for row in range(len(dataset)))
-        yield from (_roles(name, item, request) for item in every)
+        yield from (_split_item(name, item, request) for item in every)
     elif dataset.batch_sampler is None:
-        yield from (_roles(name, item, request) for item in _in_order(dataset))
+        yield from (_split_item(name, item, request) for item in _unshuffle(dataset))
     else:
-        for batch in (_roles(name, each, request) for each in _in_order(dataset)):
+        for batch in (_split_item(name, each, request) for each in _unshuffle(dataset)):
             yield from (
                 dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)
             )
 
 
-def _in_order(loader: Any) -> Iterable[Any]:
+def _unshuffle(loader: Any) -> Iterable[Any]:
     """Each of its images once: no shuffle, no resampling, and the short last batch too."""
     if isinstance(loader.dataset, torch_data.IterableDataset):
         whole: Iterable[Any] = loader
@@ -219,12 +222,12 @@ def _in_order(loader: Any) -> Iterable[Any]:
     )
 
 
-def _roles(name: str, item: Any, request: Request) -> Item:
+def _split_item(name: str, item: Any, request: Request) -> Item:
     if isinstance(item, Mapping):
         headers = [*map(str, item)]
-        found = columns.roles(headers, request, name)
+        found = columns.assign_roles(headers, request, name)
         images = [n for n in columns.candidates("file", headers) if not _is_plain(item[headers[n]])]
-        if not images and "file" not in columns.given(headers, request, name):
+        if not images and "file" not in columns.find_named(headers, request, name):
             raise MuskoxError(
                 f"No column of {name} is known to hold images. It has {some(headers, 12)}. Name "
                 "one with data.columns=file=NAME."
@@ -242,11 +245,11 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str | int) or (isinstance(value, list) and isinstance(value[0], str))
 
 
-def _class_names(dataset: Any, request: Request) -> list[str] | None:
+def _find_class_names(dataset: Any, request: Request) -> list[str] | None:
     while isinstance(dataset, torch_data.DataLoader | torch_data.Subset):
         dataset = dataset.dataset
     if isinstance(dataset, torch_data.ConcatDataset):
-        first, *others = (_class_names(each, request) for each in dataset.datasets)
+        first, *others = (_find_class_names(each, request) for each in dataset.datasets)
         if any(each != first for each in others):
             raise MuskoxError(
                 "The data sets in this ConcatDataset number their classes differently. Give them "
@@ -255,7 +258,7 @@ def _class_names(dataset: Any, request: Request) -> list[str] | None:
         return first
     names = getattr(dataset, "classes", None)
     if isinstance(features := getattr(dataset, "features", None), Mapping):
-        column = columns.roles(list(features), request, "The data set").get("label")
+        column = columns.assign_roles(list(features), request, "The data set").get("label")
         names = None if column is None else getattr([*features.values()][column], "names", None)
     is_relabelled = getattr(dataset, "target_transform", None) is not None
     return [*map(str, names)] if isinstance(names, list | tuple) and not is_relabelled else None

@@ -51,22 +51,22 @@ class Listing:
     first_others: list[str] = field(default_factory=list)
 
     def names(self, row: int) -> Names:
-        return tuple(shown(self.pictures[row]).split("/"))
+        return tuple(normalise(self.pictures[row]).split("/"))
 
     def __iter__(self) -> Iterator[Names]:
         return map(self.names, range(len(self.pictures)))
 
 
-def shown(path: str) -> str:
+def normalise(path: str) -> str:
     """In NFC, with bytes that are not UTF-8 spelt out."""
     if path.isascii():
         return path
     return unicodedata.normalize("NFC", os.fsencode(path).decode(errors="backslashreplace"))
 
 
-def in_order(path: str) -> str:
+def sort_key(path: str) -> str:
     """A key under which a folder's files lie together."""
-    return shown(path).replace("/", "\0")
+    return normalise(path).replace("/", "\0")
 
 
 def pictures_in(root: Path) -> list[tuple[Names, Path]]:
@@ -106,7 +106,7 @@ def listing(root: Path, *, scans: bool) -> Listing:
     if ignored:
         note(f"Ignored files that are not pictures: {ignored}.")
     found.pictures.sort(key=lambda path: path.replace("/", "\0"))
-    found.pictures.sort(key=in_order)
+    found.pictures.sort(key=sort_key)
     found.tables.sort()
     return found
 
@@ -128,7 +128,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path], hidden: list[str]) 
                     continue
                 if name.startswith("."):
                     if child.is_dir() and _holds_pictures(Path(child)):
-                        hidden.append(shown(prefix + name))
+                        hidden.append(normalise(prefix + name))
                 elif child.is_dir():
                     yield from _walk(Path(child), f"{prefix}{name}/", above | {real}, hidden)
                 elif child.is_file() or not Path(child).exists():  # a broken link is reported later

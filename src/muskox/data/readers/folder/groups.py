@@ -30,17 +30,17 @@ def assign(index: Index, request: Request) -> None:
     if request.group == "none" or index.grouped_by:
         pass
     elif request.group != AUTO:
-        _fill(index, *_rule(request.group))
-    elif request.labelled:
+        _fill(index, *_parse_rule(request.group))
+    else:
         _guess(index)
     if index.grouped_by:
-        _mention(index)
+        _report(index)
 
 
 def _guess(index: Index) -> None:
-    if _by_dicom_tags(index):
+    if _group_by_dicom_tags(index):
         return
-    level, count = _level_of_groups(index)
+    level, count = _find_group_level(index)
     if count and index.tables:
         for row in index.used.tolist():
             index.groups[row] = next(iter(_inner_folders(index, row)[level:]), None)
@@ -53,7 +53,7 @@ def _guess(index: Index) -> None:
         _warn_if_names_suggest_groups(index)
 
 
-def _by_dicom_tags(index: Index) -> bool:
+def _group_by_dicom_tags(index: Index) -> bool:
     """Anonymising often gives every file one id, or none."""
     patients, root = Column(len(index.parts)), index.listing.root
     for row in index.used.tolist():
@@ -64,7 +64,7 @@ def _by_dicom_tags(index: Index) -> bool:
     return bool(index.grouped_by)
 
 
-def _rule(setting: str) -> tuple[str, Callable[[Names], str | None]]:
+def _parse_rule(setting: str) -> tuple[str, Callable[[Names], str | None]]:
     if setting.lower() == "folder":
         return "each picture's folder", lambda names: names[-2] if len(names) > 1 else None
     if setting.isdecimal() and (level := int(setting)):
@@ -94,7 +94,7 @@ def _fill(index: Index, words: str, group_of: Callable[[Names], str | None]) -> 
     index.grouped_by = words
 
 
-def _mention(index: Index) -> None:
+def _report(index: Index) -> None:
     used = index.used
     if len(lone := used[index.groups.codes[used] < 0]):
         example = "/".join(index.listing.names(int(lone[0])))
@@ -109,11 +109,11 @@ def _mention(index: Index) -> None:
 def _inner_folders(index: Index, row: int) -> list[str]:
     """Those that name no part, site or class."""
     taken = {class_names.folded(name or "") for name in (index.labels[row], index.sites[row])}
-    folders = manifest.without_part(index.listing.names(row)[:-1])[1]
+    folders = manifest.split_off_part(index.listing.names(row)[:-1])[1]
     return [name for name in folders if class_names.folded(name) not in taken]
 
 
-def _level_of_groups(index: Index) -> tuple[int, int]:
+def _find_group_level(index: Index) -> tuple[int, int]:
     """The outermost of those that looks like patients, and how many it has. A study lies within."""
     levels: dict[int, dict[str, int]] = {}  # each folder's label, or -1 for several
     inside: Counter[int] = Counter()
@@ -135,7 +135,7 @@ def _warn_if_names_suggest_groups(index: Index) -> None:
     used = index.used
     classes = len(np.unique(index.labels.codes[used]))
     for pattern, for_each_class in _USUAL.items():
-        group_of = _rule(pattern)[1]
+        group_of = _parse_rule(pattern)[1]
         sizes = Counter(group_of(index.listing.names(row)) for row in used.tolist())
         shared = {name: size for name, size in sizes.items() if name and size > 1}
         is_many = len(shared) >= max(_FEWEST, 1 + for_each_class * classes)

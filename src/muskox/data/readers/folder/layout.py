@@ -20,16 +20,16 @@ from muskox.events import warn
 _TINY_IMAGENET = "val/val_annotations.txt"
 
 
-def indexed(listing: Listing, request: Request) -> Index:
+def build_index(listing: Listing, request: Request) -> Index:
     if not request.labelled:
-        return _unlabelled(listing, request.split == "folders")
-    index = manifest.read(listing, request) or _by_folders(listing, request)
+        return _index_unlabelled(listing, request.split == "folders")
+    index = manifest.read(listing, request) or _index_by_folders(listing, request)
     _drop_placeholders(index)
     groups.assign(index, request)
     return index
 
 
-def _by_folders(listing: Listing, request: Request) -> Index:
+def _index_by_folders(listing: Listing, request: Request) -> Index:
     """Reads `[SITE/][train|val|test/]CLASS/...`."""
     index, by_site, root = Index(listing), request.split == "folders", listing.root
     level = int(request.group) if request.group.isdecimal() else 0
@@ -38,14 +38,14 @@ def _by_folders(listing: Listing, request: Request) -> Index:
         """A patient's folder may lie above the classes' folders."""
         return names[: level - 1] + names[level:] if 0 < level < len(names) - 1 else names
 
-    parted, loose = _parted(map(ungrouped, listing), by_site), []
+    with_parts, loose = _find_divided(map(ungrouped, listing), by_site), []
     for row, names in enumerate(listing):
-        if placed := _place(ungrouped(names), by_site, parted):
+        if placed := _locate(ungrouped(names), by_site, with_parts):
             index.labels[row], index.parts[row], index.sites[row] = placed
         else:
             loose.append("/".join(names))
     layout = "SITE/CLASS/picture" if by_site else "CLASS/picture or train/CLASS/picture"
-    are_parts = all(columns.part_in(name) is not None for name in index.labels.names)
+    are_parts = all(columns.parse_part(name) is not None for name in index.labels.names)
     if not index.labels.names or are_parts:
         found = f" {some(index.labels.names)} are parts, not classes." * bool(index.labels.names)
         raise MuskoxError(
@@ -55,13 +55,13 @@ def _by_folders(listing: Listing, request: Request) -> Index:
     if loose:
         warn(f"Left out {len(loose):,} pictures that are not laid out as {layout}: {some(loose)}.")
     if (root / _TINY_IMAGENET).is_file():
-        _as_tiny_imagenet(index)
+        _label_tiny_imagenet(index)
     elif not by_site and not groups.is_by_folder(request.group):
-        _check_nesting(listing, parted, request.split)
+        _check_nesting(listing, with_parts, request.split)
     return index
 
 
-def _unlabelled(listing: Listing, by_site: bool) -> Index:
+def _index_unlabelled(listing: Listing, by_site: bool) -> Index:
     """Reads `[SITE/]...`. Nothing of the other folders' names is kept."""
     if by_site and (loose := [names[0] for names in listing if len(names) == 1]):
         raise MuskoxError(
@@ -73,7 +73,7 @@ def _unlabelled(listing: Listing, by_site: bool) -> Index:
     return index
 
 
-def _as_tiny_imagenet(index: Index) -> None:
+def _label_tiny_imagenet(index: Index) -> None:
     """Its validation labels are in a table with no header, and its test images have none."""
     labels = {
         row[0]: row[1] for row in csv_file.rows(index.listing.root / _TINY_IMAGENET) if row[1:]
@@ -87,7 +87,7 @@ def _as_tiny_imagenet(index: Index) -> None:
 def _drop_placeholders(index: Index) -> None:
     is_held = index.parts != Part.TRAIN
     trained, held = index.labels.among(~is_held), index.labels.among(is_held)
-    blank = class_names.placeholders(held, trained)
+    blank = class_names.find_placeholders(held, trained)
     # test/images beside train/CLASS is packaging too.
     blank |= {"images"} & set(held) - set(trained) if trained else set()
     codes = [code for code, name in enumerate(index.labels.names) if name in blank]
@@ -96,7 +96,7 @@ def _drop_placeholders(index: Index) -> None:
         class_names.warn_of_unlabelled(count)
 
 
-def _parted(files: Iterable[Names], by_site: bool) -> set[Names]:
+def _find_divided(files: Iterable[Names], by_site: bool) -> set[Names]:
     """The folders that are divided into train and test. A class may be called "train" too."""
     children: dict[Names, set[str]] = {}
     divided = set()
@@ -114,9 +114,11 @@ def _parted(files: Iterable[Names], by_site: bool) -> set[Names]:
     }
 
 
-def _place(names: Names, by_site: bool, parted: set[Names]) -> tuple[str, Part, str | None] | None:
+def _locate(
+    names: Names, by_site: bool, with_parts: set[Names]
+) -> tuple[str, Part, str | None] | None:
     folders, part, site = list(names[:-1]), Part.TRAIN, None
-    if () in parted and folders:
+    if () in with_parts and folders:
         if folders[0].lower() in PARTS:
             part = PARTS[folders.pop(0).lower()]
         elif not by_site:
@@ -124,26 +126,26 @@ def _place(names: Names, by_site: bool, parted: set[Names]) -> tuple[str, Part, 
     # A test folder beside the sites may hold classes directly.
     if by_site and folders and (part == Part.TRAIN or len(folders) > 1):
         site = folders.pop(0)
-        if (site,) in parted and folders:
+        if (site,) in with_parts and folders:
             if folders[0].lower() not in PARTS:
                 return None
             part = PARTS[folders.pop(0).lower()]
     return (folders[0], part, site) if folders else None
 
 
-def _check_nesting(listing: Listing, parted: set[Names], split: str) -> None:
+def _check_nesting(listing: Listing, with_parts: set[Names], split: str) -> None:
     """Sites read as classes would train without complaint, and learn the wrong thing."""
-    root, is_parted = listing.root, bool(parted)
+    root, has_parts = listing.root, bool(with_parts)
     counts = Counter(
-        names[is_parted:-1][:2]
+        names[has_parts:-1][:2]
         for names in listing
-        if len(names) > 1 and (not is_parted or PARTS.get(names[0].lower()) == Part.TRAIN)
+        if len(names) > 1 and (not has_parts or PARTS.get(names[0].lower()) == Part.TRAIN)
     )
     pairs = {folders for folders in counts if len(folders) == 2}
     if not pairs or 2 * sum(counts[pair] for pair in pairs) < counts.total():
         return
     outer, inner = sorted({first for first, _ in pairs}), sorted({second for _, second in pairs})
-    if split == "auto" and len({folders[:1] for folders in counts}) == 1 and not parted:
+    if split == "auto" and len({folders[:1] for folders in counts}) == 1 and not with_parts:
         raise MuskoxError(f"{root} holds just one folder. Did you mean --data {root / outer[0]}?")
     # One subfolder each is only packaging, unless some share its name and others do not.
     if len(pairs) == len(outer) and len(inner) in (1, len(outer)):

@@ -22,7 +22,7 @@ from muskox.data import class_names, duplicates, pixel_cache
 from muskox.data.decoders import image_files, windowing
 from muskox.data.decoders.image_files import Tones, UnreadableError
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Indices, Part, Pool, Survey, at_once
+from muskox.data.images import Indices, Part, Pool, Shape, Survey, at_once
 from muskox.data.pixel_cache import IN_MEMORY_BYTES
 from muskox.data.readers.folder import file_tree, layout
 from muskox.data.request import Request
@@ -33,7 +33,6 @@ _CACHE_FORMAT = 1
 _SURVEYED, _DEEP_SURVEYED = 48, 200
 _GREY_TOLERANCE = 4
 
-Shape = tuple[int, int, int]
 T = TypeVar("T")
 
 
@@ -41,7 +40,7 @@ class Folder:
     def __init__(self, root: Path, request: Request) -> None:
         self._root, self._request = root, request
         listing = file_tree.listing(root, scans=True)
-        self.index, self._files = layout.indexed(listing, request), listing.pictures
+        self.index, self._files = layout.build_index(listing, request), listing.pictures
         self._skipped: dict[int, str] = {}
         self._four_banded: list[int] = []
         self._headers = np.zeros((len(self._files), 3), np.int32)  # height, width, is deep
@@ -54,17 +53,17 @@ class Folder:
                 try:
                     self._headers[row] = image_files.header(self._path(row))
                 except UnreadableError as error:
-                    self._skipped[row] = _text(str(error))
+                    self._skipped[row] = _escape_bytes(str(error))
                 if not done % 256:
                     advance(done, "")
-        self._measured = self._readable()
+        self._opened_rows = self._readable()
 
     @property
     def pixel_count(self) -> int:
         return int(self._headers[:, :2].prod(1, dtype=np.int64).sum())
 
     def survey(self) -> Survey:
-        rows, colour = self._measured, False
+        rows, colour = self._opened_rows, False
         window = windowing.widest(window for _, window in self.extremes.values())
         with image_files.own_pixel_limit():
             for row in rows[:: max(1, len(rows) // _SURVEYED)].tolist():
@@ -76,33 +75,33 @@ class Folder:
         return Survey(3 if colour else 1, size, False, len(self._sites(rows)), window)
 
     def labels(self) -> list[str]:
-        return self.index.labels.among(self._measured)
+        return self.index.labels.among(self._opened_rows)
 
     @cached_property
     def extremes(self) -> dict[str, tuple[Window, Window]]:
         """For some deep pictures: the lowest and highest value, and the window that suits it."""
 
-        def of(row: int) -> tuple[Window, Window] | None:
+        def measure(row: int) -> tuple[Window, Window] | None:
             with suppress(UnreadableError):  # it is reported when it is decoded
                 return image_files.extremes(self._path(row))
             return None
 
-        deep = evenly(np.flatnonzero(self._headers[:, 2]), _DEEP_SURVEYED).tolist()
+        deep = sample_evenly(np.flatnonzero(self._headers[:, 2]), _DEEP_SURVEYED).tolist()
         with image_files.own_pixel_limit():
-            found = zip(deep, _in_threads(of, [deep]), strict=True)
-            return {file_tree.shown(self._files[row]): each for row, each in found if each}
+            found = zip(deep, _map_in_threads(measure, [deep]), strict=True)
+            return {file_tree.normalise(self._files[row]): each for row, each in found if each}
 
     def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool:
         with image_files.own_pixel_limit():
-            pixels, release = self._pixels(self._measured, (channels, *size), window)
+            pixels, release = self._pixels(self._opened_rows, (channels, *size), window)
         pool = replace(self.outline(window), pixels=pixels, release=release)
         if self._request.labelled:
-            pool = duplicates.without_conflicts(pool)
+            pool = duplicates.drop_conflicts(pool)
         return pool
 
     def sample(self, count: int, shape: Shape, window: Window | None) -> tuple[Indices, Tensor]:
         """Some pictures from all over the folder, with their positions in the `outline`."""
-        memory, rows = io.BytesIO(), evenly(self._measured, count)
+        memory, rows = io.BytesIO(), sample_evenly(self._opened_rows, count)
         with image_files.own_pixel_limit():
             self._decode_all(rows, shape, window, memory)
         return np.flatnonzero(np.isin(self._readable(), rows)), _tensor(memory, shape)
@@ -111,15 +110,13 @@ class Folder:
         """All but the pixels."""
         index, rows = self.index, self._readable()
         skipped = [
-            _text(f"{self._path(row)} ({why})") for row, why in sorted(self._skipped.items())
+            _escape_bytes(f"{self._path(row)} ({why})")
+            for row, why in sorted(self._skipped.items())
         ]
-        self._mention(skipped, window)
+        self._warn_of_faults(skipped, window)
         names = index.labels.among(rows)
         spelt = class_names.spellings(names)
-        classes, sites = (
-            class_names.ordered(spelt.values()),
-            self._sites(rows),
-        )
+        classes, sites = class_names.ordered(spelt.values()), self._sites(rows)
         position = {name: number for number, name in enumerate(classes)}
         pool = Pool(
             pixels=torch.empty(len(rows), 0, 0, 0, dtype=torch.uint8),
@@ -133,11 +130,11 @@ class Folder:
             skipped=skipped,
             groups=index.groups.codes[rows].astype(np.int64) if index.grouped_by else None,
             group_names=index.groups.names,
-            files=[file_tree.shown(self._files[row]) for row in rows.tolist()],
+            files=[file_tree.normalise(self._files[row]) for row in rows.tolist()],
             is_deep=bool(self._headers[:, 2].any()),
             may_repeat=True,
         )
-        return pool.within(self._request.classes)
+        return pool.keep_classes(self._request.classes)
 
     def _path(self, row: int) -> Path:
         return self._root / self._files[row]
@@ -145,7 +142,7 @@ class Folder:
     def _sites(self, rows: Indices) -> list[str]:
         return self.index.sites.among(rows[self.index.parts[rows] == Part.TRAIN])
 
-    def _mention(self, skipped: list[str], window: Window | None) -> None:
+    def _warn_of_faults(self, skipped: list[str], window: Window | None) -> None:
         if skipped:
             warn(f"Skipped {counted(len(skipped), 'unreadable picture')}: {some(skipped, 20)}.")
         if rows := sorted(set(self._four_banded)):
@@ -181,7 +178,7 @@ class Folder:
         try:
             return image_files.decode(self._path(row), shape[0], shape[1:], tones)
         except UnreadableError as error:
-            self._skipped[row] = _text(str(error))
+            self._skipped[row] = _escape_bytes(str(error))
             return None
 
     def _pixels(
@@ -191,24 +188,24 @@ class Folder:
             self._decode_all(rows, shape, window, memory := io.BytesIO())
             return _tensor(memory, shape), lambda: None
         how = (shape, window)
-        cache = pixel_cache.place(_cache_key(map(self._path, rows.tolist()), how))
+        cache = pixel_cache.path_for(_cache_key(map(self._path, rows.tolist()), how))
         listing = cache.with_suffix(".json")
         reasons = files.read_json(listing) if listing.exists() else None
-        if reasons is None or not pixel_cache.holds(cache, reasons.count(None), shape):
-            with pixel_cache.filling(cache, len(rows), shape) as file:
+        if reasons is None or not pixel_cache.is_complete(cache, reasons.count(None), shape):
+            with pixel_cache.open_for_writing(cache, len(rows), shape) as file:
                 self._decode_all(rows, shape, window, file)
             reasons = [self._skipped.get(row) for row in rows.tolist()]
             files.write_json(listing, reasons)
         self._skipped |= {row: why for row, why in zip(rows.tolist(), reasons, strict=True) if why}
         self._readable()
-        return pixel_cache.mapped(cache, shape)
+        return pixel_cache.map_pixels(cache, shape)
 
     def _decode_all(
         self, rows: Indices, shape: Shape, window: Window | None, out: BinaryIO
     ) -> None:
         step = at_once(shape)
         chunks = (rows[at : at + step].tolist() for at in range(0, len(rows), step))
-        images = _in_threads(lambda row: self._decode(row, shape, window), chunks)
+        images = _map_in_threads(lambda row: self._decode(row, shape, window), chunks)
         with bar("Reading pictures", len(rows)) as advance:
             for done, (row, image) in enumerate(zip(map(int, rows), images, strict=True), 1):
                 if image is not None:
@@ -218,11 +215,11 @@ class Folder:
                     advance(done, "")
 
 
-def evenly(rows: Indices, most: int) -> Indices:
+def sample_evenly(rows: Indices, most: int) -> Indices:
     return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
 
 
-def _in_threads(work: Callable[[int], T], chunks: Iterable[Sequence[int]]) -> Iterator[T]:
+def _map_in_threads(work: Callable[[int], T], chunks: Iterable[Sequence[int]]) -> Iterator[T]:
     # More threads would hold too many full-size photos at once.
     with ThreadPoolExecutor(min(8, cpu.cores())) as pool:
         for chunk in chunks:
@@ -233,7 +230,7 @@ def _tensor(memory: io.BytesIO, shape: Shape) -> Tensor:
     return torch.from_numpy(np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *shape))
 
 
-def _text(name: str) -> str:
+def _escape_bytes(name: str) -> str:
     """Spells out the bytes of a file name that are not UTF-8, which JSON could not hold."""
     return os.fsencode(name).decode(errors="backslashreplace")
 

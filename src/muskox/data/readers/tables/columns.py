@@ -32,44 +32,47 @@ _HEADERS = {
 }
 
 
-def plain(header: str) -> str:
+def normalise(header: str) -> str:
     return re.sub(r"[\W_]", "", header).casefold()
 
 
 def is_known(header: str, request: Request) -> bool:
     named = [request.group, *(each.partition("=")[2] for each in request.columns)]
-    return plain(header) in {*" ".join(_HEADERS.values()).split(), *filter(None, map(plain, named))}
+    return normalise(header) in {
+        *" ".join(_HEADERS.values()).split(),
+        *filter(None, map(normalise, named)),
+    }
 
 
 def candidates(role: str, headers: Sequence[str]) -> list[int]:
-    plains = [plain(header) for header in headers]
+    plains = [normalise(header) for header in headers]
     return [plains.index(name) for name in _HEADERS[role].split() if name in plains]
 
 
-def given(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
+def find_named(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
     """The columns that the user named."""
-    plains, found = [plain(header) for header in headers], {}
+    plains, found = [normalise(header) for header in headers], {}
     for role, _, header in (each.partition("=") for each in request.columns):
-        if plain(header) not in plains:
+        if normalise(header) not in plains:
             raise MuskoxError(
                 f"data.columns: {where} has no column '{header}'. {suggestion(header, headers)}"
             )
-        found[role] = plains.index(plain(header))
-    if request.group not in {AUTO, "none"} and plain(request.group) in filter(None, plains):
-        found["group"] = plains.index(plain(request.group))
+        found[role] = plains.index(normalise(header))
+    if request.group not in {AUTO, "none"} and normalise(request.group) in filter(None, plains):
+        found["group"] = plains.index(normalise(request.group))
     return found
 
 
-def roles(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
+def assign_roles(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
     found = {role: each[0] for role in _HEADERS if (each := candidates(role, headers))}
-    named = given(headers, request, where)
+    named = find_named(headers, request, where)
     if request.group != AUTO:
         found.pop("group", None)
     # A column of people can be the label, and is then no group.
     return {k: v for k, v in found.items() if v not in named.values() or k == "file"} | named
 
 
-def part_in(name: str) -> Part | None:
+def parse_part(name: str) -> Part | None:
     """Of names such as train, Test_images and ISIC_2019_Training, but not Val de Grace."""
     words = re.findall(r"[^\W\d_]+", name.lower())
     found = {PARTS[word] for word in words if word in PARTS}

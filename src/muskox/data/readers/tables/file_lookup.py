@@ -16,18 +16,20 @@ class AmbiguousError(Exception):
     pass
 
 
-def below(listing: Listing, folder: str) -> range:
+def rows_below(listing: Listing, folder: str) -> range:
     """The rows of the pictures in a folder, at any depth."""
     if not folder:
         return range(len(listing.pictures))
-    ends = (file_tree.in_order(folder) + end for end in "\0\1")
-    return range(*(bisect_left(listing.pictures, end, key=file_tree.in_order) for end in ends))
+    ends = (file_tree.sort_key(folder) + end for end in "\0\1")
+    return range(*(bisect_left(listing.pictures, end, key=file_tree.sort_key) for end in ends))
 
 
-def _words(path: str) -> list[str]:
+def _split_path(path: str) -> list[str]:
     """A spreadsheet drops the zeros before a number, and Windows ignores case."""
     words = [
-        w for w in file_tree.shown(path).casefold().replace("\\", "/").split("/") if w.strip(".")
+        w
+        for w in file_tree.normalise(path).casefold().replace("\\", "/").split("/")
+        if w.strip(".")
     ]
     if words and (suffix := words[-1][words[-1].rfind(".") :]) in _SUFFIXES:
         words[-1] = words[-1].removesuffix(suffix)
@@ -45,16 +47,18 @@ class Finder:
 
     def find(self, cell: str, hints: Iterable[str] = ()) -> int | None:
         """`hints` may name the folders that the cell leaves out, as its site or patient does."""
-        words = _words(cell)
+        words = _split_path(cell)
         for depth in range(min(len(words), self._deepest), 0, -1):
             row = self._ends(depth).get("/".join(words[-depth:]))
             if row == _SEVERAL:
-                return self._narrowed(cell, words[-depth:], [h for t in hints for h in _words(t)])
+                return self._narrow(
+                    cell, words[-depth:], [h for t in hints for h in _split_path(t)]
+                )
             if row is not None and depth in (len(words), len(self._own(row))):
                 return row
         return None
 
-    def _narrowed(self, cell: str, words: list[str], hints: list[str]) -> int:
+    def _narrow(self, cell: str, words: list[str], hints: list[str]) -> int:
         ends = [words]
         while ends and len(ends[0]) < min(self._deepest, _DEEPEST):
             index = self._ends(len(ends[0]) + 1)
@@ -68,7 +72,7 @@ class Finder:
         raise AmbiguousError
 
     def _own(self, row: int) -> list[str]:
-        return _words(self._paths[row][self._skipped :])
+        return _split_path(self._paths[row][self._skipped :])
 
     def _ends(self, depth: int) -> dict[str, int]:
         """The paths by their last parts, or whole for 0. Each index is built when first needed."""
@@ -76,7 +80,7 @@ class Finder:
             index = self._by_depth[depth] = {}
             for row in self._rows:
                 if not depth:
-                    key = file_tree.shown(self._paths[row][self._skipped :]).casefold()
+                    key = file_tree.normalise(self._paths[row][self._skipped :]).casefold()
                 elif len(words := self._own(row)) >= depth:
                     key = "/".join(words[-depth:])
                 else:

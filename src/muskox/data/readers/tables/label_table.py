@@ -43,15 +43,15 @@ class LabelTable:
         self.path, self._listing, self._request = path, listing, request
         is_inside = path.is_relative_to(listing.root)
         folder = "/".join(path.relative_to(listing.root).parts[:-1]) if is_inside else ""
-        self._folder = folder if file_lookup.below(listing, folder) else ""
-        self._scope = file_lookup.below(listing, self._folder)
+        self._folder = folder if file_lookup.rows_below(listing, folder) else ""
+        self._scope = file_lookup.rows_below(listing, self._folder)
         self._files = Finder(listing.pictures, self._scope, self._folder)
         head = list(islice(csv_file.rows(path), _SAMPLED))
-        self._start, self.headers = self._header(head)
-        self._sample = [self._padded(row) for row in head[self._start :]]
-        self.key, self.names_folders = self._key()
+        self._start, self.headers = self._find_header(head)
+        self._sample = [self._pad(row) for row in head[self._start :]]
+        self.key, self.names_folders = self._find_key()
 
-    def _header(self, head: list[list[str]]) -> tuple[int, list[str]]:
+    def _find_header(self, head: list[list[str]]) -> tuple[int, list[str]]:
         """How many rows come before the data, and the headers. A table may have none."""
         width = min(_MOST_COLUMNS, max(map(len, head), default=0))
         lengths = [max(n for n, cell in enumerate(row, 1) if cell) for row in head]
@@ -68,7 +68,7 @@ class LabelTable:
         number = max(reversed(above), key=known.__getitem__) if any(known.values()) else above[0]
         return number + 1, (head[number] + [""] * width)[:width]
 
-    def _padded(self, row: list[str]) -> list[str]:
+    def _pad(self, row: list[str]) -> list[str]:
         return row + [""] * (len(self.headers) - len(row))
 
     @staticmethod
@@ -90,13 +90,13 @@ class LabelTable:
         folders = sorted(found)
         return folders, Finder(folders, range(len(folders)), self._folder)
 
-    def _key(self) -> tuple[int | None, bool]:
+    def _find_key(self) -> tuple[int | None, bool]:
         """The column that names pictures, or else folders, going by what it holds."""
         asked = dict(each.split("=", 1) for each in self._request.columns).get("file", "")
         usable = [n for n, header in enumerate(self.headers) if header]
-        usable = [n for n in usable if columns.plain(self.headers[n]) == columns.plain(asked)] or [
-            n for n in usable if n not in columns.candidates("label", self.headers)[:1]
-        ]
+        usable = [
+            n for n in usable if columns.normalise(self.headers[n]) == columns.normalise(asked)
+        ] or [n for n in usable if n not in columns.candidates("label", self.headers)[:1]]
         likely = {n: -at for at, n in enumerate(columns.candidates("file", self.headers))}
         for of_folders in (False, True):
             among = self._folders[1] if of_folders else self._files
@@ -119,8 +119,8 @@ class LabelTable:
     @cached_property
     def roles(self) -> dict[str, int]:
         assert self.key is not None
-        found = columns.roles(self.headers, self._request, self.path) | {"file": self.key}
-        plains = [*map(columns.plain, self.headers)]
+        found = columns.assign_roles(self.headers, self._request, self.path) | {"file": self.key}
+        plains = [*map(columns.normalise, self.headers)]
         is_place = "label" in found and plains[found["label"]] == "y" and "x" in plains
         if found.get("label") == self.key or (is_place and not self._is_named("label")):
             del found["label"]
@@ -140,7 +140,7 @@ class LabelTable:
     @property
     def label_headers(self) -> list[str]:
         chosen = [self.roles["label"]] if "label" in self.roles else self.spare
-        return [columns.plain(self.headers[n]) for n in chosen]
+        return [columns.normalise(self.headers[n]) for n in chosen]
 
     def other_folders(self) -> set[str]:
         """The outer folders of its pictures, unless the table's labels or sites name them."""
@@ -148,7 +148,9 @@ class LabelTable:
         named = {folded(row[self.roles[role]]) for row in self._sample for role in roles}
         paths = (self._listing.pictures[row][len(self._folder) :] for row in self._scope)
         inner = (path.strip("/").split("/")[:-1] for path in paths)
-        tops = {next((f for f in each if columns.part_in(f) is None), "") for each in inner} - {""}
+        tops = {next((f for f in each if columns.parse_part(f) is None), "") for each in inner} - {
+            ""
+        }
         return set() if named & {*map(folded, tops)} else tops
 
     def likely_groups(self) -> str | None:
@@ -165,10 +167,10 @@ class LabelTable:
 
     def give_part(self, index: Index) -> None:
         """For a list such as test.csv, which has no labels."""
-        part = columns.part_in(self.path.stem)
+        part = columns.parse_part(self.path.stem)
         assert self.key is not None
         assert part is not None
-        for row in map(self._padded, islice(csv_file.rows(self.path), self._start, None)):
+        for row in map(self._pad, islice(csv_file.rows(self.path), self._start, None)):
             index.parts[list(self._pictures({"file": self._text(row[self.key])}, part))] = part
 
     @cached_property
@@ -201,8 +203,8 @@ class LabelTable:
         roles = self.roles
         if "label" not in roles and not self.one_hot:
             roles["label"] = self.spare[0]
-        own_part = columns.part_in(self.path.stem)
-        for row in map(self._padded, islice(csv_file.rows(self.path), self._start, None)):
+        own_part = columns.parse_part(self.path.stem)
+        for row in map(self._pad, islice(csv_file.rows(self.path), self._start, None)):
             cells = {role: self._text(row[column]) for role, column in roles.items()}
             label = self._label(row, cells)
             part = self._part(cells["part"]) if cells.get("part") else own_part
@@ -254,7 +256,7 @@ class LabelTable:
 
     @staticmethod
     def _part(cell: str) -> Part | None:
-        return Part.VALIDATION if cell.lower() == "dev" else columns.part_in(cell)
+        return Part.VALIDATION if cell.lower() == "dev" else columns.parse_part(cell)
 
     def _unknown_part(self, cell: str) -> MuskoxError:
         return MuskoxError(f"{self.path} has the part '{cell}'. Write train, val or test.")
@@ -272,6 +274,6 @@ class LabelTable:
                 "site or the patient."
             ) from None
         if found is not None and self.names_folders:
-            yield from file_lookup.below(self._listing, self._folders[0][found])
+            yield from file_lookup.rows_below(self._listing, self._folders[0][found])
         elif found is not None:
             yield found

@@ -18,14 +18,14 @@ from muskox.events import note, warn
 
 MOST_TABLES = 1000
 MANY_FOLDERS = 10  # so many are likelier to be patients than sites or classes
-_ANSWERS = ("submission", "predict")  # tables of a model's labels, and not of the true ones
+_PREDICTIONS = ("submission", "predict")  # tables of a model's labels, and not of the true ones
 _IGNORE = "To go by the folders alone, set data.labels=none."
 
 
 def read(listing: Listing, request: Request) -> Index | None:
     """None where no table gives labels."""
-    every = _tables(listing, request)
-    if not (tables := _with_labels(every, is_named=request.labels != AUTO)):
+    every = _open_tables(listing, request)
+    if not (tables := _keep_labelled(every, is_named=request.labels != AUTO)):
         return None
     index, fileless = Index(listing, [table.path.name for table in tables]), Missing()
     index.parts[:] = Part.UNUSED  # until a table or a folder says
@@ -33,7 +33,7 @@ def read(listing: Listing, request: Request) -> Index | None:
         table.fill(index, fileless)
         index.likely_groups = index.likely_groups or table.likely_groups()
     for table in every:
-        if table not in tables and columns.part_in(table.path.stem) is not None:
+        if table not in tables and columns.parse_part(table.path.stem) is not None:
             table.give_part(index)
     named = some(sorted(set(index.tables)))
     if not len(index.used):
@@ -42,18 +42,18 @@ def read(listing: Listing, request: Request) -> Index | None:
         warn(f"Left out {counted(fileless.count, 'row')} of {named} without a file: {fileless}.")
     _refuse_joined_labels(index, named)
     _label_by_folder(index)
-    _from_folders(index, request)
-    _mention_rowless(index, named, is_found=request.labels == AUTO)
+    _fill_from_folders(index, request)
+    _warn_of_unlisted(index, named, is_found=request.labels == AUTO)
     roles = tables[0].roles
     read_as = [f"{role} from '{tables[0].headers[column]}'" for role, column in roles.items()]
     note(f"Labels are from {named}: {', '.join(read_as)}.")
     return index
 
 
-def _with_labels(tables: list[LabelTable], *, is_named: bool) -> list[LabelTable]:
+def _keep_labelled(tables: list[LabelTable], *, is_named: bool) -> list[LabelTable]:
     """A test table may lack the labels, and then its other columns must not pass for them."""
     tables = [table for table in tables if table.label_headers]
-    held = [t for t in tables if columns.part_in(t.path.stem) in {Part.TEST, Part.VALIDATION}]
+    held = [t for t in tables if columns.parse_part(t.path.stem) in {Part.TEST, Part.VALIDATION}]
     main = [table for table in tables if table not in held]
     held = [t for t in held if "label" in t.roles or t.one_hot or len(t.spare) == 1]
     usual = [table.label_headers for table in main]
@@ -78,29 +78,29 @@ def _label_by_folder(index: Index) -> None:
     """A part may have class folders, and no table."""
     known = {class_names.folded(name): name for name in index.labels.names}
     for row in np.flatnonzero(index.labels.codes < 0).tolist():
-        part, folders = without_part(index.listing.names(row)[:-1])
+        part, folders = split_off_part(index.listing.names(row)[:-1])
         if part in {Part.TEST, Part.VALIDATION} and folders:
             index.labels[row] = known.get(class_names.folded(folders[-1]))
 
 
-def _tables(listing: Listing, request: Request) -> list[LabelTable]:
+def _open_tables(listing: Listing, request: Request) -> list[LabelTable]:
     if request.labels == "none":
         return []
     if request.labels != AUTO:
-        return [_named(Path(request.labels), listing, request)]
+        return [_open_named(Path(request.labels), listing, request)]
     if len(listing.tables) > MOST_TABLES:
         raise MuskoxError(
             f"{listing.root} holds over {MOST_TABLES:,} CSV files. Name the one with the labels in "
             f"data.labels. {_IGNORE}"
         )
     paths = (listing.root / each for each in listing.tables)
-    tables = [table for path in paths if (table := _found(path, listing, request))]
+    tables = [table for path in paths if (table := _open_found(path, listing, request))]
     if not tables and listing.others.keys() & {".xlsx", ".xls", ".ods"}:
         warn(f"{listing.root} holds a spreadsheet. If it has the labels, save it as 'CSV UTF-8'.")
     return tables
 
 
-def _named(path: Path, listing: Listing, request: Request) -> LabelTable:
+def _open_named(path: Path, listing: Listing, request: Request) -> LabelTable:
     if not path.is_file():
         raise MuskoxError(f"data.labels is {path}, which is not a file.")
     if path.suffix.lower() in {".xlsx", ".xls", ".ods"}:
@@ -112,13 +112,13 @@ def _named(path: Path, listing: Listing, request: Request) -> LabelTable:
             f"{listing.pictures[0]}. Give it a column of their file names. {_IGNORE}"
         )
     if not ("label" in table.roles or table.one_hot or len(table.spare) == 1):
-        raise MuskoxError(_which_column(table))
+        raise MuskoxError(_ask_for_label_column(table))
     return table
 
 
-def _found(path: Path, listing: Listing, request: Request) -> LabelTable | None:
+def _open_found(path: Path, listing: Listing, request: Request) -> LabelTable | None:
     """Other CSVs lie about in folders, so one must say that it holds labels."""
-    if any(word in path.stem.lower() for word in _ANSWERS):
+    if any(word in path.stem.lower() for word in _PREDICTIONS):
         return None
     try:
         table = LabelTable(path, listing, request)
@@ -133,18 +133,18 @@ def _found(path: Path, listing: Listing, request: Request) -> LabelTable | None:
         warn(f"No column of {path} names these pictures, such as {listing.pictures[0]}.")
     if table.key is None:
         return None
-    part, is_usable = columns.part_in(path.stem), table.one_hot or len(table.spare) == 1
+    part, is_usable = columns.parse_part(path.stem), table.one_hot or len(table.spare) == 1
     if "label" in path.stem.lower() or part == Part.TRAIN:
         if "label" in table.roles or is_usable or (part is not None and not table.spare):
             return table
         if part in {None, Part.TRAIN}:
-            raise MuskoxError(_which_column(table))
+            raise MuskoxError(_ask_for_label_column(table))
     if part is not None:
         return table
     if "label" in table.roles:
         return table if _outranks_folders(table, request) else None
     if table.spare and table.names_most:
-        warn(f"{_which_column(table)} It was passed over.")
+        warn(f"{_ask_for_label_column(table)} It was passed over.")
     return None
 
 
@@ -161,7 +161,7 @@ def _outranks_folders(table: LabelTable, request: Request) -> bool:
     return are_patients
 
 
-def _which_column(table: LabelTable) -> str:
+def _ask_for_label_column(table: LabelTable) -> str:
     return (
         f"No header of {table.path} says which column is the label: it has "
         f"{some([*filter(None, table.headers)], 12)}. Name it with data.columns=label=NAME. "
@@ -169,14 +169,14 @@ def _which_column(table: LabelTable) -> str:
     )
 
 
-def _from_folders(index: Index, request: Request) -> None:
+def _fill_from_folders(index: Index, request: Request) -> None:
     """The parts and sites that the tables left open."""
     has_sites = bool(index.sites.names)
     if has_sites and not request.takes_sites:
         request.warn_of_mixing()
     tops = set()
     for row in index.used.tolist():
-        part, folders = without_part(index.listing.names(row)[:-1])
+        part, folders = split_off_part(index.listing.names(row)[:-1])
         if index.parts[row] == Part.UNUSED:
             index.parts[row] = Part.TRAIN if part is None else part
         if not request.takes_sites:
@@ -197,16 +197,16 @@ def _from_folders(index: Index, request: Request) -> None:
         note(f"If the folders {some(sorted(tops))} are sites, set data.split=folders.")
 
 
-def without_part(folders: Names) -> tuple[Part | None, Names]:
+def split_off_part(folders: Names) -> tuple[Part | None, Names]:
     for depth, name in enumerate(folders[:3]):
-        if (part := columns.part_in(name)) is not None:
+        if (part := columns.parse_part(name)) is not None:
             return part, folders[:depth] + folders[depth + 1 :]
     return None, folders
 
 
-def _mention_rowless(index: Index, named: str, *, is_found: bool) -> None:
+def _warn_of_unlisted(index: Index, named: str, *, is_found: bool) -> None:
     rowless = np.flatnonzero(index.labels.codes < 0)
-    parts = (without_part(index.listing.names(row)[:-1])[0] for row in rowless.tolist())
+    parts = (split_off_part(index.listing.names(row)[:-1])[0] for row in rowless.tolist())
     is_test = np.fromiter((part == Part.TEST for part in parts), bool)
     if is_test.any():
         class_names.warn_of_unlabelled(int(is_test.sum()))

@@ -88,7 +88,7 @@ def test_damaged_tags_do_not_cost_the_picture(tmp_path, name, tags, turns):
 def test_a_heic_photo_is_read_upright(tmp_path):
     """The file is COLOURS, stored at 64 x 96 on its side with orientation 6, as a phone does."""
     pytest.importorskip("pi_heif")
-    photo = Path(__file__).parent / "sideways.heic"
+    photo = Path(__file__).parents[1] / "sideways.heic"
     assert np.abs(shown(photo) - COLOURS).mean() < 2.5
     assert image_files.upright(photo, 48)[1] == (96, 64)
     (tmp_path / "cut.heic").write_bytes(photo.read_bytes()[:-100])
@@ -110,7 +110,8 @@ def test_upright_keeps_the_proportions_and_gives_the_full_size(kind):
 
 
 def test_pictures_are_found_and_read_without_pytorch():
-    code = "import sys, muskox.data.tree, muskox.data.pictures; print('torch' in sys.modules)"
+    code = "import sys, muskox.data.readers.folder.file_tree, muskox.data.decoders.image_files"
+    code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

@@ -16,7 +16,7 @@ from muskox.data.images import Pool
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.training.simulation import train_other
 from tests.support import clinics
-from tests.support.clinics import are_apart, read, sides
+from tests.support.clinics import are_apart, divide, read, sides
 from tests.support.common import blobs, write_folder
 
 BY_NAME = "{label}/{patient}_{view}.png"
@@ -27,12 +27,12 @@ def patient(file):
 
 
 @pytest.mark.parametrize("place", [BY_NAME, "{label}/{patient}x_{view}.png"])
-def test_names_that_suggest_patients_give_a_warning_whose_advice_separates_them(train, place):
+def test_names_that_suggest_patients_give_a_warning_whose_advice_separates_them(place):
     clinics.write("d", place, views=4)
     with pytest.warns(MuskoxWarning, match="such as E000x? each begin several files") as caught:
-        assert not are_apart(sides(train(data="d"), patient))
+        assert not are_apart(divide("d", patient))
     advice = str(caught[0].message).split("data.group='")[1].split("'")[0]
-    assert are_apart(sides(train({"data.group": advice}, data="d"), patient))
+    assert are_apart(divide("d", patient, group=advice))
 
 
 @pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
@@ -46,9 +46,9 @@ def test_names_that_suggest_patients_give_a_warning_whose_advice_separates_them(
         ("{label}/{patient}/day{view}/{patient}.png", 2),
     ],
 )
-def test_a_group_comes_from_a_pattern_or_a_folder_level(train, place, group):
+def test_a_group_comes_from_a_pattern_or_a_folder_level(place, group):
     clinics.write("d", place)
-    assert are_apart(sides(train({"data.group": group}, data="d"), patient))
+    assert are_apart(divide("d", patient, group=group))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from torchvision import transforms
 import muskox
 from muskox import MuskoxError, MuskoxWarning
 from muskox.data.readers import arrays
+from muskox.data.readers.arrays import Arrays
 from muskox.files import data_home
 from muskox.training import data_preview
 from tests.support import clinics
@@ -33,6 +34,12 @@ from tests.support.faces_support import command
 X, Y = blobs()
 FLOATS = TensorDataset(torch.from_numpy(X) / 255, torch.from_numpy(Y))
 PICTURES = [Image.fromarray(image[0]) for image in X]
+ONE_STEP = {"rounds": 1, "training.steps": 1}
+USUAL = {}  # the weights that X and Y give
+
+
+def fingerprint(run):
+    return json.loads((run.path / "run.json").read_text())["data"]["fingerprint"]
 
 
 class Streamed(IterableDataset):
@@ -62,7 +69,11 @@ def hub_set(**more):
     ],
 )
 def test_every_form_of_the_same_images_trains_the_same_weights(train, data):
-    assert same(weights(train(data=data())), weights(train(data=(X, Y))))
+    if not USUAL:
+        USUAL.update(weights(train(ONE_STEP, data=(X, Y))))
+    run = train(ONE_STEP, data=data())
+    assert same(weights(run), USUAL)
+    assert fingerprint(run) == Arrays({"x": X, "y": Y}).load(1, (16, 16)).fingerprint()
 
 
 def test_a_dataset_too_large_for_memory_goes_through_the_cache(train, monkeypatch):
@@ -93,7 +104,7 @@ def test_a_dataset_too_large_for_memory_goes_through_the_cache(train, monkeypatc
     ],
 )
 def test_clients_come_as_a_list_or_as_an_id_for_each_image(train, data):
-    run = train({"clients": "auto", "rounds": 1}, data=data())
+    run = train(ONE_STEP | {"clients": "auto"}, data=data())
     first, second = run.split()["clients"].values()
     assert (len(first), len(second)) == (36, 50)
     assert max(first) < 50 <= min(second)
