@@ -71,7 +71,9 @@ def wide_png(path, values):
     Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
 
 
-@pytest.mark.parametrize("kind", ["png", "png with alpha", "grey with alpha", "<", ">", "zlib"])
+@pytest.mark.parametrize(
+    "kind", ["png", "png with alpha", "grey with alpha", "<", ">", "zlib", "lzw", "turned"]
+)
 def test_deep_colour_keeps_its_low_bits(kind):
     colours = np.dstack([RAMP, RAMP.T, 255 - RAMP])
     deep, alpha = np.rint(colours * 4095 / 255).astype(np.uint16), np.full((16, 16), 65535)
@@ -80,8 +82,10 @@ def test_deep_colour_keeps_its_low_bits(kind):
         colours, deep = colours[..., :1], deep[..., :1]
     if "png" in kind or "alpha" in kind:
         wide_png("d/a/x.png", np.dstack([deep, alpha]) if "alpha" in kind else deep)
+    elif kind == "turned":
+        tifffile.imwrite("d/a/x.tif", np.rot90(deep), extratags=[(274, "H", 1, 6)])
     else:
-        options = {"compression": kind} if kind == "zlib" else {"byteorder": kind}
+        options = {"byteorder": kind} if kind in "<>" else {"compression": kind}
         tifffile.imwrite("d/a/x.tif", deep, photometric="rgb", **options)
     assert np.array_equal(only("d/a/x"), colours.transpose(2, 0, 1))
 

@@ -120,7 +120,7 @@ def header(path: Path) -> tuple[int, int, bool]:
         _refuse_large(path, (width, height), MAX_PIXELS)
         return height, width, True
     with _open(path) as image:
-        return image.height, image.width, is_deep(image) or bool(deep_colour.raw_mode(image))
+        return image.height, image.width, is_deep(image) or deep_colour.is_deep_colour(image)
 
 
 def measure(path: Path) -> tuple[int, int]:
@@ -147,10 +147,10 @@ def decode(
     turn = None
     if not dicom.is_dicom(path):
         with _open(path) as stored:
-            if not (tones.window and deep_colour.raw_mode(stored)):
+            if not (tones.window and deep_colour.is_deep_colour(stored)):
                 stored.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
                 return of_image(stored, channels, size, tones)
-            turn = _turn(stored)
+            turn = _read_orientation(stored)
             if tones.on_fourth_band and _has_fourth_band(stored):
                 tones.on_fourth_band()
     with _catch_damage():
@@ -176,9 +176,9 @@ def _read_raw(path: Path) -> dicom.Scan:
         header(path)  # it holds the file to the limit
         return dicom.read(path)
     with _open(path) as image:
-        if not deep_colour.raw_mode(image):
-            return dicom.Scan(np.asarray(image), None, is_inverted=False)
-    return dicom.Scan(deep_colour.values(lambda: _open(path)), None, is_inverted=False)
+        is_colour = deep_colour.is_deep_colour(image)
+        values = deep_colour.read(path, image.format) if is_colour else np.asarray(image)
+    return dicom.Scan(values, None, is_inverted=False)
 
 
 def _own_window(scan: dicom.Scan) -> Window:
@@ -250,8 +250,13 @@ def _render(
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's `exif_transpose` also writes the tags back, and fails on any malformed one."""
+    """The turn that is left to make. Pillow turns a TIFF as it loads."""
     image.load()
+    return _read_orientation(image)
+
+
+def _read_orientation(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the tags back, and fails on any malformed one."""
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show a picture whose tags are damaged as it is stored
