@@ -53,7 +53,7 @@ def unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> He
             "remove those classes."
         )
     held = _select(matched, rows, printable(f"{Path(source).name} ({pool.fingerprint()[:6]})"))
-    seen = used_in_training(folder, held.images)
+    seen = mark_seen(folder, held.images)
     if seen.all():
         raise MuskoxError(
             "Training used every one of these images. Give images that it has not seen."
@@ -68,6 +68,6 @@ def unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> He
     return replace(held, images=held.images.take(~seen), left_out=int(seen.sum()))
 
 
-def used_in_training(folder: RunFolder, images: Images) -> torch.Tensor:
+def mark_seen(folder: RunFolder, images: Images) -> torch.Tensor:
     """Marks the exact copies of the run's training and validation images, where it kept a list."""
     return torch.isin(images.hashes(), folder.seen())

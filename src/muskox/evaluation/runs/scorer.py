@@ -18,7 +18,7 @@ from muskox.errors import MuskoxError
 from muskox.evaluation import evaluator, plugin_attacks, suites
 from muskox.evaluation.answers import classify
 from muskox.evaluation.runs import surrogates
-from muskox.evaluation.runs.held_out import HeldOut, used_in_training
+from muskox.evaluation.runs.held_out import HeldOut, mark_seen
 from muskox.evaluation.runs.surrogates import NamedClasses, TrainOther
 from muskox.evaluation.suite_runner import AttackPlan
 from muskox.evaluation.target import Target
@@ -106,7 +106,7 @@ class Scorer:
         held, options = self._held, self._settings.evaluation
         found = self._evaluate(self._model, rounds)
         is_test = held.name == "test"
-        if is_test and (copies := int(used_in_training(self._folder, held.images).sum())):
+        if is_test and (copies := int(mark_seen(self._folder, held.images).sum())):
             found = found.changed(
                 warnings=[*found.warnings, _warn_of_copies(copies, len(held.images))]
             )
