@@ -112,8 +112,8 @@ def check_targets(classes: int) -> Iterator[Finding]:
         yield Finding(
             code="non-standard",
             message=f"AutoAttack is non-standard here: with {classes} classes its targeted attacks "
-            f"aim at {classes - 1} instead of {library.TARGETS}{loss}. Say so when you report the "
-            "figure.",
+            f"aim at {classes - 1} instead of {library.TARGETS}{loss}. Say so when you "
+            "report the figure.",
         )
 
 
