@@ -4,19 +4,21 @@ import copy
 import json
 import pickle
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
 import muskox
+from muskox import MuskoxError
 from muskox.models.classifier import tune
-from muskox.models.networks import graph
+from muskox.models.networks import embedder, graph
 from muskox.models.onnx import runtime, to_torch
 from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from muskox.serving.loader import open_model
@@ -98,3 +100,38 @@ def test_a_released_hardened_run_keeps_its_fingerprint_and_its_published_model()
     published = runtime.open_session((RELEASED / "face-model" / "net.onnx").read_bytes(), 1, "it")
     (expected,) = published.run(None, {published.get_inputs()[0].name: x.numpy()})
     to_torch.check_outputs(muskox.load_model(run).network.original.graph(x), torch.tensor(expected))
+
+
+def released_config():
+    return tomllib.loads((RELEASED / "hardened" / "config.toml").read_text())["model"]["config"]
+
+
+@settings(max_examples=100)
+@given(
+    node=st.integers(0, 4),
+    change=st.fixed_dictionaries(
+        {},
+        optional={
+            "operation": st.sampled_from(sorted(graph.OPERATIONS)),
+            "inputs": st.lists(st.none() | st.integers(-1, 9), max_size=3),
+            "attributes": st.dictionaries(
+                st.sampled_from(["axis", "perm", "pads", "kernel_shape", "domain", "alpha"]),
+                st.sampled_from([1, -1, 0.5, "text", [], [1, 1], 2**70]),
+            ),
+        },
+    ),
+)
+def test_a_damaged_architecture_builds_or_gets_a_plain_message(node, change):
+    config = json.loads(released_config())
+    config["graph"]["nodes"][node] |= change
+    try:
+        outcome = embedder.build(json.dumps(config), (3, 32, 32))
+    except MuskoxError as error:
+        outcome = error
+    assert isinstance(outcome, embedder.Embedder) or "cannot be trained" in str(outcome)
+
+
+def test_without_onnx2torch_a_hardened_run_names_the_extra(monkeypatch):
+    monkeypatch.setattr("muskox.extras.find_spec", {"onnx": True, "onnxruntime": True}.get)
+    with pytest.raises(MuskoxError, match=r"^This needs the 'onnx' extra"):
+        embedder.build(released_config(), (3, 32, 32))

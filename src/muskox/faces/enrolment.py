@@ -55,11 +55,9 @@ def embed_people(model: FaceModel, people: People) -> Embedded:
             f"That is {len(named):,} photos, past a gallery's limit of {MAX_FACES:,}. Use fewer "
             "photos of each person."
         )
-    searched = zip(
-        named, photos.read_photos([path for _, path in named], model.layout), strict=True
-    )
+    read = photos.read_photos([path for _, path in named], model.layout)
     parts, left_out = [], {}
-    for name, group in groupby(searched, lambda item: item[0][0]):
+    for name, group in groupby(zip(named, read, strict=True), lambda item: item[0][0]):
         crops = []
         for (_, path), photo in group:
             if photo.problem:

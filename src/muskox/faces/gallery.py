@@ -59,9 +59,7 @@ class FaceTable:
     @staticmethod
     def concatenate(parts: Sequence["FaceTable"]) -> "FaceTable":
         parts = [part for part in parts if len(part)] or [NO_FACES]
-        return FaceTable(
-            *(np.concatenate([getattr(p, column) for p in parts]) for column in _COLUMNS)
-        )
+        return FaceTable(*(np.concatenate([getattr(p, name) for p in parts]) for name in _COLUMNS))
 
     def has_name(self, names: Sequence[str]) -> NDArray[np.bool_]:
         wanted = set(map(name_key, names))
@@ -117,10 +115,9 @@ class Gallery:
 
     def with_faces(self, faces: FaceTable) -> "Gallery":
         faces = faces.with_digests_from(self.strangers).with_digests_from(self.people)
-        return replace(
-            self,
-            people=_check_limits(FaceTable.concatenate([self.people, faces]).without_duplicates()),
-        )
+        people = FaceTable.concatenate([self.people, faces]).without_duplicates()
+        _check_limits(people)
+        return replace(self, people=people)
 
     def without_people(self, names: Sequence[str]) -> "Gallery":
         """A stranger who was later enrolled goes too, whatever name they had as a stranger."""
@@ -129,7 +126,7 @@ class Gallery:
         return replace(self, people=self.people[~gone], strangers=self.strangers[~also])
 
 
-def _check_limits(faces: FaceTable) -> FaceTable:
+def _check_limits(faces: FaceTable) -> None:
     if len(faces) > MAX_FACES:
         raise EnrolmentError(
             f"That makes {len(faces):,} faces, past a gallery's limit of {MAX_FACES:,}. Use fewer "
@@ -139,7 +136,6 @@ def _check_limits(faces: FaceTable) -> FaceTable:
         raise EnrolmentError(
             f"That makes {people:,} people, past a gallery's limit of {MAX_PEOPLE:,}. Enrol fewer."
         )
-    return faces
 
 
 def name_key(name: str) -> str:

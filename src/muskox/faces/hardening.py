@@ -41,7 +41,7 @@ def prepare_start(typed: Path) -> Path:
         raise MuskoxError(f"{source.name} takes grey images, and only colour ones can be hardened.")
     try:
         config, network = _for_our_crops(*to_pytorch(source, model), model.layout)
-    except (ValueError, LookupError, TypeError, RuntimeError) as error:
+    except Exception as error:  # onnx, onnx2torch and PyTorch each refuse in their own way
         raise MuskoxError(f"{source.name} cannot be hardened: {first_line(error)}.") from error
     settings = {"name": embedder.NAME, "config": config, "pretrained": False, "head": "linear"}
     plain = {"mean": [0], "std": [1], "small_stem": False, "widths": [16, 32, 120, 80]}
@@ -65,7 +65,7 @@ def to_pytorch(source: ModelFile, model: FaceModel) -> tuple[embedder.Config, em
     description, values = describe(graph, "features" if "features" in outputs else outputs[0])
     card, side = model.card, model.input_shape[1]
     x = torch.rand(2, 3, side, side, generator=rng.generator(0, "harden"))
-    wanted = torch.from_numpy(model.run(x.numpy())[1])
+    expected = torch.from_numpy(model.run(x.numpy())[1])
     config = embedder.Config.model_validate(
         {
             "graph": description,
@@ -75,21 +75,21 @@ def to_pytorch(source: ModelFile, model: FaceModel) -> tuple[embedder.Config, em
             "is_channels_last": model.is_channels_last,
             "mean": [value / 255 for value in card.mean or ()],
             "std": [value / 255 for value in card.std or ()],
-            "features": wanted.shape[1],
+            "features": expected.shape[1],
         }
     )
-    (unframed := embedder.Embedder(config)).load_values(values)
-    to_torch.check_outputs(unframed.tuned(x), wanted)
-    return config, unframed
+    (network := embedder.Embedder(config)).load_values(values)
+    to_torch.check_outputs(network.tuned(x), expected)
+    return config, network
 
 
 def _for_our_crops(
-    config: embedder.Config, unframed: embedder.Embedder, layout: alignment.CropLayout
+    config: embedder.Config, published: embedder.Embedder, layout: alignment.CropLayout
 ) -> tuple[str, embedder.Embedder]:
     config = config.model_copy(update={"window": _window(layout)})
     if len(text := config.model_dump_json(exclude_defaults=True)) > MOST_CONFIG:
         raise ValueError(f"its graph takes over {MOST_CONFIG:,} characters to describe")
-    (network := embedder.Embedder(config)).load_state_dict(unframed.state_dict())
+    (network := embedder.Embedder(config)).load_state_dict(published.state_dict())
     return text, network
 
 

@@ -80,12 +80,9 @@ class Matcher:
         if not len(self._people):
             return [Match("", 0.0, False)] * len(vectors)
         rows = self.confidences(vectors)
-        return [
-            Match(
-                self._templates.names[best], round(float(value), 4), bool(value >= MATCH_CONFIDENCE)
-            )
-            for best, value in zip(rows.argmax(axis=1), rows.max(axis=1), strict=True)
-        ]
+        names, best = self._templates.names[rows.argmax(axis=1)], rows.max(axis=1)
+        rounded = (round(value, 4) for value in best.tolist())
+        return list(map(Match, names, rounded, (best >= MATCH_CONFIDENCE).tolist()))
 
     def identify(self, vectors: Floats) -> list[tuple[str, float]]:
         return [match.identity for match in self.match(vectors)]

@@ -1,1 +1,1 @@
-"""The web service: DeepStack's API, and the household's page."""
+"""The web service: DeepStack's API, and the web page."""

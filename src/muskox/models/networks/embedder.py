@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
+from muskox import extras
 from muskox.errors import MuskoxError, first_line
 from muskox.models.networks.graph import Description, Graph
 
@@ -66,10 +67,8 @@ class Embedder(nn.Module):
         super().__init__()
         self.embedding_size = config.features
         self.register_buffer("centre", torch.zeros(config.features))
-        self.tuned, self.original = (
-            _WithPreprocessing(config),
-            _WithPreprocessing(config).requires_grad_(False),
-        )
+        self.tuned = _WithPreprocessing(config)
+        self.original = _WithPreprocessing(config).requires_grad_(False)
 
     def load_values(self, values: list[Tensor]) -> None:
         self.tuned.graph.load_values(values)
@@ -87,10 +86,11 @@ class Embedder(nn.Module):
 def build(config: str, shape: Sequence[int]) -> Embedder:
     if config == "none":
         raise MuskoxError(f"The model {NAME} comes from a face model. Use `muskox faces harden`.")
+    extras.require("onnx")
     try:
         network = Embedder(Config.model_validate_json(config))
         with torch.no_grad():
             network.eval()(torch.zeros(2, *shape))
-    except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
+    except Exception as error:  # onnx, onnx2torch and PyTorch each refuse in their own way
         raise MuskoxError(f"The face model cannot be trained: {first_line(error)}.") from None
     return network

@@ -13,7 +13,6 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muskox import extras
 from muskox.models.kernels import stem, winograd
 
 if TYPE_CHECKING:
@@ -155,7 +154,6 @@ class Graph(nn.Module):
 
 def _convert(description: Description) -> nn.Module:
     """A module without state. It takes None, the image, the constants and the weights."""
-    extras.require("onnx")
     from onnx import TensorProto, helper
 
     from muskox.models.onnx import to_torch
