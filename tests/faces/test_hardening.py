@@ -44,9 +44,7 @@ def batch(crops):
 
 
 @pytest.fixture
-def call(
-    capsys,
-):
+def call(capsys, train):  # `train` leaves out the report
     foreign_model(batch=1)
     for number in range(24):
         saved(crop(number), f"crops/{number}.png")

@@ -1,4 +1,4 @@
-"""The gallery: a private folder with one file of embeddings. `docs/faces.md` has its format.
+"""The gallery: a private folder with one file of embeddings. `docs/formats.md` has its format.
 
 A change rewrites the whole file and renames it into place, under a lock. So a kill leaves the old
 gallery or the new one, readers need no lock, and nothing of a removed person stays behind.
