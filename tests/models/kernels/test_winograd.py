@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from muskox import machine, rng
-from muskox.models.classifier import Classifier
+from muskox.models.classifier import Classifier, tune
 from muskox.models.kernels import extension, resnet, winograd
 from muskox.models.networks import graph, resnet9
 from tests.support import parity
@@ -161,7 +161,7 @@ def test_a_face_models_graph_is_the_same_function_when_tuned(size, stem_padding,
     ]
     weights = [graph.Weight(shape=shape, learnt=True) for shape in shapes]
     network = graph.Graph(graph.Description(constants=[], weights=weights, nodes=nodes, output=6))
-    network.fill([images(*shape) for shape in shapes])
+    network.load_values([images(*shape) for shape in shapes])
 
     def results(network):
         x = images(2, 3, *size).requires_grad_()
@@ -169,5 +169,6 @@ def test_a_face_models_graph_is_the_same_function_when_tuned(size, stem_padding,
         return out, *torch.autograd.grad(out, [x, *network.weights], out)
 
     plain = results(network)
-    network.tuned = True
+    tune(network, images(2, 3, *size))
+    assert sum(getattr(layer, "tuned", False) for layer in network.modules()) == 2
     assert all(map(close, results(network), plain))
