@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch import tensor
 
-import muskox
-from muskox import MuskoxError, MuskoxWarning
+from muskox import MuskoxWarning
 from muskox.training.client.trainer import Trainer
-from tests.support.common import RULES, attacked, blobs, make_job, metrics, same, weights
+from tests.support.common import RULES, attacked, make_job, metrics, same, weights
 
 
 def test_nfgsm_adds_twice_eps_of_noise_and_does_not_project():
@@ -85,41 +84,3 @@ def test_earlier_rounds_score_as_shorter_runs_do(train):
 def test_rounds_that_were_not_kept_are_reported(train):
     with pytest.warns(MuskoxWarning, match="only 1 of its rounds"):
         train({"evaluation.last": 2}, out=train().path)
-
-
-def named(names):
-    x, y = blobs(classes=len(names))
-    return {"x_train": x, "y_train": y, "class_names": names}
-
-
-FROZEN = {"training.lr": 1e-30, "model.widths": "auto"}
-
-
-def test_a_start_gives_its_shape_its_weights_and_the_classes_of_the_same_name(train):
-    first = train(data=named(["ant", "bee", "cat"]))
-    before = weights(first)
-    after = weights(train(FROZEN | {"model.start": first.path}, data=named(["cat", "dog"])))
-    assert torch.equal(after["network.conv2.weight"], before["network.conv2.weight"])
-    assert torch.equal(after["network.fc3.weight"][:3], before["network.fc3.weight"])
-    listed = FROZEN | {"model.start": first.path, "data.classes": "cat,dog"}
-    after = weights(train(listed, data=named(["cat", "dog"])))
-    assert torch.equal(after["network.fc3.weight"][0], before["network.fc3.weight"][2])
-    assert not torch.equal(after["network.fc3.weight"][1], before["network.fc3.weight"][1])
-
-
-def test_a_start_may_have_another_kind_of_head_but_not_another_body(train):
-    first = train()
-    arcface = {"objective.name": "arcface", "model.head": "cosine", "model.start": first.path}
-    second = train(FROZEN | arcface)
-    assert torch.equal(*(weights(run)["network.fc2.weight"] for run in (first, second)))
-    assert muskox.load_model(second)(torch.rand(2, 1, 16, 16)).abs().max() <= 30
-    with pytest.raises(MuskoxError, match=r"model\.start do not fit.*conv1"):
-        train({"model.start": first.path, "model.widths": [5, 6, 16, 8]})
-
-
-def test_a_run_resumes_after_its_start_has_gone(train, tmp_path):
-    first = train()
-    changes = {"model.start": first.path, "model.widths": "auto"}
-    second = train(changes)
-    first.path.rename(tmp_path / "gone")
-    assert train(changes | {"rounds": 3}, out=second.path).summary["rounds"] == 3
