@@ -2,8 +2,10 @@
 
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +81,13 @@ def is_path(name: str) -> bool:
 
 
 def installed(name: str) -> EntryPoint | None:
-    return next(iter(entry_points(group=GROUP, name=name)), None)
+    return _entry_points(tuple(sys.path)).get(name)
+
+
+@cache
+def _entry_points(_search_path: tuple[str, ...]) -> dict[str, EntryPoint]:
+    """Listing them takes milliseconds, and a sweep asks for each of its rows."""
+    return {entry.name: entry for entry in entry_points(group=GROUP)}
 
 
 def is_plugin(key: str, name: str) -> bool:
