@@ -5,16 +5,20 @@ import json
 import shutil
 import stat
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import muskox
 from muskox import MuskoxError
+from muskox.core import Task, under
 from muskox.federation.enrolment import invitation
 from muskox.federation.protocol import messages
+from muskox.federation.site import paid_update
 from muskox.federation.site.policy import Policy, read_policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
@@ -195,6 +199,15 @@ def test_retries_are_no_way_to_more_rounds_and_nor_is_a_restart_after_the_end(ne
         network.online["east"].answer(last(request))
     with pytest.raises(MuskoxError, match="22 trainings in a run of 1 round"):
         network.online["east"].answer(last("train"))
+
+
+def test_an_update_that_the_last_release_paid_for_is_sent_again_in_its_round_alone():
+    stored = Path(__file__).parents[1] / "released/e458da4/masked-at-east/paid-update.safetensors"
+    path, task = Path(shutil.copy(stored, ".")), Task(2, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    again = paid_update.train_once(path, task, "a hash", pytest.fail)
+    assert same(again.update.weights, under("weights", load_file(stored)))
+    with pytest.raises(ZeroDivisionError):
+        paid_update.train_once(path, replace(task, round=3), "a hash", lambda: 1 / 0)
 
 
 def test_a_site_that_caps_epsilon_sends_no_scores_unless_it_offers_them():

@@ -167,20 +167,23 @@ def test_the_average_starts_as_a_plain_mean_and_leaves_training_alone():
 
 
 @pytest.mark.parametrize("name", ["fedavg", "fednova"])
-def test_changes_may_be_masked_on_their_way_without_a_method_knowing(name):
-    updates = update(0, 30, 3.0), update(1, 10, -2.0, loss=5.0)
+@given(st.lists(st.tuples(st.integers(1, 500), st.floats(0, 9, width=32)), min_size=2, max_size=5))
+def test_changes_may_be_masked_on_their_way_without_a_method_knowing(name, clients):
+    updates = [update(n, count, value, loss=value) for n, (count, value) in enumerate(clients)]
     job, state = job_with(aggregator=name), State(4, holding(0.0), {})
     like = Chain(job, state).weigh(updates[0])
 
     def chain(*masks):
-        fixed_point = FixedPoint(job, 40, ["loss"], like.sums)
+        fixed_point = FixedPoint(job, sum(count for count, _ in clients), ["loss"], like.sums)
         return Chain(job, state, [fixed_point, Masking(lambda: masks)])
 
-    sent = [chain((bytes(32), each.client == 0)).encode(each) for each in updates]
+    keys = [bytes([n]) * 32 for n in range(len(updates))]  # each is added once and subtracted once
+    sent = [chain((keys[n], True), (keys[n - 1], False)).encode(u) for n, u in enumerate(updates)]
     assert not sent[0].sums["wide"].equal(chain().encode(updates[0]).sums["wide"])
     result = server_step.aggregate(job, state, chain(), sent)
     torch.testing.assert_close(result.state.weights, aggregate(*updates, aggregator=name).weights)
-    assert result.stats == {"loss": 2.0}
+    loss = sum(count * value for count, value in clients) / sum(count for count, _ in clients)
+    assert result.stats == pytest.approx({"loss": loss}, abs=1e-6)
 
 
 def test_a_rule_says_whether_it_needs_single_updates():

@@ -365,6 +365,7 @@ def test_whatever_lists_it_shows_in_whatever_attempts_one_sum_of_three_or_more_o
 def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypatch):
     """In round 1 sites die at each stage and come back. In round 2 the coordinator does."""
     monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr(site_pool, "GRACE_SECONDS", 0)
     names = [f"site{number:02}" for number in range(20)]
     write_sites("sites", dict.fromkeys(names, ("ant", "bee")))

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from contextvars import Context
 from pathlib import Path
+from unittest.mock import patch
 
 from muskox import events, plugin_loader
 from muskox.config import recipes
@@ -27,6 +28,9 @@ class Network:
     """
 
     def __init__(self, stack):
+        stack.enter_context(
+            patch("os.fsync", lambda _: None)
+        )  # it would take half of a test's time
         self._stack, self._requests, self._idle_since = stack, {}, 0.0
         self.invited, self.online, self.sent, self.replied = [], {}, [], []
         self.meddle = lambda site, request, reply: reply

@@ -13,6 +13,7 @@ from muskox.methods import schedules
 from muskox.privacy.accountant import Accountant
 from muskox.store.records import ClientRow, Point, RoundRecord
 from muskox.training import backends, server_step
+from muskox.training.client import privacy_budget
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.server_step import EPSILON, RoundResult
@@ -47,7 +48,8 @@ class LocalClients:
 
     def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         if self.job.settings.privacy.adds_noise:
-            return self.accounts.paid_for(self.job, tasks, partial(self.backend, state))
+            train = partial(self.backend, state)
+            return privacy_budget.train_within_budget(self.accounts, self.job, tasks, train)
         return self.backend(state, tasks)
 
     def run_round(self, state: State, tasks: Sequence[Task]) -> RoundResult:

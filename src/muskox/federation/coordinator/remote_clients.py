@@ -49,7 +49,7 @@ class RemoteClients:
         return self._counted.get(site, 0)
 
     def plan(self, round_: int) -> list[Task]:
-        self._planned = self._active()
+        self._planned = self._list_active()
         self._members += [site for site in self._planned if site not in self._members]
         among = settings.replace(self._run.settings, clients=len(self._planned))
         return [
@@ -137,7 +137,7 @@ class RemoteClients:
         run.record = run.record.changed(data=data, federation=agreed)
         run.folder.save_record(run.record)
 
-    def _active(self) -> list[str]:
+    def _list_active(self) -> list[str]:
         """The members that are still invited, then the sites that have only now come online."""
         present, online = self._sites.link.sites(), sorted(self._sites.online())
         for site in [s for s in online if s not in self.masked.peers] if self.masked else ():
@@ -146,7 +146,7 @@ class RemoteClients:
         return [site for site in dict.fromkeys([*self._members, *online]) if site in present]
 
     def _has_ended(self, replies: Replies[tuple[Change, float | None]], state: State) -> bool:
-        if not replies.has_quorum and not replies.working and self._active() != self._planned:
+        if not replies.has_quorum and not replies.working and self._list_active() != self._planned:
             raise ReplanError
         diverged, spent = replies.failed_with(DivergedError), replies.failed_with(BudgetSpentError)
         # One site's NaN is that site's fault. Everybody's is the settings'.

@@ -29,6 +29,7 @@ from muskox.privacy.accountant import Accountant, OverBudgetError
 from muskox.privacy.secure_aggregation import primitives, set_intersection
 from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker, StaleError
 from muskox.store.run_folder import RunFolder
+from muskox.training.client import privacy_budget
 from muskox.training.codecs.fixed_point import OutOfRangeError
 from muskox.training.run import TrainingRun
 
@@ -221,7 +222,7 @@ class Site:
         accounts = Accountant(self.state.ledger, request.run, self.consent.policy.limit)
         run = TrainingRun(folder, Recipe(settings, {}), provider, follows=True, accounts=accounts)
         reply = self._describe(settings, request.classes)
-        accounts.check(run.job)
+        privacy_budget.check_budget(accounts, run.job)
         frozen = request_checks.unpack(packet.tensors).get("weights", {})
         run.job.model.load_state_dict(frozen, strict=False)
         self.consent.agree(request, settings, out)

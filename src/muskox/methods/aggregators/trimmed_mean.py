@@ -21,10 +21,10 @@ class TrimmedMean(ServerRule):
 
     def combine(self, updates: Iterable[Update], server: Server) -> Tensors:
         clients = [update.weights for update in updates]
-        cut = trimmed(len(clients), self.trim)
+        cut = count_trimmed(len(clients), self.trim)
         return {name: middle_mean([each[name] for each in clients], cut) for name in server.weights}
 
 
-def trimmed(clients: int, share: float) -> int:
+def count_trimmed(clients: int, share: float) -> int:
     """Values dropped from each end: at least one, as long as one is left."""
     return min(max(1, int(clients * share + 1e-9)), (clients - 1) // 2)
