@@ -80,11 +80,12 @@ def _write_faces(folder):
 
 def _write_models(folder):
     (folder / "nets.py").write_text(NETS)
+    published = folder / "hub/timm/resnet18.tv_in1k/model.safetensors"
+    published.parent.mkdir(parents=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        save_file(
-            timm.create_model("resnet18", num_classes=2).state_dict(), folder / "tuned.safetensors"
-        )
+        for path, classes in ((published, 1000), (folder / "tuned.safetensors", 2)):
+            save_file(timm.create_model("resnet18", num_classes=classes).state_dict(), path)
         classifier = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 2))
     torch.onnx.export(
         classifier,

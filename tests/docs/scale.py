@@ -7,7 +7,8 @@ import huggingface_hub
 import pyautoattack
 
 from muskox.config import keys, recipes
-from muskox.sweep.execute import local, work
+from muskox.report import writer
+from tests.support.sweeps import run_in_process
 
 SCORING = {"evaluation.samples": 2}
 TRAINING = SCORING | {"rounds": 2, "training.steps": 1, "evaluation.every": 0}
@@ -29,21 +30,18 @@ def scale_down(monkeypatch):
 
     monkeypatch.setattr(recipes, "read", read_small)
     monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", build_short)
-    monkeypatch.setattr(local, "run", _run_here)
+    write_report = writer.write_report
+    run_in_process(monkeypatch)
+    monkeypatch.setattr(writer, "write_report", write_report)  # the manual promises reports
 
 
-def _run_here(jobs, _):
-    for job in jobs:
-        job.begin()
-        work.carry_out(job)
-        yield job
+def go_offline(monkeypatch, hub):
+    """The folder `hub` stands in for huggingface.co."""
 
-
-def go_offline(monkeypatch):
     def refuse(*_, **__):
         raise OSError("the manual's tests are offline")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *path: str(hub.joinpath(*path)))
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
 

@@ -38,7 +38,7 @@ def reader(originals, tmp_path, monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "examples"]:
         monkeypatch.delitem(sys.modules, name)
     scale.scale_down(monkeypatch)
-    scale.go_offline(monkeypatch)
+    scale.go_offline(monkeypatch, tmp_path / "hub")
     scale.clear_caches()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings(action="ignore", category=MuskoxWarning):  # of such poor models
