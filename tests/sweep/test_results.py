@@ -20,7 +20,7 @@ from muskox.sweep.folder import SweepFolder
 from muskox.sweep.spec import measures, plans, study_file
 from muskox.sweep.tables import layout, markup, plots, results, writer
 from muskox.sweep.tables.markup import Cell, TextTable
-from tests.support.sweeps import read_csv, skip_plots
+from tests.support.sweeps import read_csv, run_in_process, skip_plots
 
 TWO = """
 seeds = 3
@@ -330,7 +330,7 @@ def test_plots_are_pdf_too_with_fitted_axes_and_the_raw_figures_have_each_axis()
 
 
 def test_a_sweep_from_python_gives_its_rows(monkeypatch):
-    skip_plots(monkeypatch)
+    run_in_process(monkeypatch)
     crossed()
     rows = muskox.run_sweep(Path("mine.toml"), out="out", jobs=0, only="dirichlet=0.5,5")
     assert [row["mean"].get("Clean") for row in rows] == [90, 80, None, None]

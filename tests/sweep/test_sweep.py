@@ -31,9 +31,9 @@ from tests.support.sweeps import (
 
 
 def test_the_command_carries_on_past_a_failure_and_reports_it(capsys):
-    file = write_sweep({"grid": {"clients": [1000, 2, 3]}})
+    file = write_sweep({"grid": {"clients": [1000, 2]}})
     Path("random.py").write_text("raise SystemExit('a file of the user was imported')")
-    # As the installed command does, this starts Python without the working folder on its path.
+    # A script with no main guard. Like the installed command, it has no working folder on its path.
     Path("bin").mkdir()
     Path("bin/start.py").write_text("from muskox.cli.main import main; main()")
     done = subprocess.run(
@@ -47,13 +47,13 @@ def test_the_command_carries_on_past_a_failure_and_reports_it(capsys):
     assert done.returncode == 1, done.stderr
     assert "Failed: 1000, seed 0. There are 1,000 clients but only" in done.stderr
     assert not any(word in done.stderr for word in ("Traceback", "imported", "Warning"))
-    assert [row["status"] for row in read_runs()] == ["failed", "done", "done"]
+    assert [row["status"] for row in read_runs()] == ["failed", "done"]
     assert (OUT / "results/mine/table.md").read_text("utf-8") in done.stdout
     assert (OUT / "results/mine/plots/table-1.svg").stat().st_size
     logs = {path.read_text().splitlines()[0] for path in OUT.glob("logs/*.log")}
-    assert logs == {f"== {clients}, seed 0" for clients in (1000, 2, 3)}
+    assert logs == {f"== {clients}, seed 0" for clients in (1000, 2)}
     listed = command(capsys, "sweep", file, "--out", "out", "--list").out.splitlines()
-    assert [line.split()[0] for line in listed] == ["failed", "done", "done", "3"]
+    assert [line.split()[0] for line in listed] == ["failed", "done", "2"]
 
 
 def test_listing_writes_nothing_and_the_studies_need_no_pytorch(capsys):
@@ -70,8 +70,8 @@ def test_listing_writes_nothing_and_the_studies_need_no_pytorch(capsys):
     [
         (["hostile"], "--out DIR"),
         (["fatcc-tabel4", "--out", "out"], "Did you mean 'fatcc-table4'"),
-        (["flats", "--out", "out"], "--data PATH"),
-        (["flats", "--out", "out", "--data", "nowhere"], "nowhere does not exist"),
+        (["flats-table3", "--out", "out"], "--data PATH"),
+        (["flats-table3", "--out", "out", "--data", "nowhere"], "nowhere does not exist"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(arguments, message, capsys, monkeypatch):

@@ -8,7 +8,6 @@ from pathlib import Path
 from muskox import plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.keys import Flat
-from muskox.config.settings import Settings
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.methods import registry
@@ -141,7 +140,7 @@ class _Resolver:
             for name in {row.settings.get(PRESET) for row in rows}
             if self._expand(name) != snapshot.current().expand(name)
         )
-        sources = {self._apply_preset(row.settings).data.source for row in rows}
+        sources = {self._apply_preset(row.settings)["data.source"] for row in rows}
         labels = (sources - {recipes.NO_DATA}) | {label for row in rows for label in row.labels}
         if "data.source" in changes and len(sources) > 1:
             raise MuskoxError(
@@ -153,25 +152,29 @@ class _Resolver:
 
     def resolve(self, table: Table, row: Choice, seeds: tuple[int, ...]) -> tuple[RunSpec, ...]:
         own, data = self._apply_preset(row.settings), Flat()
-        on_test = (self._scored_on or own.evaluation.on) == "test"
+        on_test = (self._scored_on or own["evaluation.on"]) == "test"
         for each in self.substitutes:
-            data |= each.changes(row.labels, own.data.source, self._replaced, on_test=on_test)
-        flat = keys.table(own) | data
+            data |= each.changes(row.labels, own["data.source"], self._replaced, on_test=on_test)
+        flat = own | data
         if self._small:
             flat = {k: v for k, v in flat.items() if not k.startswith("model.options.")}
-            flat |= small.shrink_settings(own) | {"data.source": data.get("data.source", "sample")}
+            flat |= small.shrink_settings(keys.build(own))
+            flat["data.source"] = data.get("data.source", "sample")
         settings = recipes.load(None, recipes.overlaid(flat, self._changes))
         names.refuse_own(settings, "a sweep")
         with plugin_loader.permitting(plugin_loader.named_in(settings)):
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
             untaken = set(registry.untaken(settings))
-            for key in filter(keys.is_option, flat := keys.table(settings)):
+            for key in filter(keys.is_option, flat | self._changes):
                 self.options_taken[key] = self.options_taken.get(key, False) or key not in untaken
             if untaken:
-                settings = keys.build({k: v for k, v in flat.items() if k not in untaken})
+                settings = keys.build(
+                    {k: v for k, v in keys.table(settings).items() if k not in untaken}
+                )
             spec = make_spec(settings, table.by_round)
         return tuple(replace(spec, training=spec.training | {"seed": seed}) for seed in seeds)
 
-    def _apply_preset(self, row: Flat) -> Settings:
+    def _apply_preset(self, row: Flat) -> Flat:
+        """Its values were checked as they were read, and building `Settings` is slow."""
         own = {key: value for key, value in row.items() if key != PRESET}
-        return recipes.load(None, recipes.overlaid(self._expand(row.get(PRESET)), own))
+        return recipes.anchored(recipes.overlaid(self._expand(row.get(PRESET)), own), Path())

@@ -59,9 +59,10 @@ def make_spec(settings: Settings, by_round: int) -> RunSpec:
     earlier = (
         range(by_round, total, by_round) if by_round else range(max(1, total + 1 - last), total)
     )
-    return RunSpec(
-        _add_code(training), _add_code(scoring), execution, (*earlier, total), methods.label
-    )
+    for part in (training, scoring):
+        if plugins := [name for key, name in names.plugins_in(settings) if key in part]:
+            part[_CODE] = plugin_loader.digests(plugins)
+    return RunSpec(training, scoring, execution, (*earlier, total), methods.label)
 
 
 def drop_unread(training: Flat) -> Flat:
@@ -70,8 +71,3 @@ def drop_unread(training: Flat) -> Flat:
         return training
     idle = registry.of(settings).idle
     return {key: value for key, value in training.items() if key not in idle}
-
-
-def _add_code(flat: Flat) -> Flat:
-    plugins = plugin_loader.named_in(keys.build(flat))
-    return flat | {_CODE: code} if (code := plugin_loader.digests(plugins)) else flat
