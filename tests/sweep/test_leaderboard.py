@@ -78,7 +78,7 @@ def test_every_built_in_method_has_a_row_on_todays_terms():
 
 
 def test_the_docs_show_the_rows_that_ship():
-    page = (ROOT / "docs/leaderboard.md").read_text("utf-8")
+    page = (ROOT / "docs/results.md").read_text("utf-8")
     picture = (ROOT / "docs/leaderboard.svg").read_text("utf-8")
     means = ranking.to_markdown(ranking.rank(shipped())).split("\n\n")[1]
     assert re.sub("[ :-]", "", means) in re.sub("[ :-]", "", page)

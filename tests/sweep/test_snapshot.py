@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -77,8 +78,9 @@ def test_a_preset_or_setting_that_came_later_is_stored_when_first_seen():
 def test_a_folder_of_format_1_has_the_presets_of_its_release(mark, steps):
     OUT.mkdir()
     (OUT / "sweep.json").write_text(json.dumps({"format": 1} | mark))
+    study = replace(study_file.load("fatcc-table2"), others=())
     for _ in range(2):
-        planned = plans.plan(study_file.load("fatcc-table2"), plans.SweepRequest(seeds="1"), OUT)
+        planned = plans.plan(study, plans.SweepRequest(seeds="1"), OUT)
         specs = {row.labels: spec for _, row, spec in planned.wanted()}
         assert specs["MNIST", "FedPGD"].settings.attack.steps == steps
         SweepFolder(OUT).create()

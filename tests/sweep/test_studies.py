@@ -1,6 +1,7 @@
 """The built-in studies: what they ask for, their published figures, and their small forms."""
 
 import csv
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,11 +19,13 @@ STUDIES = ["fatcc", "flats", "controls", "peers", "robust", "hostile"]
 
 @cache
 def plan(name):
-    return plans.plan(study_file.load(name), plans.SweepRequest(seeds="1"))
+    """Without the rest of its paper, which only adds rounds to keep."""
+    return plans.plan(replace(study_file.load(name), others=()), plans.SweepRequest(seeds="1"))
 
 
+@cache
 def table(name):
-    return plan(name).tables[0][0]
+    return study_file.load(name).tables[0]
 
 
 def specs(name):
@@ -167,7 +170,8 @@ def test_fatcc_scores_its_last_five_rounds_and_tuning_never_sees_the_test_set():
 
 
 def test_a_table_alone_keeps_the_rounds_for_the_papers_curves():
-    assert {job.kept_rounds for job in jobs.make_jobs(plan("flats-table3"), SweepFolder(None))} == {
+    planned = plans.plan(study_file.load("flats-table3"), plans.SweepRequest(seeds="1"))
+    assert {job.kept_rounds for job in jobs.make_jobs(planned, SweepFolder(None))} == {
         tuple(range(1, 11))
     }
 

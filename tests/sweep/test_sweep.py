@@ -70,8 +70,8 @@ def test_listing_writes_nothing_and_the_studies_need_no_pytorch(capsys):
     [
         (["hostile"], "--out DIR"),
         (["fatcc-tabel4", "--out", "out"], "Did you mean 'fatcc-table4'"),
-        (["flats-table3", "--out", "out"], "--data PATH"),
-        (["flats-table3", "--out", "out", "--data", "nowhere"], "nowhere does not exist"),
+        (["robust-faces", "--out", "out"], "--data PATH"),
+        (["robust-faces", "--out", "out", "--data", "nowhere"], "nowhere does not exist"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(arguments, message, capsys, monkeypatch):

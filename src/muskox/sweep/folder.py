@@ -1,4 +1,4 @@
-"""The folder that `--out` names. `docs/sweeps.md` describes its format."""
+"""The folder that `--out` names. `docs/formats.md` describes its format."""
 
 import re
 from dataclasses import dataclass, field

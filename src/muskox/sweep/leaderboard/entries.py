@@ -1,4 +1,4 @@
-"""The leaderboard's results file. `docs/leaderboard.md` describes its format."""
+"""The leaderboard's results file. `docs/formats.md` describes its format."""
 
 import statistics
 from pathlib import Path

@@ -33,17 +33,9 @@ def read_settings(values: Mapping[str, Any], folder: Path) -> keys.Flat:
     if PRESET in values:
         preset = str(values[PRESET])
         is_file = preset.lower().endswith(".toml")
-        flat[PRESET] = _beside(preset, folder) if is_file else recipes.preset_name(preset)
-    source, surrogate = flat.get("data.source"), flat.get("evaluation.surrogate")
-    if source and source != recipes.NO_DATA and not recipes.data_set_name(source, folder):
-        flat["data.source"] = _beside(source, folder)
-    if flat.get("data.labels", "none").lower() not in {"auto", "none"}:
-        flat["data.labels"] = _beside(flat["data.labels"], folder)
-    if flat.get("model.start", "none") != "none":
-        flat["model.start"] = _beside(flat["model.start"], folder)
-    if surrogate and Path(_beside(surrogate, folder)).is_dir():
-        flat["evaluation.surrogate"] = _beside(surrogate, folder)
-    return flat
+        path = str(folder.absolute() / Path(preset).expanduser()) if is_file else None
+        flat[PRESET] = path or recipes.preset_name(preset)
+    return recipes.anchored(flat, folder)
 
 
 def normalise(values: Mapping[str, Any]) -> keys.Flat:
@@ -54,10 +46,6 @@ def normalise(values: Mapping[str, Any]) -> keys.Flat:
     names.refuse_own(built := keys.build(flat), "a sweep")
     names.refuse_unknown(built)
     return keys.given(built)
-
-
-def _beside(path: str, folder: Path) -> str:
-    return str(folder.absolute() / Path(path).expanduser())
 
 
 def read_named_axes(values: Any, folder: Path) -> NamedAxes:
