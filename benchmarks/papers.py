@@ -32,7 +32,7 @@ _FATCC = {
     "cifar-10": _QUARTER
     | {"data.share": 0.05, "rounds": 50, "attack.steps": 3, "attack.step": "4/255"}
     | {"model.name": "cnn", "model.widths": [10, 20, 120, 80], "model.head": "linear"}
-    | {"model.small_stem": False, "model.mean": "auto", "model.std": "auto"},
+    | {"objective.prototypes": "attacked", "model.mean": "auto", "model.std": "auto"},
 }
 _SHORT_ATTACKS = {"evaluation.attacks": ["fgsm", "bim", "pgd", "square", "apgd-ce"]}
 _MANY_CLIENTS = {"data.share": 0.1, "rounds": 30, "training.batch_size": 16}

@@ -26,7 +26,10 @@ _TEST_IMAGES = 20  # muskox needs some, and none is scored while the clock runs
 _TRAINING_ALONE = {
     "data.share": 1,
     "data.validation": 0,
-    "model.head": "auto",  # the other contenders' networks end in a plain layer
+    # As in the other contenders.
+    "model.small_stem": True,
+    "model.zero_init": True,
+    "objective.prototypes": "attacked",
     "evaluation.suite": "none",
     "evaluation.every": 0,
 }

@@ -112,8 +112,9 @@ def test_any_value_is_taken_or_refused_plainly(key):
         ({"model.name": "cnn", "model.head": "unit"}, "unit"),
     ],
 )
-def test_a_presets_unit_head_replaces_no_other_networks_layer(changes, head):
-    assert recipes.load("fatcc-cifar10", changes).model.head == head
+def test_a_recipes_unit_head_replaces_no_other_networks_layer(changes, head):
+    Path("a.toml").write_text('[model]\nname = "resnet18"\nhead = "unit"')
+    assert recipes.load("a.toml", changes).model.head == head
 
 
 def test_a_file_that_an_earlier_release_printed_still_loads():

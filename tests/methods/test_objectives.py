@@ -132,6 +132,14 @@ def test_class_sums_come_from_the_attacked_features():
     assert loss_of(**FATCC)[1]["sums"].tolist() == [[3, 0], [0, 1]]
 
 
+def test_clean_prototypes_come_from_the_clean_features_and_leave_the_loss_alone():
+    (clean, stats), (attacked, _) = (
+        loss_of(**FATCC, prototypes=each) for each in ("clean", "attacked")
+    )
+    assert stats["sums"].tolist() == [[6, 0], [0, 2]]
+    assert clean == attacked
+
+
 def test_a_prototype_is_the_mean_over_holders_and_outlives_a_round_without_them():
     old = {"prototypes": tensor([[9.0], [9.0], [7.0], [0.0]]), "known": tensor([1.0, 1, 1, 0])}
     reports = {"means": tensor([[2.0 + 4.0], [5.0], [0], [0]]), "present": tensor([2.0, 1, 0, 0])}

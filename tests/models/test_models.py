@@ -184,3 +184,9 @@ def test_pretrained_weights_are_used_and_not_needed_again(train, monkeypatch, tm
     monkeypatch.delattr("huggingface_hub.hf_hub_download")
     train(changes | {"rounds": 2}, data=blobs(24, channels=3), out=run.path)
     assert muskox.load_model(run)(torch.rand(1, 3, 16, 16)).shape == (1, 3)
+
+
+@pytest.mark.parametrize(("zero_init", "scale"), [(True, 0), (False, 1)])
+def test_a_new_resnets_blocks_start_as_the_identity_unless_told_otherwise(zero_init, scale):
+    network = build("resnet10t", (3, 32, 32), zero_init=zero_init).network
+    assert network.layer1[0].bn2.weight.unique().tolist() == [scale]

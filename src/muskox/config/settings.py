@@ -140,6 +140,8 @@ class ModelSettings(Section):
     """The CNN's two convolutions and two hidden layers."""
     small_stem: Flag | Auto = AUTO
     """Start a ResNet with a 3x3 convolution and no pooling, for small images."""
+    zero_init: Flag = True
+    """Start each block of a new timm ResNet as the identity. false is torchvision's start."""
     mean: Annotated[list[Share], Listed] | Auto = AUTO
     """Subtracted from the pixels inside the model: one value, or one for each channel."""
     std: Annotated[list[Annotated[Number, Field(gt=0, le=1e3)]], Listed] | Auto = AUTO

@@ -74,6 +74,8 @@ def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | 
     options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
     if config and config.fixed_input_size:
         options["img_size"] = tuple(shape[1:])
+    if not model.zero_init:
+        options["zero_init_last"] = False
     try:
         network = (
             _load_pretrained(name, options, file) if file else timm.create_model(name, **options)

@@ -42,6 +42,10 @@ from muskox.store.run_folder import RunFolder
 
 T = TypeVar("T")
 
+_FINGERPRINTED = {  # a later setting must not rename a stored folder
+    *("name", "pretrained", "start", "enlarge", "patch", "stages", "freeze", "head", "widths"),
+    *("small_stem", "mean", "std", "config", "options"),
+}
 # A run's record has settings for training too, and these fill their place. The fingerprint of
 # a folder hashes the model's, so a change to those would refuse the folders that exist.
 _UNTRAINED = Settings(
@@ -95,7 +99,7 @@ def evaluate(
     stated = class_names.of_list(given.data.classes) or list(model.classes)
     wrapped.class_names = classes = _name_outputs(stated, pool.classes, outputs)
 
-    reading = [settings.model.model_dump(), classes, pool.fingerprint()]
+    reading = [settings.model.model_dump(include=_FINGERPRINTED), classes, pool.fingerprint()]
     fingerprint = digest([model.name, model.version, *reading])
     label = re.sub(r"[^\w.-]+", "-", model.name)[:60]
     folder = RunFolder(out.expanduser() if out else Path("runs", f"{label}-{fingerprint[:6]}"))

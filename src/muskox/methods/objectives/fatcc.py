@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -23,12 +23,15 @@ class FatCC(Objective):
     beta: Annotated[float, Field(ge=0, le=1e6)] = 2.0
     contrast: bool = True
     temperature: Annotated[float, Field(gt=0, le=1e6)] = 0.07
+    # Equation 15 has clean images. With attacked ones, features can learn the attack's pattern.
+    prototypes: Literal["attacked", "clean"] = "attacked"
 
     capturable = True
 
     @cached_property
     def ignores(self) -> list[str]:
-        return ["alpha", "beta"] * (not self.calibration) + ["temperature"] * (not self.contrast)
+        of_contrast = ["temperature", "prototypes"]
+        return ["alpha", "beta"] * (not self.calibration) + of_contrast * (not self.contrast)
 
     def start(self, model: nn.Module, classes: int, features: int) -> Tensors:
         empty = {"prototypes": torch.zeros(classes, features), "known": torch.zeros(classes)}
@@ -45,6 +48,9 @@ class FatCC(Objective):
         if not self.contrast:
             return classification, {}
         alignment = contrast(features, y, context.shared, self.temperature)
+        if self.prototypes == "clean":
+            with torch.no_grad():
+                features, _ = model.features_and_logits(x)
         sums = members.T @ features.detach()
         stats = {"contrast": alignment, "sums": sums, "counts": members.sum(0)}
         return classification + alignment, stats
