@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/muskox train
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -18,17 +18,17 @@ import muskox
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.data.splits import divide
-from muskox.evaluation.runs.scorer import threat_of
+from muskox.evaluation.runs.scorer import choose_threat
 from muskox.store.run_folder import RunFolder
 
 
 def held_out(run: str, count: int) -> tuple[Tensor, Tensor, float]:
     """The first of the run's test images, their labels, and its eps."""
     settings = RunFolder.existing(run).existing_record().settings
-    source = open_source(settings.data.source, Request.of(settings))
+    source = open_source(settings.data.source, Request.from_settings(settings))
     pool = source.load(settings.data.channels, tuple(settings.image_size))
     images = pool.select(divide(pool, settings.data, settings.clients, settings.seed).test)
-    return *images.batch(slice(count), torch.device("cpu")), threat_of(settings).eps
+    return *images.batch(slice(count), torch.device("cpu")), choose_threat(settings).eps
 
 
 def contenders(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> dict[str, Callable[[], int]]:

@@ -109,7 +109,7 @@ def _packed(faces: Path) -> str:
     """Decoding the folder for each run would take longer than the run."""
     if not (path := faces.with_name(f"{faces.name}-{_FACE_SIDE}.npz")).exists():
         settings = recipes.load("flats", {"data.source": str(faces), "data.test": 0.1})
-        source = open_source(settings.data.source, Request.of(settings))
+        source = open_source(settings.data.source, Request.from_settings(settings))
         pool = source.load(3, (_FACE_SIDE, _FACE_SIDE), None)
         division = splits.hold_out(pool, settings.data, seed=0)
         arrays: dict[str, Any] = {"class_names": pool.classes}

@@ -17,7 +17,7 @@ from muskox.data.images import Part, Pool
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
 from muskox.data.splits import divide
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.store.run_folder import RunFolder
 from muskox.training.run import TrainingRun
 from muskox.training.setup.run_data import SimulatedData
@@ -39,8 +39,8 @@ def prepare(recipe: str, data: str, changes: dict[str, Any], scratch: Path) -> W
     changes = _TRAINING_ALONE | changes
     settings, pool = resolve(recipe, data, changes)
     shards = divide(pool, settings.data, settings.clients, settings.seed).shards
-    with rng.borrowed(rng.derive(settings.seed, "weights")):
-        model = catalogue.build(settings.model, pool.pixels.shape[1:], pool.classes)
+    with rng.fork(rng.derive(settings.seed, "weights")):
+        model = factory.build(settings.model, pool.pixels.shape[1:], pool.classes)
 
     folder = Path(tempfile.mkdtemp(dir=scratch))
     weights_file, images_file = folder / "weights.safetensors", folder / "images.safetensors"

@@ -31,6 +31,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power
     monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "data-home"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])

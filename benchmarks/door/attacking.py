@@ -34,7 +34,7 @@ def _apgd(eps: float, steps: int, gains, x: Tensor) -> Tensor:
 
     attack = APGDAttack(logits, n_iter=steps, eps=eps, device=x.device)
     attack.init_hyperparam(x)
-    with rng.borrowed(0):
+    with rng.fork(0):
         return attack.attack_single_run(x, torch.zeros(len(x), dtype=torch.long))[0].detach()
 
 

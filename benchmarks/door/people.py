@@ -125,5 +125,5 @@ def _distinct(rows: list[list]) -> list[list]:
         0, 3, 1, 2
     )
     everyone = torch.arange(len(rows))
-    groups = duplicates.groups(Images(pixels, everyone, everyone))
+    groups = duplicates.find_groups(Images(pixels, everyone, everyone))
     return [rows[index] for index in sorted(np.unique(groups, return_index=True)[1])]

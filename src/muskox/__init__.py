@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from muskox.evaluation.api import evaluate
     from muskox.store.evaluations import Evaluation as Score
     from muskox.store.saved_model import load_model
-    from muskox.sweep.calls import run_sweep
+    from muskox.sweep.api import run_sweep
     from muskox.training.result import Run, open_run
     from muskox.training.simulation import train
 

@@ -42,9 +42,9 @@ class NotPermittedError(MuskoxError):
 
 
 @contextmanager
-def permitting(named: Iterable[str]) -> Iterator[None]:
+def permit(named: Iterable[str]) -> Iterator[None]:
     """`named` must come from the person at this machine."""
-    spelt = map(names.spelling("model.name"), named)
+    spelt = map(names.make_speller("model.name"), named)
     token = names.permitted.set(names.permitted.get().union(spelt))
     try:
         yield
@@ -52,11 +52,11 @@ def permitting(named: Iterable[str]) -> Iterator[None]:
         names.permitted.reset(token)
 
 
-def named_in(settings: Settings) -> list[str]:
-    return [name for _, name in names.plugins_in(settings)]
+def list_plugins(settings: Settings) -> list[str]:
+    return [name for _, name in names.list_plugins(settings)]
 
 
-def digests(plugins: Iterable[str]) -> dict[str, str]:
+def hash_sources(plugins: Iterable[str]) -> dict[str, str]:
     """A hash of the source of each plug-in. It tells one version from another."""
     return {name: _Origin.of(name).digest() for name in plugins}
 
@@ -68,7 +68,9 @@ def load(name: str) -> Any:
     except MuskoxError:
         raise
     except (Exception, SystemExit) as error:  # it is the user's code, and may raise anything
-        raise MuskoxError(f"Cannot import {origin.module}, for {name}: {told(error)}") from error
+        raise MuskoxError(
+            f"Cannot import {origin.module}, for {name}: {describe_error(error)}"
+        ) from error
     try:
         return reduce(getattr, origin.attribute.split("."), module)
     except AttributeError:
@@ -81,7 +83,7 @@ def load(name: str) -> Any:
         raise MuskoxError(f"{origin.module} has no '{origin.attribute}'. {hint}") from None
 
 
-def told(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An error in the user's code, with the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     near = [each for each in frames if Path(each.filename).is_relative_to(Path.cwd())]
@@ -101,7 +103,7 @@ class _Origin:
 
     @classmethod
     def of(cls, name: str) -> "_Origin":
-        if entry := None if names.is_path(name) else names.installed(name):
+        if entry := None if names.is_path(name) else names.find_installed(name):
             module, attribute = entry.module, entry.attr or ""
         elif not names.is_path(name):
             raise MuskoxError(f"The plug-in '{name}' is not installed here. Install its package.")

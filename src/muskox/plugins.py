@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from muskox.core import Tensors, Update
+from muskox.state import Tensors, Update
 
 __all__ = [
     "Attack",

@@ -19,8 +19,8 @@ def derive(seed: int, *purpose: str | int) -> int:
 
 
 @contextmanager
-def python_borrowed(seed: int) -> Iterator[None]:
-    """Seeds NumPy's and Python's global generators, for a plug-in. Use it inside `borrowed`."""
+def fork_python(seed: int) -> Iterator[None]:
+    """Seeds NumPy's and Python's global generators, for a plug-in. Use it inside `fork`."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -32,8 +32,8 @@ def python_borrowed(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def for_plugin(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    with borrowed(seed, device), python_borrowed(seed):
+def fork_all(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    with fork(seed, device), fork_python(seed):
         yield
 
 
@@ -44,7 +44,7 @@ def generator(
 
 
 @contextmanager
-def borrowed(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def fork(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seeds the global generator for code that takes no other, and restores it afterwards."""
     gpus = [device] if device is not None and device.type in _GPU_TYPES else []
     kind = gpus[0].type if gpus else "cuda"

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muskox.attacks.scoring.threat import Threat, pgd
 from muskox.config import names
-from muskox.evaluation.threat import Threat, pgd
 from tests.support.common import IN_THE_BALL, attacked
 
 SLOPE = torch.tensor([1.0, -2.0, 3.0, -4.0])

@@ -66,7 +66,7 @@ def test_set_overrides_a_file_which_overrides_its_preset(tmp_path):
     (tmp_path / "in" / "a.toml").write_text(
         'preset = "flats"\nrounds = 3\nseed = 4\ndata.source = "faces"'
     )
-    changes = recipes.assignments(
+    changes = recipes.parse_assignments(
         ["seed=5", "schedule.abr=25%", "evaluation.augment=bright+dark", "image_size=32x48"]
     )
     found = recipes.load("in/a.toml", changes)

@@ -82,7 +82,7 @@ def _parse_muskox(words):
     is_training = (
         command.name == "train" or command is MUSKOX.commands["federation"].commands["serve"]
     )
-    check_settings(positional[0] if is_training else None, recipes.assignments(typed))
+    check_settings(positional[0] if is_training else None, recipes.parse_assignments(typed))
     if command.name == "sweep":
         study_file.load(positional[0])
 

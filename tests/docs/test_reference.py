@@ -47,7 +47,7 @@ def test_the_readme_links_every_page():
 def test_every_setting_and_option_is_listed_with_its_default():
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| (?:`(.*?)` )?\|", pages.read("docs/settings.md"))
     assert sorted(key for key, _ in rows) == sorted(registry.defaults())
-    shown = {key: options.typed(default) if default else None for key, default in rows}
+    shown = {key: options.parse_value(default) if default else None for key, default in rows}
     assert shown == registry.defaults()
 
 

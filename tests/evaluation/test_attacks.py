@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import muskox
 from muskox import rng
-from muskox.evaluation import library, suites, target
-from muskox.evaluation.score import wilson
-from muskox.evaluation.threat import Threat
+from muskox.attacks.scoring import autoattack
+from muskox.attacks.scoring.threat import Threat
+from muskox.evaluation import suites, target
+from muskox.evaluation.metrics import wilson
 from tests.support.linear import Wrapped, problem, survivors, truth
 
 pytestmark = [
@@ -169,8 +170,8 @@ def test_square_in_l2_takes_images_of_any_shape(height, width):
         return torch.stack([x[:, 0, 0, 0] * 0 + 1, (x - 0.5).flatten(1).norm(dim=1)], 1)
 
     x, y = torch.full((2, 3, height, width), 0.5), torch.zeros(2, dtype=torch.long)
-    with rng.borrowed(0):
-        attacked = library.attack("square", model, x, y, Threat(0.1, "l2"), 2, 0, 10)
+    with rng.fork(0):
+        attacked = autoattack.attack("square", model, x, y, Threat(0.1, "l2"), 2, 0, 10)
     moved = model(attacked)[:, 1]
     assert (moved <= 0.1 + 1e-5).all()
 

@@ -6,7 +6,7 @@ from muskox import rng
 
 
 def test_the_standard_suite_agrees_with_autoattack_run_directly():
-    with rng.borrowed(0):
+    with rng.fork(0):
         layers = (
             torch.nn.Flatten(),
             torch.nn.Linear(36, 32),

@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import muskox
 from muskox.cli import terminal
-from muskox.evaluation.answers import Predictions, log_odds, of_tallies
+from muskox.evaluation.metrics import Predictions, log_odds, sum_tallies
 from muskox.federation.transport.interface import Packet
 from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
@@ -74,7 +74,7 @@ def test_the_figures_are_scikit_learns(seed, classes):
 def test_the_sites_counts_add_up_to_the_figures_of_all_their_images(seed, classes, cut):
     found, names = answers(seed, classes)[0], [*map(str, range(classes))]
     sites = [found.take(rows).tally() for rows in torch.arange(300).tensor_split([cut])]
-    summed, whole = of_tallies(sites, names), found.figures(names)
+    summed, whole = sum_tallies(sites, names), found.figures(names)
     assert (summed.confusion, summed.balanced) == (whole.confusion, whole.balanced)
     assert summed.auc == pytest.approx(whole.auc, abs=0.005)
 

@@ -77,7 +77,7 @@ def test_samples_limits_the_attack_but_not_the_clean_score():
 
 @pytest.fixture(scope="module")
 def plain(short_autoattack):
-    with rng.borrowed(0):
+    with rng.fork(0):
         layers = (
             nn.Conv2d(3, 4, 3),
             nn.BatchNorm2d(4),

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 import muskox
 from muskox import MuskoxError, MuskoxWarning
-from muskox.evaluation import target, threat
+from muskox.attacks.scoring import threat
+from muskox.evaluation import target
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.training.simulation import train_other
 from tests.support.common import blobs, write_folder

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import muskox
 from muskox import MuskoxError
+from muskox.attacks.scoring.threat import Threat
 from muskox.evaluation import corruptions
-from muskox.evaluation.threat import Threat
 from tests.support.common import TINY, attacked, same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.linear import Wrapped, problem, truth

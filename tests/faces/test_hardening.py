@@ -17,7 +17,7 @@ from muskox.config import keys, recipes
 from muskox.faces import hardening
 from muskox.faces.detection import alignment
 from muskox.faces.models import face_model, model_files
-from muskox.federation.protocol import terms
+from muskox.federation.protocol import run_config
 from muskox.models.networks import embedder
 from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from tests.support.common import flags, metrics, same, weights
@@ -123,10 +123,16 @@ def test_homes_harden_together_and_no_name_leaves(call, network):
     assert "Grandma" not in Path("run/run.json").read_text()
 
 
+def test_hardening_across_homes_serves_from_the_folder_that_is_named(call):
+    call("federation", "init", "--address", "127.0.0.1:9", "--dir", "homes")
+    said = call("faces", "harden", "mine", "--federation", "homes", status=2)
+    assert "No site is invited" in said.err
+
+
 def test_a_site_without_labels_refuses_a_run_that_needs_them():
-    asked = terms.outgoing(recipes.load(), recipes.load())
+    asked = run_config.share(recipes.load(), recipes.load())
     with pytest.raises(MuskoxError, match="They need labels"):
-        terms.accepted(asked, {"data.labelled": False})
+        run_config.accept(asked, {"data.labelled": False})
 
 
 def test_mistakes_are_named(call):

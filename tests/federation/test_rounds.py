@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from muskox import MuskoxError, MuskoxWarning
 from muskox.cli import terminal
 from muskox.config import keys, recipes
-from muskox.core import Task
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.federation.coordinator import pooled_scores, reply_checks
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.site.join import Site, SiteOptions
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
 from muskox.report.writer import write_report
+from muskox.state import Task
 from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
 from muskox.training.backends import eager
@@ -51,7 +51,7 @@ from tests.support.memory_transport import StillWaitingError
 
 
 def shown_for(run):
-    return terminal.of_run(Path(run), RunFolder(Path(run)).summary())
+    return terminal.format_run(Path(run), RunFolder(Path(run)).summary())
 
 
 def trained(run="run"):
@@ -270,7 +270,7 @@ def test_the_reports_show_each_site_and_keep_names_as_text(network):
     assert summary["clean"] == pytest.approx(right / summary["evaluation"]["images"])
     assert "holds no images out" in shown_for("run")
     folders = [RunFolder(Path(name)) for name in ("run", "at-east", "at-tiny")]
-    assert "Not scored" in terminal.of_run(Path("at-tiny"), folders[2].summary())
+    assert "Not scored" in terminal.format_run(Path("at-tiny"), folders[2].summary())
     for shown, texts in (
         (folders[:1], ["By site", "Clean accuracy by site", "&lt;script&gt;", "at 2 sites"]),
         (folders[1:2], ["the site <bdi>east"]),
@@ -341,24 +341,24 @@ def test_a_folder_is_kept_for_its_own_run(network):
 )
 def test_a_site_refuses_settings_that_name_code_or_files(network, key, value):
     network.join("east")
-    asked = messages.Terms(settings={key: value}, code={})
+    asked = messages.RunConfig(settings={key: value}, code={})
     for request in (
-        messages.Describe(terms=asked),
-        messages.Prepare(run="0" * 16, terms=asked, classes=["ant", "bee"]),
+        messages.Describe(config=asked),
+        messages.Prepare(run="0" * 16, config=asked, classes=["ant", "bee"]),
     ):
-        with pytest.raises(terms.RefusedSettingsError):
+        with pytest.raises(run_config.RefusedSettingsError):
             network.online["east"].answer(Packet(request.encode()))
 
 
 def test_every_setting_that_takes_a_path_is_the_sites_own():
-    """A new setting that names a file fails here, until `terms` knows of it."""
+    """A new setting that names a file fails here, until `run_config` knows of it."""
     takes_paths = set()
     for key in keys.fields():
         with suppress(MuskoxError):
             keys.build({key: "/some/file"})
             recipes.load(None, {key: "/some/file"})
             takes_paths.add(key)
-    assert takes_paths - terms.LOCAL.keys() == {
+    assert takes_paths - run_config.LOCAL.keys() == {
         "data.classes",
         "model.name",
         "model.config",

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 
 import muskox
 from muskox import MuskoxError
-from muskox.core import Task, under
 from muskox.federation.enrolment import invitation
 from muskox.federation.protocol import messages
 from muskox.federation.site import paid_update
@@ -24,6 +23,7 @@ from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import primitives
 from muskox.report import writer
+from muskox.state import Task, strip_prefix
 from tests.support.common import same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.federation_processes import Federation
@@ -158,7 +158,7 @@ def test_a_coordinator_cannot_change_a_runs_settings_its_rate_or_its_masking(net
         next(o for o in requests_ if o["do"] == do) for do in ("prepare", "train-masked")
     )
     tensors = network.sent[requests_.index(train)].tensors
-    prepare["terms"]["settings"] |= {"training.batch_size": 1}
+    prepare["config"]["settings"] |= {"training.batch_size": 1}
     for request, message in [
         (prepare, "changed training.batch_size"),
         (train | {"task": train["task"] | {"lr": 5.0}}, "outside the agreed schedule"),
@@ -205,7 +205,7 @@ def test_an_update_that_the_last_release_paid_for_is_sent_again_in_its_round_alo
     stored = Path(__file__).parents[1] / "released/e458da4/masked-at-east/paid-update.safetensors"
     path, task = Path(shutil.copy(stored, ".")), Task(2, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
     again = paid_update.train_once(path, task, "a hash", pytest.fail)
-    assert same(again.update.weights, under("weights", load_file(stored)))
+    assert same(again.update.weights, strip_prefix("weights", load_file(stored)))
     with pytest.raises(ZeroDivisionError):
         paid_update.train_once(path, replace(task, round=3), "a hash", lambda: 1 / 0)
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from muskox import MuskoxError
-from muskox.core import ClientResult, State, Update
 from muskox.methods import registry
 from muskox.methods.aggregators.fednova import gradient_weight
 from muskox.methods.aggregators.trimmed_mean import TrimmedMean
+from muskox.state import ClientResult, State, Update
 from muskox.training import server_step
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.fixed_point import FixedPoint
@@ -47,7 +47,7 @@ any_job = cache(lambda: make_job()[0])
 
 def job_with(**options):
     settings = resolved(PLAIN_SGD | {f"server.{key}": value for key, value in options.items()})
-    return replace(any_job(), settings=settings, methods=registry.of(settings))
+    return replace(any_job(), settings=settings, methods=registry.build_methods(settings))
 
 
 def aggregate(*updates, state=None, **options):
@@ -75,7 +75,7 @@ def test_a_constant_mask_of_infinities_is_not_divergence(name):
     updates = [update(0, 30, -torch.inf), update(1, 10, -torch.inf)]
     for _ in range(2):
         state = aggregate(*updates, state=state, aggregator=name, momentum=0.5, average=0.5)
-    assert server_step.delivered(state)["w"] == -torch.inf
+    assert server_step.model_weights(state)["w"] == -torch.inf
 
 
 @pytest.mark.parametrize("name", sorted({*RULES} - {"fedadam"}))
@@ -161,7 +161,7 @@ def test_the_average_starts_as_a_plain_mean_and_leaves_training_alone():
     state, averages = State(0, holding(100.0), {}), []
     for value in (2.0, 4.0, 9.0):
         state = aggregate(update(0, 1, value), state=state, average=0.5)
-        averages.append(server_step.delivered(state)["w"].item())
+        averages.append(server_step.model_weights(state)["w"].item())
     assert averages == [2, 3, 6]
     assert state.weights["w"] == 9
 

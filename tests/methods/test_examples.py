@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from muskox import MuskoxError, MuskoxWarning
-from muskox.core import under
 from muskox.federation.protocol import messages
 from muskox.plugins import Server, Update
+from muskox.state import strip_prefix
 from muskox.store.run_folder import RunFolder
 from tests.support.common import MUSKOX, TINY, blobs, flags, make_job, metrics, same, weights
 from tests.support.faces_support import command
@@ -60,7 +60,7 @@ def test_scaffolds_control_is_the_clients_gradient_and_corrects_the_next_round(t
     first = train(plain | SCAFFOLD)
     assert same(weights(first), weights(train(plain)))
     state, (job, _) = RunFolder(first.path).checkpoint(), make_job(plain)
-    controls = [under("objective", state.clients[n])["network.fc3.bias"] for n in range(3)]
+    controls = [strip_prefix("objective", state.clients[n])["network.fc3.bias"] for n in range(3)]
     for shard, control in zip(job.shards, controls, strict=True):
         x, y = shard.batch(slice(None), job.device)
         prior = (y.bincount(minlength=3) / len(y) + 1e-7).log()
@@ -179,8 +179,8 @@ def test_a_site_runs_only_the_plugins_that_it_named_and_only_the_same_source(net
         network.serve(SETTINGS | SCAFFOLD)
     network.plugins = list(SCAFFOLD.values())
 
-    terms = messages.Terms(settings=SCAFFOLD, code={network.plugins[0]: "another"})
-    network.send({"east": messages.Describe(terms=terms).encode()}, b"", 0)
+    terms = messages.RunConfig(settings=SCAFFOLD, code={network.plugins[0]: "another"})
+    network.send({"east": messages.Describe(config=terms).encode()}, b"", 0)
     with pytest.raises(MuskoxError, match=r"source of examples\.scaffold:Scaffold differs"):
         network.receive(0)
 
@@ -218,7 +218,9 @@ def test_a_sites_own_layers_never_leave_it_and_are_in_its_model(network):
     assert not any(b"fc3.0" in reply.tensors for reply in network.replied if reply)
     state = RunFolder(simulated("sites", SETTINGS | FEDBN, "simulation").path).checkpoint()
     for client, site in enumerate(CLASSES):
-        assert same(weights(f"at-{site}"), state.weights | under("weights", state.clients[client]))
+        assert same(
+            weights(f"at-{site}"), state.weights | strip_prefix("weights", state.clients[client])
+        )
 
 
 def test_a_site_says_when_what_it_kept_is_gone(network):

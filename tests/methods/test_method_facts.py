@@ -56,12 +56,19 @@ def trained(changes):
 
 def test_an_option_has_two_spellings_and_the_long_one_wins():
     def alpha(changes):
-        return registry.of(keys.build({"objective.name": "fatcc"} | changes)).objective.alpha
+        return registry.build_methods(
+            keys.build({"objective.name": "fatcc"} | changes)
+        ).objective.alpha
 
     assert alpha({}) == 10
     assert alpha({"objective.alpha": "1/2"}) == alpha({"objective.options.alpha": "1/2"}) == 0.5
     assert alpha({"objective.alpha": 2, "objective.options.alpha": 3}) == 3
-    assert registry.of(keys.build({"server.aggregator": "krum", "server.keep": "2"})).rule.keep == 2
+    assert (
+        registry.build_methods(
+            keys.build({"server.aggregator": "krum", "server.keep": "2"})
+        ).rule.keep
+        == 2
+    )
 
 
 def test_no_two_built_in_methods_share_the_name_of_an_option():
@@ -69,7 +76,7 @@ def test_no_two_built_in_methods_share_the_name_of_an_option():
         taken = [
             field.name
             for name in names.BUILT_IN[key]
-            for methods in [registry.of(keys.build({key: name}))]
+            for methods in [registry.build_methods(keys.build({key: name}))]
             for method in [{"o": methods.objective, "s": methods.rule, "a": methods.attack}[key[0]]]
             if dataclasses.is_dataclass(method)
             for field in dataclasses.fields(method)

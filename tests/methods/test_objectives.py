@@ -32,7 +32,7 @@ class Mirror:
 
 
 def make_objective(**options):
-    return registry.of(keys.build(keys.flatten({"objective": options}))).objective
+    return registry.build_methods(keys.build(keys.flatten({"objective": options}))).objective
 
 
 def context(shared):

@@ -120,7 +120,7 @@ def test_any_options_read_back_from_toml_as_they_were(options):
     [("2", 2), ("1e-3", 0.001), ("True", True), ("[1, 2]", [1, 2]), ("'7'", "7"), ("a b", "a b")],
 )
 def test_set_gives_an_option_the_type_that_toml_would(text, value):
-    (found,) = recipes.assignments([f"objective.options.T={text}"]).items()
+    (found,) = recipes.parse_assignments([f"objective.options.T={text}"]).items()
     assert found == ("objective.options.T", value)
     assert type(found[1]) is type(value)
 
@@ -417,7 +417,7 @@ def test_a_sweep_imports_nothing_that_a_run_folder_names(train):
     with pytest.raises(MuskoxError, match="because a run folder says so"):
         study_file.load(str(run.path / "config.toml"))
     assert not Path("imported").exists()
-    with plugin_loader.permitting(["mine:scaled"]):
+    with plugin_loader.permit(["mine:scaled"]):
         assert recipes.load(run.path / "config.toml").objective.name == "mine:scaled"
 
 

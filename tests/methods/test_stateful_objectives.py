@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from muskox import MuskoxError
 from muskox.config import keys
-from muskox.core import Task, under
 from muskox.methods import registry
 from muskox.methods.objectives.dbfat import DBFAT
 from muskox.methods.objectives.feddynat import FedDynAT
 from muskox.methods.objectives.fedrbn import FedRBN
+from muskox.state import Task, strip_prefix
 from muskox.store.run_folder import RunFolder
 from muskox.training.backends import eager
 from tests.support.common import make_job, same, weights
@@ -101,7 +101,7 @@ def test_fedrbn_passes_statistics_on_in_a_run_with_a_resnet(train):
     changes |= {"schedule.n_a": 1, "schedule.method": "II", "training.steps": 1}
     state = RunFolder(train(changes).path).checkpoint()
     (lender,) = state.shared["table"].flatten(1).any(1).nonzero()[:, 0].tolist()
-    first, second = (under("weights", v) for n, v in state.clients.items() if n != lender)
+    first, second = (strip_prefix("weights", v) for n, v in state.clients.items() if n != lender)
     assert same(first, second)
     assert all(name.endswith(("running_mean", "running_var")) for name in first)
 
@@ -121,4 +121,4 @@ def test_sites_give_the_simulations_weights(network, changes):
 
 def test_no_rival_takes_an_option_of_fatccs_for_its_own():
     for name, usual in (("dbfat", DBFAT()), ("feddynat", FedDynAT()), ("fedrbn", FedRBN())):
-        assert registry.of(keys.build({"objective.name": name})).objective == usual
+        assert registry.build_methods(keys.build({"objective.name": name})).objective == usual

@@ -71,7 +71,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def resnet18_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("resnet18") / "model.safetensors"
-    with rng.borrowed(1):
+    with rng.fork(1):
         save_file(timm.create_model("resnet18").state_dict(), path)
     return path
 
@@ -181,7 +181,7 @@ def test_a_tuned_network_equals_the_plain_one(monkeypatch, name, options, mode):
         ).tanh(),
     )
     plain = build(name, (3, 19, 22), **options)
-    with rng.borrowed(0):
+    with rng.fork(0):
         x = torch.rand(6, 3, 19, 22)
         for layer in (each for each in plain.modules() if isinstance(each, nn.BatchNorm2d)):
             for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
@@ -199,7 +199,7 @@ def test_a_tuned_network_equals_the_plain_one(monkeypatch, name, options, mode):
 
 @given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 12))
 def test_the_stacked_stem_equals_pytorchs(channels, height, width):
-    with rng.borrowed(0):
+    with rng.fork(0):
         conv, x = (
             nn.Conv2d(channels, 4, 7, 2, 3).double(),
             torch.rand(2, channels, height, width).double(),
@@ -342,5 +342,5 @@ def test_the_photo_recipes_decay_is_for_adamw_and_hostile_clients_do_not_take_tu
     imagenet, typed, expected
 ):
     recipe, survey = recipes.read(None, typed), Survey(3, (32, 32), uniform=True)
-    found = auto.from_survey(recipe, registry.of(recipe.settings), survey, None)
+    found = auto.from_survey(recipe, registry.build_methods(recipe.settings), survey, None)
     assert (found.training.weight_decay, found.schedule.sampled) == expected

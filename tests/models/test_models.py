@@ -10,7 +10,7 @@ from torch import nn
 
 import muskox
 from muskox import MuskoxError, rng
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.models.classifier import Classifier
 from muskox.models.kernels import extension
 from muskox.models.networks.cnn import CNN
@@ -76,7 +76,7 @@ def test_the_kernels_were_compiled():
 )
 def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, widths, images, frozen):
     monkeypatch.setattr(extension, "libraries", lambda: libraries)
-    with rng.borrowed(images):
+    with rng.fork(images):
         plain, x = (
             CNN(shape, [*widths, 12, 8], 5).requires_grad_(not frozen),
             torch.rand(images, *shape),
@@ -99,7 +99,7 @@ def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, width
 @pytest.mark.parametrize("flat", [10, 13, 15])
 def test_ties_beside_an_edge_only_move_gradient_within_the_flat_part(monkeypatch, library, flat):
     monkeypatch.setattr(extension, "libraries", lambda: (library,))
-    with rng.borrowed(flat):
+    with rng.fork(flat):
         model, x = CNN((1, 28, 28), [6, 8, 12, 8], 5), torch.rand(9, 1, 28, 28)
     x[..., :flat] = 0.25
     x.requires_grad_()
@@ -119,7 +119,7 @@ def test_ties_beside_an_edge_only_move_gradient_within_the_flat_part(monkeypatch
 def test_pixels_that_no_gradient_reaches_get_exactly_zero(monkeypatch, library):
     """An attack takes the gradient's sign, so a rounding error there would be a whole step."""
     monkeypatch.setattr(extension, "libraries", lambda: (library,))
-    with rng.borrowed(0):
+    with rng.fork(0):
         model, x = CNN((1, 28, 30), [2, 2, 8, 8], 3), torch.rand(9, 1, 28, 30, requires_grad=True)
     unreached = torch.autograd.grad(model(x).sum(), x)[0] == 0
     model.tuned = True
@@ -143,7 +143,7 @@ def test_the_kernels_spread_nan_and_refuse_other_shapes():
 )
 def test_an_unknown_model_is_refused(name, message):
     with pytest.raises(MuskoxError, match=message):
-        catalogue.canonical_name(name)
+        factory.canonical_name(name)
 
 
 @pytest.fixture

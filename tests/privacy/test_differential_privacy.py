@@ -18,7 +18,6 @@ from torch.nn import functional
 from muskox import MuskoxError
 from muskox.config import keys
 from muskox.config.settings import PrivacySettings
-from muskox.core import advance
 from muskox.data.images import Images
 from muskox.federation.protocol import messages
 from muskox.federation.site.policy import Policy
@@ -27,6 +26,7 @@ from muskox.federation.transport.interface import Packet
 from muskox.methods import schedules
 from muskox.privacy import dp_sgd
 from muskox.privacy.accountant import Accountant
+from muskox.state import advance
 from muskox.store.run_folder import RunFolder
 from muskox.training.client.batches import Batch, poisson_batches
 from muskox.training.client.privacy_budget import describe_round

@@ -260,7 +260,7 @@ def test_sites_that_were_told_other_scales_or_settings_unmask_nothing(four, monk
     def send(headers, *others):
         for site in headers.keys() & {"east", "north"}:
             if (request := json.loads(headers[site]))["do"] == stage == "prepare":
-                request["terms"]["settings"]["training.lr"] /= 1 + 1e-12
+                request["config"]["settings"]["training.lr"] /= 1 + 1e-12
             elif request["do"] == stage:
                 request["planned_shares"] *= 1000
             headers[site] = (
@@ -365,7 +365,6 @@ def test_whatever_lists_it_shows_in_whatever_attempts_one_sum_of_three_or_more_o
 def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypatch):
     """In round 1 sites die at each stage and come back. In round 2 the coordinator does."""
     monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
-    monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr(site_pool, "GRACE_SECONDS", 0)
     names = [f"site{number:02}" for number in range(20)]
     write_sites("sites", dict.fromkeys(names, ("ant", "bee")))
@@ -427,7 +426,7 @@ def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypa
             with suppress(Killed):
                 serve.serve(
                     home,
-                    Recipe.of(given_),
+                    Recipe.from_settings(given_),
                     Path("run"),
                     serve.ServeOptions(quorum=None, deadline=120),
                 )

@@ -10,7 +10,7 @@ from PIL import Image
 import muskox
 from muskox.config.settings import replace
 from muskox.errors import MuskoxError
-from muskox.report.writer import MOST_RUNS, checked_target, find_runs, write_report
+from muskox.report.writer import MOST_RUNS, check_target, find_runs, write_report
 from muskox.store.records import ScheduleChange
 from tests.support.report_runs import (
     COLLAPSED,
@@ -287,10 +287,10 @@ def test_paths_without_runs_or_with_too_many_are_refused(tmp_path):
 def test_only_a_page_is_overwritten(tmp_path):
     for name in ("old.html", "model.safetensors"):
         (tmp_path / name).touch()
-    assert checked_target(tmp_path) == tmp_path / "report.html"
-    assert checked_target(tmp_path / "old.html") == tmp_path / "old.html"
+    assert check_target(tmp_path) == tmp_path / "report.html"
+    assert check_target(tmp_path / "old.html") == tmp_path / "old.html"
     with pytest.raises(MuskoxError, match="left alone"):
-        checked_target(tmp_path / "model.safetensors")
+        check_target(tmp_path / "model.safetensors")
 
 
 @pytest.mark.usefixtures("blank_charts")

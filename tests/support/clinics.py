@@ -52,7 +52,7 @@ def table(path, rows, columns=("file", "label"), headers=None, **options):
 
 def read(source, **data):
     given = recipes.load(None, {"data": data | {"source": source}})
-    opened = open_source(given.data.source, Request.of(given))
+    opened = open_source(given.data.source, Request.from_settings(given))
     survey = opened.survey()
     window = given.data.window if isinstance(given.data.window, list) else survey.window
     return opened.load(survey.channels, survey.size, window)

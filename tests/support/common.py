@@ -91,7 +91,7 @@ def make_job(changes=None, model=None, data=None, objective=None):
     own |= {"objective.name": "custom"} if objective is not None else {}
     given = recipes.read(None, TINY | {"data.source": "none"} | own | (changes or {}))
     provider = SimulatedData(Arrays({"x_train": x, "y_train": y}))
-    with plugin_loader.permitting(plugin_loader.named_in(given.settings)):
+    with plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
         run = TrainingRun(
             RunFolder(Path("unwritten")), given, provider, UserObjects(model, objective)
         )
@@ -108,12 +108,12 @@ def resolved(changes):
         "attack": {"name": "pgd", "eps": 0.1, "steps": 1, "step": 0.1},
         "corruption.strength": 1,
     }
-    return keys.resolved(keys.build(keys.flatten(sizes | {"model": model} | rest) | changes))
+    return keys.to_resolved(keys.build(keys.flatten(sizes | {"model": model} | rest) | changes))
 
 
 def attacked(name, loss, x, noise, ramp=1.0, *, eps=0.1, step=0.03, steps=10, **options):
     """What a built-in training attack makes of `x`, for a loss of the images themselves."""
-    attack = registry.training_attack(keys.build({"attack.name": name} | options))
+    attack = registry.build_training_attack(keys.build({"attack.name": name} | options))
     ramp = torch.tensor(ramp)
     sizes = {"eps": eps * ramp, "step": step * ramp, "steps": steps, "ramp": ramp}
     return attack.perturb(

@@ -8,7 +8,7 @@ from muskox import rng
 
 def problem(classes=10, count=60, side=6, seed=0):
     """The model, images far enough from 0 and 1 that only eps binds, and their labels."""
-    with rng.borrowed(seed), torch.no_grad():
+    with rng.fork(seed), torch.no_grad():
         model = nn.Sequential(nn.Flatten(), nn.Linear(side * side, classes)).eval()
         x = 0.3 + 0.4 * torch.rand(count, 1, side, side)
         model[1].weight.normal_()

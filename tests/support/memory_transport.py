@@ -62,8 +62,8 @@ class Network:
         self._requests, self._patience, self._idle_since = {}, patience, time.monotonic()
         options = ServeOptions(quorum=quorum, deadline=deadline, data=data)
         folder, given = RunFolder(Path(out)), recipes.read(None, settings)
-        named = plugin_loader.named_in(given.settings)
-        with events.shown(True), folder.locked(), plugin_loader.permitting(named):
+        named = plugin_loader.list_plugins(given.settings)
+        with events.shown(True), folder.locked(), plugin_loader.permit(named):
             check(folder, given.settings, options, self.invited)
             return coordinate(
                 folder, given, options, self, AuditLog(Path()), StatusBoard(None)
@@ -96,7 +96,7 @@ class Network:
         return {name: reply} if reply else {}
 
     def _answer(self, name, request):
-        with plugin_loader.permitting(self.plugins):
+        with plugin_loader.permit(self.plugins):
             return self.online[name].answer(request)
 
     def offer(self, content):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from muskox.config import keys
-from muskox.evaluation.score import wilson
+from muskox.evaluation.metrics import wilson
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import ExamplesMark, RunRecord, Summary
 from muskox.store.run_folder import RunFolder

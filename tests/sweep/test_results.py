@@ -201,10 +201,10 @@ def test_figures_of_an_evaluation():
 
 
 def test_every_attack_has_a_column_and_transfer_stands_beside_white_box():
-    usual = {"stride": 0.25, "queries": None, "transfer": True, "outside": {}}
+    usual = {"stride": 0.25, "queries": None, "transfer": True, "plugins": {}}
     every = [name for name in names.BUILT_IN[names.SCORING] if name != "one-pixel"]
-    chains = suites.chains("quick", every, **usual)
-    chains += suites.chains("quick", ["one-pixel"], norm="l0", **usual)
+    chains = suites.build_chains("quick", every, **usual)
+    chains += suites.build_chains("quick", ["one-pixel"], norm="l0", **usual)
     assert {chain.label.replace(",", "") for chain in chains} <= set(measures.NAMES)
     assert measures.sort_names(["FFGSM transfer", "Clean"]) == ("Clean", "FFGSM", "FFGSM transfer")
 

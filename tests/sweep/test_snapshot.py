@@ -126,6 +126,6 @@ def test_colour_images_get_the_preset_that_the_folder_began_with(sweep):
     today.changed(presets=presets).write(OUT / "sweep.json")
     x, y = blobs(channels=3)
     np.savez("blobs.npz", x_train=x, y_train=y)
-    with mock.patch("muskox.models.catalogue.pretrained_weights"):
+    with mock.patch("muskox.models.factory.pretrained_weights"):
         assert not sweep({"model.widths": "auto", "rounds": 1}).failed
     assert [each["training.lr"] for each in stored_settings()] == [0.123]

@@ -11,11 +11,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from muskox import MuskoxError, events, machine, rng
+from muskox.attacks.scoring import autoattack
+from muskox.attacks.scoring.threat import Threat
 from muskox.data import transforms
 from muskox.data.images import Images
-from muskox.evaluation import evaluator, library
+from muskox.evaluation import evaluator
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat
 from muskox.training.backends.cuda_graphs import CaptureSwitch, GraphedStep
 
 CPU, CUDA, MPS = (torch.device(name) for name in ("cpu", "cuda", "mps"))
@@ -51,7 +52,7 @@ def images(*shape):
 
 
 def linear():
-    with rng.borrowed(0):
+    with rng.fork(0):
         return nn.Sequential(nn.Flatten(), nn.Linear(36, 4))
 
 
@@ -117,7 +118,7 @@ def test_apples_generator_is_seeded_watched_and_restored(monkeypatch):
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda _: generator.get_state())
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: generator.set_state(state))
     outside = rng.global_state(MPS)
-    with rng.borrowed(7, MPS), machine.full_precision(MPS):
+    with rng.fork(7, MPS), machine.full_precision(MPS):
         assert generator.initial_seed() == 7
         inside = rng.global_state(MPS)
         torch.rand(1, generator=generator)
@@ -141,10 +142,14 @@ class AppleLimits(TorchFunctionMode):
 def test_l2_steps_need_no_float64_on_apples_gpu(size):
     gradient, threat = (images(3, 3, 8, 8) - 0.5) * size, Threat(0.5, "l2")
     with AppleLimits():
-        step = threat.direction(gradient.as_subclass(OnApple))
+        step = threat.around(gradient).direction(gradient.as_subclass(OnApple))
     length = gradient.double().flatten(1).norm(dim=1).float().clamp(min=1e-30)
-    assert torch.equal(threat.direction(gradient), gradient / length.view(-1, 1, 1, 1))
-    torch.testing.assert_close(step.as_subclass(torch.Tensor), threat.direction(gradient))
+    assert torch.equal(
+        threat.around(gradient).direction(gradient), gradient / length.view(-1, 1, 1, 1)
+    )
+    torch.testing.assert_close(
+        step.as_subclass(torch.Tensor), threat.around(gradient).direction(gradient)
+    )
 
 
 def test_warping_needs_no_border_padding_on_apples_gpu():
@@ -206,7 +211,7 @@ def test_scoring_does_not_let_cudnn_choose_by_timing(monkeypatch):
 
     scored = Images(images(4, 1, 6, 6), torch.arange(4), torch.arange(4))
     plan = evaluator.AttackPlan(suite="quick", threat=Threat(0.01), samples=4, attacks=["fgsm"])
-    evaluator.examined(model, scored, plan, CPU)
+    evaluator.evaluate(model, scored, plan, CPU)
     assert seen == {(False, True)}
     assert flags(torch.backends.cudnn) == (True, False)
 
@@ -217,8 +222,8 @@ def test_autoattack_is_seeded_without_seeding_any_gpu(monkeypatch, name):
     for function in ("cuda.manual_seed_all", "cuda.random.manual_seed", "mps.manual_seed"):
         monkeypatch.setattr(f"torch.{function}", seeded.append)
     model, x = linear(), images(2, 1, 6, 6)
-    with rng.borrowed(0):
-        library.attack(name, model, x, model(x).argmax(1), Threat(0.5), 4, 123, 20)
+    with rng.fork(0):
+        autoattack.attack(name, model, x, model(x).argmax(1), Threat(0.5), 4, 123, 20)
         assert torch.initial_seed() == 123
     assert not seeded
 
@@ -227,7 +232,7 @@ def test_reseeding_reaches_one_gpu(monkeypatch):
     generators = [torch.Generator().manual_seed(1) for _ in range(3)]
     monkeypatch.setattr(torch.cuda, "default_generators", generators)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    with rng.borrowed(0):
+    with rng.fork(0):
         rng.reseed(5, torch.device("cuda:1"))
         rng.reseed(6, CUDA)
     assert [each.initial_seed() for each in generators] == [1, 5, 6]
@@ -266,7 +271,7 @@ def test_an_rnn_gets_the_gradient_that_cudnn_refuses():
     def refuse(_):
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
-    with rng.borrowed(0):
+    with rng.fork(0):
         rnn = nn.LSTM(6, 4, batch_first=True).eval()
 
     def model(x):

@@ -158,7 +158,7 @@ class Net(nn.Module):
         super().__init__()
         self.layer = nn.Linear(4, 3)
     def forward(self, x): return self.layer(twice(x)) * len(NAMES)
-print(object_hash.of(Net(), lambda *given: given[0](given[1]).sum()))
+print(object_hash.hash_objects(Net(), lambda *given: given[0](given[1]).sum()))
 """
 
 

@@ -220,7 +220,7 @@ def test_the_only_checkpoint_is_not_given_up_unasked(train, tmp_path):
 @given(st.data())
 def test_any_changed_byte_of_a_tensor_file_is_noticed_or_changes_nothing(tmp_path, data):
     tensors, path = {"a": torch.arange(6.0), "b": torch.tensor(3)}, tmp_path / "file"
-    content = bytearray(tensor_files.encoded(tensors, RoundMark(round=7)))
+    content = bytearray(tensor_files.encode(tensors, RoundMark(round=7)))
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
     path.write_bytes(content)
     with suppress(MuskoxError):

@@ -36,7 +36,7 @@ class UserObjects(nn.Module):
 
 
 def own(classes=3):
-    with rng.borrowed(0):
+    with rng.fork(0):
         return UserObjects(classes)
 
 

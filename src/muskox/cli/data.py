@@ -22,18 +22,18 @@ def data(
     """Show how data will be read: classes, sites, groups and pixels. It trains nothing."""
     from muskox.config import recipes
 
-    given = recipes.load(None, recipes.assignments(changes or []) | {"data.source": source})
+    given = recipes.load(None, recipes.parse_assignments(changes or []) | {"data.source": source})
 
     from muskox import events, files, plugin_loader
     from muskox.cli import terminal
     from muskox.report import page, writer
     from muskox.training import data_preview
 
-    target = writer.checked_target(out)
+    target = writer.check_target(out)
     try:
         with (
             events.shown(True),
-            plugin_loader.permitting(plugin_loader.named_in(given)),
+            plugin_loader.permit(plugin_loader.list_plugins(given)),
             warnings.catch_warnings(record=True, action="always", category=MuskoxWarning) as caught,
         ):
             sheet = data_preview.preview(given)
@@ -43,4 +43,4 @@ def data(
             events.warn(text)
     files.write(target, page.render_data(sheet, texts), private=True)
     found = sheet.plain() | {"warnings": texts, "contact_sheet": str(target)}
-    print(json.dumps(found, indent=2) if as_json else terminal.of_data(sheet, target))
+    print(json.dumps(found, indent=2) if as_json else terminal.format_data(sheet, target))

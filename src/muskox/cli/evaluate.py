@@ -67,7 +67,7 @@ def evaluate(
     from muskox.config import recipes
 
     flags = {"evaluation.suite": suite, "evaluation.samples": samples}
-    settings = recipes.assignments(changes or [])
+    settings = recipes.parse_assignments(changes or [])
     settings |= {key: value for key, value in flags.items() if value is not None}
     sizes = _parse_sizes(eps, is_linf=recipes.load(None, settings).evaluation.norm == "linf")
     if eps is not None:
@@ -115,7 +115,7 @@ def _parse_sizes(typed: str | None, *, is_linf: bool) -> list[float]:
 def _plugin_path(typed: str) -> str | None:
     from muskox.config import names
 
-    spelt = names.spelling("model.name")(typed) if ":" in typed else ""
+    spelt = names.make_speller("model.name")(typed) if ":" in typed else ""
     return spelt if names.is_path(spelt) else None
 
 
@@ -157,7 +157,7 @@ def _evaluate_external(
             raise MuskoxError(f"{key} belongs to training, and {name} is only scored.")
     given, plugin = recipes.load(None, asked | {"data.source": data}), _plugin_path(name)
     weights = weights and weights.expanduser()
-    with plugin_loader.permitting([*plugin_loader.named_in(given), *filter(None, [plugin])]):
+    with plugin_loader.permit([*plugin_loader.list_plugins(given), *filter(None, [plugin])]):
         if name.lower().endswith(".onnx"):
             if weights:
                 raise MuskoxError("An ONNX file holds its own weights. Leave out --weights.")

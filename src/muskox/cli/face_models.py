@@ -37,7 +37,7 @@ def harden(
     """Fine-tune a face model to hold up under attack. It needs no names."""
     from muskox.config import recipes
 
-    settings = recipes.assignments(changes or [])
+    settings = recipes.parse_assignments(changes or [])
     recipes.load(_HARDEN, settings)
     if (data is None) == (federation is None):
         raise MuskoxError("Give --data with a folder of crops, or else --federation.")
@@ -55,7 +55,7 @@ def harden(
         start = hardening.prepare_start(model)
     if federation is not None:
         federation_commands.serve(
-            _HARDEN, [*(changes or []), f"model.start={start}"], out=out, home=federation
+            _HARDEN, [*(changes or []), f"model.start={start}"], out=out, directory=federation
         )
         return
     run = simulation.train(_HARDEN, data=data, out=out, settings=settings | {"model.start": start})

@@ -127,7 +127,7 @@ def serve(
     """Run the training with the invited sites. The same command again resumes it."""
     from muskox.config import recipes
 
-    asked = recipes.assignments(changes or [])
+    asked = recipes.parse_assignments(changes or [])
     given = recipes.read(recipe, asked)
     if quorum is not None and quorum < 1:
         raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
@@ -141,7 +141,7 @@ def serve(
     options = coordinator.ServeOptions(
         quorum=quorum, deadline=deadline, data=data, is_default_out=out is None
     )
-    with events.shown(True), plugin_loader.permitting(plugin_loader.named_in(given.settings)):
+    with events.shown(True), plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
         label = Path(recipe or "run").stem
         out = out.expanduser() if out else coordinator.default_out(folder, label, given)
         summary = coordinator.serve(folder, given, out, options)

@@ -64,7 +64,7 @@ def join(
     with events.shown(True):
         invited = invitations.read(invitation.expanduser())
         source = recipes.load(None, {"data.source": data}).data.source
-        own = recipes.assignments(changes or [])
+        own = recipes.parse_assignments(changes or [])
         events.note(f"Starting as {invited.site}. Loading PyTorch.")
 
         from muskox import plugin_loader
@@ -75,7 +75,7 @@ def join(
 
         limits = read_policy(policy.expanduser()) if policy else Policy()
         options = SiteOptions(settings=own, policy=limits, new_run=new_run)
-        with plugin_loader.permitting(limits.plugins or []):
+        with plugin_loader.permit(limits.plugins or []):
             place = None if dry_run else out and out.expanduser()
             site = Site(invited.site, source, place, SiteFolder.invited(invited, state), options)
             if dry_run:
@@ -142,4 +142,4 @@ def print_summary(run: Path, summary: "Summary") -> None:
 
     for warning in summary.evaluation.warnings if summary.evaluation else ():
         events.warn(warning.message)
-    print(terminal.of_run(run, summary))
+    print(terminal.format_run(run, summary))

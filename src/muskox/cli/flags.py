@@ -9,7 +9,7 @@ def _permit(context: typer.Context, named: list[str] | None) -> list[str] | None
     if named:
         from muskox import plugin_loader
 
-        context.with_resource(plugin_loader.permitting(named))
+        context.with_resource(plugin_loader.permit(named))
     return named
 
 

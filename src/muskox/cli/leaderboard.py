@@ -35,7 +35,7 @@ def leaderboard(
     """Show every method on equal terms, or add your own without training the others."""
     from muskox.config import recipes
 
-    settings = recipes.assignments(changes or [])
+    settings = recipes.parse_assignments(changes or [])
     if settings and name is None:
         raise MuskoxError("--set describes a row of your own. Name it with --add NAME.")
     if out is None and (again or name is not None):

@@ -63,7 +63,7 @@ def train(
     """Train a model and score it. The same command again resumes the run."""
     from muskox.config import recipes
 
-    settings = recipes.assignments(changes or [])
+    settings = recipes.parse_assignments(changes or [])
     recipes.load(recipe, settings)  # refuses a mistake before PyTorch takes its seconds to load
 
     from muskox.cli import terminal
@@ -71,7 +71,7 @@ def train(
     from muskox.training import simulation
 
     run = simulation.train(recipe, data=data, out=out, settings=settings)
-    print(terminal.of_run(run.path, Summary.model_validate(run.summary)))
+    print(terminal.format_run(run.path, Summary.model_validate(run.summary)))
 
 
 app.command()(data_command.data)
@@ -91,7 +91,7 @@ def report(
     """Write one self-contained HTML page that compares runs."""
     from muskox.report import writer
 
-    writer.write_report(writer.find_runs(runs), writer.checked_target(out), images=images)
+    writer.write_report(writer.find_runs(runs), writer.check_target(out), images=images)
     print(out)
 
 

@@ -66,7 +66,9 @@ def sweep(
     """Run a grid of settings and seeds, or a paper's study. The same command again resumes it."""
     from muskox.config import recipes
 
-    settings = recipes.assignments(changes or [])  # refuses a misspelt key before more is loaded
+    settings = recipes.parse_assignments(
+        changes or []
+    )  # refuses a misspelt key before more is loaded
 
     from muskox.sweep.spec import study_file
 

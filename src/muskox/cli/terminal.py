@@ -15,7 +15,7 @@ from muskox.store.records import Summary
 _MOST_SITES, _MOST_CLASSES = 20, 30
 
 
-def of_run(path: Path, summary: Summary) -> str:
+def format_run(path: Path, summary: Summary) -> str:
     evaluation = summary.evaluation
     lines = _format_headline(evaluation) if evaluation else ["Not scored: no images were held out."]
     lines += _format_by_site(summary.by_site) + (_format_by_class(evaluation) if evaluation else [])
@@ -27,7 +27,7 @@ def of_run(path: Path, summary: Summary) -> str:
     return _join_with_report(lines, path)
 
 
-def of_data(sheet: DataSheet, page: Path) -> str:
+def format_data(sheet: DataSheet, page: Path) -> str:
     lines = [f"{name:<9}{text}" for name, text in sheet.facts.items()]
     columns, shown = sheet.columns, sheet.classes[:_MOST_CLASSES]
     rows = [[printable(n), *(f"{c[n]:,}" for c in columns.values())] for n in shown]
@@ -131,7 +131,7 @@ def _format_headline(evaluation: Evaluation) -> list[str]:
     collapsed = ", but the model has collapsed" * evaluation.is_collapsed
     return [
         *lines,
-        f"Robust accuracy  {evaluation.robust:.1%}  at {phrases.threat(evaluation)}, "
+        f"Robust accuracy  {evaluation.robust:.1%}  at {phrases.describe_threat(evaluation)}, "
         f"{phrases.describe_suite(evaluation)}, on {evaluation.samples:,} of them "
         f"(95% interval {phrases.format_interval(evaluation)}){collapsed}",
     ]

@@ -43,7 +43,7 @@ def defaults() -> Flat:
     return {key: field.default for key, field in fields().items()}
 
 
-def binding(flat: Mapping[str, Any]) -> Flat:
+def select_binding(flat: Mapping[str, Any]) -> Flat:
     """Less the settings that say how a run is carried out, scored and reported."""
     return {key: value for key, value in flat.items() if not key.startswith(_FREE)}
 
@@ -70,7 +70,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Flat:
         elif key in fields() or is_option(key) or is_short_option(key):
             entries = {key: value}
         else:
-            raise MuskoxError(unknown(key))
+            raise MuskoxError(describe_unknown(key))
         if twice := entries.keys() & flat.keys():
             raise MuskoxError(f"The setting '{min(twice)}' is given twice. Keep one.")
         flat |= entries
@@ -83,7 +83,7 @@ def _spelt(typed: str) -> str:
     return ".".join([*map(str.lower, parts[:2]), *parts[2:]])
 
 
-def unknown(key: str, short_options: Iterable[str] = ()) -> str:
+def describe_unknown(key: str, short_options: Iterable[str] = ()) -> str:
     choices = [*fields(), *short_options]
     section, _, rest = key.partition(".")
     if section in _WITH_OPTIONS and rest.partition(".")[0] == "options":
@@ -115,7 +115,7 @@ def build(flat: Mapping[str, Any]) -> Settings:
     return _built(Settings, flat)
 
 
-def resolved(settings: Settings) -> Resolved:
+def to_resolved(settings: Settings) -> Resolved:
     """From settings that have no `auto` left."""
     return _built(Resolved, table(settings))
 
@@ -137,18 +137,18 @@ def table(settings: Settings) -> Flat:
     return flatten(settings.model_dump())
 
 
-def changed(settings: S, changes: Mapping[str, Any]) -> S:
+def apply_changes(settings: S, changes: Mapping[str, Any]) -> S:
     """With changes as a person types them. Code that knows its keys uses `settings.replace`."""
     return _built(type(settings), table(build(table(settings) | flatten(changes))))
 
 
-def normalised(values: Mapping[str, Any]) -> Flat:
+def normalise(values: Mapping[str, Any]) -> Flat:
     """Checks settings, and gives each value in one spelling, so that they can be compared."""
     flat = flatten(values)
     full = table(build(flat))
     return {key: full[key] for key in flat}
 
 
-def given(settings: Settings) -> Flat:
+def to_given(settings: Settings) -> Flat:
     """What was set, and not left to its default."""
     return flatten(settings.model_dump(exclude_unset=True))

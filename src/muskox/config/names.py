@@ -57,7 +57,7 @@ _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _LONGEST = 200
 
 
-def spelling(key: str) -> Callable[[Any], str]:
+def make_speller(key: str) -> Callable[[Any], str]:
     """A reader that corrects the spelling of built-in names.
 
     It takes any other name as it is, so that a stored run opens without its plug-ins.
@@ -80,7 +80,7 @@ def is_path(name: str) -> bool:
     return bool(re.fullmatch(f"{_DOTTED}:{_DOTTED}", name))
 
 
-def installed(name: str) -> EntryPoint | None:
+def find_installed(name: str) -> EntryPoint | None:
     return _entry_points(tuple(sys.path)).get(name)
 
 
@@ -94,10 +94,10 @@ def is_plugin(key: str, name: str) -> bool:
     if name in (*BUILT_IN[key], *_WORDS.get(key, ())):
         return False
     # Any other model is timm's.
-    return key != "model.name" or is_path(name) or installed(name) is not None
+    return key != "model.name" or is_path(name) or find_installed(name) is not None
 
 
-def chosen(settings: "Settings") -> list[tuple[str, str]]:
+def list_methods(settings: "Settings") -> list[tuple[str, str]]:
     """Each setting that names a method or a model, with that name."""
     return [
         ("objective.name", settings.objective.name),
@@ -108,18 +108,18 @@ def chosen(settings: "Settings") -> list[tuple[str, str]]:
     ]
 
 
-def plugins_in(settings: "Settings") -> list[tuple[str, str]]:
-    return [(key, name) for key, name in chosen(settings) if is_plugin(key, name)]
+def list_plugins(settings: "Settings") -> list[tuple[str, str]]:
+    return [(key, name) for key, name in list_methods(settings) if is_plugin(key, name)]
 
 
 def refuse_unknown(settings: "Settings") -> None:
-    for key, name in plugins_in(settings):
-        if not is_path(name) and installed(name) is None:
+    for key, name in list_plugins(settings):
+        if not is_path(name) and find_installed(name) is None:
             raise MuskoxError(f"{key}: {name!r} is not known. {_hint(key, name)}")
 
 
 def refuse_own(settings: "Settings", where: str) -> None:
-    for key, name in chosen(settings):
+    for key, name in list_methods(settings):
         if name == OWN:
             raise MuskoxError(
                 f"{key} is '{OWN}', which stands for an object passed in Python, and {where} "

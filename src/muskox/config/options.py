@@ -19,7 +19,7 @@ MOST_OPTIONS, LONGEST_OPTION = 64, 10_000
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+def check_storable(options: Mapping[str, Any]) -> dict[str, Any]:
     """They go into run.json and config.toml, so both must be able to hold them."""
     if len(options) > MOST_OPTIONS:
         raise MuskoxError(f"These are {len(options):,} options, and the limit is {MOST_OPTIONS}.")
@@ -38,7 +38,7 @@ def plain(options: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def typed(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """The value of `--set`, as TOML would read it. Anything else is text."""
     with suppress(tomllib.TOMLDecodeError, RecursionError):
         if len(text) <= LONGEST_OPTION and "\n" not in text:

@@ -39,8 +39,8 @@ class Recipe:
     photos: keys.Flat | None = None  # in place of today's preset for colour images, in a sweep
 
     @classmethod
-    def of(cls, settings: Settings) -> "Recipe":
-        return cls(settings, keys.given(settings))
+    def from_settings(cls, settings: Settings) -> "Recipe":
+        return cls(settings, keys.to_given(settings))
 
 
 def presets() -> dict[str, str]:
@@ -68,10 +68,10 @@ def read(
     recipe: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Recipe:
     """A preset or a settings file, with changes. Its plug-ins count as named by the user."""
-    given = anchored(keys.flatten(overrides or {}), Path())
+    given = anchor_paths(keys.flatten(overrides or {}), Path())
     preset, in_file = (None, {}) if recipe is None else _preset_and_file(recipe)
     base = _read_file(_PRESETS / f"{preset}.toml")[1] if preset else {}
-    names.refuse_unknown(settings := keys.build(overlaid(overlaid(base, in_file), given)))
+    names.refuse_unknown(settings := keys.build(overlay(overlay(base, in_file), given)))
     if recipe is not None:
         from_file = keys.build({key: value for key, value in in_file.items() if key not in given})
         refuse_code_of_a_run(Path(recipe).expanduser(), from_file)
@@ -85,13 +85,13 @@ def load(
     return read(recipe, overrides).settings
 
 
-def filled_from(preset: keys.Flat, settings: Settings) -> Settings:
+def fill_from(preset: keys.Flat, settings: Settings) -> Settings:
     """The preset's values, for the settings that were left out or left on `auto`."""
-    base, given = {k: v for k, v in preset.items() if k != "data.source"}, keys.given(settings)
+    base, given = {k: v for k, v in preset.items() if k != "data.source"}, keys.to_given(settings)
     return keys.build(given | {k: v for k, v in base.items() if given.get(k, AUTO) == AUTO})
 
 
-def overlaid(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
+def overlay(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
     """A head on unit features goes with its recipe's network, and replaces no other's layer."""
     is_other = any(recipe.get(k) != changes[k] for k in changes.keys() & _OF_THE_NETWORK)
     plain = {"model.head": AUTO} if is_other and recipe.get("model.head") == "unit" else {}
@@ -100,7 +100,7 @@ def overlaid(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
 
 def refuse_code_of_a_run(recipe: Path, settings: Settings) -> None:
     if recipe.name == "config.toml" and recipe.with_name("run.json").exists():
-        for key, name in names.plugins_in(settings):
+        for key, name in names.list_plugins(settings):
             if names.is_path(name) and name not in names.permitted.get():
                 raise MuskoxError(
                     f"{recipe} names the plug-in {name}, and muskox runs no code because a run "
@@ -109,7 +109,7 @@ def refuse_code_of_a_run(recipe: Path, settings: Settings) -> None:
                 )
 
 
-def assignments(texts: Iterable[str]) -> keys.Flat:
+def parse_assignments(texts: Iterable[str]) -> keys.Flat:
     """Reads `--set KEY=VALUE` arguments. Where a key comes twice, the last one holds."""
     flat: keys.Flat = {}
     for text in texts:
@@ -117,7 +117,9 @@ def assignments(texts: Iterable[str]) -> keys.Flat:
         if not equals:
             raise MuskoxError(f"--set takes KEY=VALUE, such as rounds=10, not '{text}'.")
         (key,) = keys.flatten({key: value})
-        flat[key] = options.typed(value) if keys.is_option(key) else value.strip().strip("'\"")
+        flat[key] = (
+            options.parse_value(value) if keys.is_option(key) else value.strip().strip("'\"")
+        )
     return flat
 
 
@@ -134,14 +136,14 @@ def _read_file(path: Path) -> tuple[str | None, keys.Flat]:
     values = migrations.settings(read_toml(path))
     preset = preset_name(values.pop("preset")) if "preset" in values else None
     try:
-        flat = anchored(keys.flatten(values), path.parent)
+        flat = anchor_paths(keys.flatten(values), path.parent)
         names.refuse_unknown(keys.build(flat))
     except MuskoxError as error:
         raise MuskoxError(f"In {path}: {error}") from None
     return preset, flat
 
 
-def anchored(flat: keys.Flat, folder: Path) -> keys.Flat:
+def anchor_paths(flat: keys.Flat, folder: Path) -> keys.Flat:
     """Makes paths absolute, so that the run folder means the same from anywhere."""
     for key in keys.PATHS:
         if re.search(r"[\0\b\t\n\f\r]", str(flat.get(key))):

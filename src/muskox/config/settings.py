@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from muskox.config import names
-from muskox.config.options import plain, short_value
+from muskox.config.options import check_storable, short_value
 from muskox.config.values import (
     AUTO,
     All,
@@ -41,14 +41,14 @@ MAX_CLIENTS = 100_000
 MOST_MASKED = 64  # each site's work, and the time to unmask, grow with the square of the sites
 MOST_CONFIG = 100_000
 
-Options = Annotated[dict[str, Any], read(plain)]
+Options = Annotated[dict[str, Any], read(check_storable)]
 """Keyword arguments for the section's plug-in."""
 _TrainingRadius = Annotated[float, read(training_radius)]
 _Radius = Annotated[float, read(lambda value: radius(value, "l2"))]
 
 
 def _method(key: str) -> BeforeValidator:
-    return read(names.spelling(key))
+    return read(names.make_speller(key))
 
 
 class Section(BaseModel):

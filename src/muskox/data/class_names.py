@@ -10,23 +10,23 @@ ONE_LABEL = "An image has one label here"
 _NO_LABEL = {"", "-1", "unknown", "unlabeled", "unlabelled"}
 
 
-def folded(name: str) -> str:
+def fold_case(name: str) -> str:
     """The same for every spelling of a class. In a set of letters, A and a are two."""
     name = name.strip()
     return name.casefold() if len(name) > 1 else name
 
 
-def spellings(names: Iterable[str]) -> dict[str, str]:
+def merge_spellings(names: Iterable[str]) -> dict[str, str]:
     """The name that stands for each of these. Any site would pick the same from them."""
     kinds: dict[str, list[str]] = {}
     for name in sorted(set(names)):
-        kinds.setdefault(folded(name), []).append(name)
+        kinds.setdefault(fold_case(name), []).append(name)
     if alike := [" and ".join(map(repr, each)) for each in kinds.values() if len(each) > 1]:
         note(f"Read as one class: {some(alike)}.")
     return {name: max(n.strip() for n in each) for each in kinds.values() for name in each}
 
 
-def ordered(names: Iterable[str]) -> list[str]:
+def sort_classes(names: Iterable[str]) -> list[str]:
     """Numbers go by their value, so that the label 10 is the output 10."""
     found = sorted(set(names))
     are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", name) for name in found)
@@ -35,9 +35,9 @@ def ordered(names: Iterable[str]) -> list[str]:
 
 def positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     """Where each name is among the classes, or -1. An exact match goes first."""
-    near = {folded(name): index for index, name in enumerate(classes)}
+    near = {fold_case(name): index for index, name in enumerate(classes)}
     exact = {name: index for index, name in enumerate(classes)}
-    return [exact.get(name, near.get(folded(name), -1)) for name in names]
+    return [exact.get(name, near.get(fold_case(name), -1)) for name in names]
 
 
 def find_placeholders(held_out: Iterable[str], trained: Collection[str]) -> set[str]:
@@ -53,15 +53,17 @@ def warn_of_unlabelled(count: int) -> None:
     )
 
 
-def of_list(entries: Sequence[str]) -> list[str]:
+def strip_aliases(entries: Sequence[str]) -> list[str]:
     """The classes in `data.classes`, whose entries are NAME|ALIAS|ALIAS."""
     return [entry.partition("|")[0].strip() for entry in entries]
 
 
-def with_aliases(agreed: Sequence[str], own: Sequence[str]) -> list[str]:
+def add_aliases(agreed: Sequence[str], own: Sequence[str]) -> list[str]:
     """The agreed entries, each with the spellings that a site's own list adds."""
     entries = list(agreed or own)
-    for entry, place in zip(own, positions(of_list(own), of_list(entries)), strict=True):
+    for entry, place in zip(
+        own, positions(strip_aliases(own), strip_aliases(entries)), strict=True
+    ):
         if agreed and place >= 0:
             entries[place] += f"|{entry}"
     return entries

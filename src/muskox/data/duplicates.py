@@ -25,7 +25,7 @@ _BLOCK = 1024
 _NEIGHBOURS = 8
 
 
-def groups(images: Images) -> Indices:
+def find_groups(images: Images) -> Indices:
     """A number for each image of one class. Near duplicates share theirs."""
     count = len(images)
     first, second, alike = _nearest(images)

@@ -145,7 +145,7 @@ class Pool:
             return self
         labels = np.array([*class_names.match_list(self.classes, classes), -1])[self.labels]
         parts = np.where(labels < 0, Part.UNUSED, self.parts)
-        return replace(self, labels=labels, parts=parts, classes=class_names.of_list(classes))
+        return replace(self, labels=labels, parts=parts, classes=class_names.strip_aliases(classes))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.classes, self.pixels.shape]).encode())

@@ -55,7 +55,7 @@ def label_shards(
     return [np.sort(np.concatenate([runs[run] for run in hand])) for hand in hands]
 
 
-def owners(labels: Indices, class_counts: list[list[int]]) -> Indices:
+def assign_owners(labels: Indices, class_counts: list[list[int]]) -> Indices:
     """A client for each of some shuffled test images, so that each gets its own mix of classes."""
     counts, found = np.array(class_counts), np.full(len(labels), -1)
     for rows in group_by_value(labels):

@@ -21,7 +21,7 @@ class Request:
     has_window: bool = False
 
     @classmethod
-    def of(cls, settings: Settings) -> "Request":
+    def from_settings(cls, settings: Settings) -> "Request":
         data = settings.data
         return cls(
             data.split,

@@ -8,14 +8,14 @@ from muskox.data.images import Source
 from muskox.data.readers import array_files, builtin_datasets
 from muskox.data.readers.arrays import Arrays
 from muskox.data.readers.folder.reader import Folder
-from muskox.data.readers.pieces import Piece
+from muskox.data.readers.image_sets import ImageSet
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, suggestion
 from muskox.events import warn
 from muskox.files import data_home
 
 
-def open_source(source: str | list[Piece], request: Request) -> Source:
+def open_source(source: str | list[ImageSet], request: Request) -> Source:
     if source == NO_DATA:
         raise MuskoxError("These settings name no data. Give it with --data, or data= in Python.")
     path = Path(source) if isinstance(source, str) and source not in DATA_SETS else None

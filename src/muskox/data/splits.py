@@ -166,7 +166,7 @@ class _StratifiedSampler:
         self._groups = np.arange(len(pool.labels))
         if group_duplicates and pool.may_repeat:
             for rows in (train[positions] for positions in group_by_value(self._strata[train])):
-                self._groups[rows] = rows[duplicates.groups(pool.select(rows))]
+                self._groups[rows] = rows[duplicates.find_groups(pool.select(rows))]
         if pool.groups is not None:
             self._join(train, pool.groups, sites)
         self.homes = self._strata // len(pool.classes)  # the site that decides each image's side

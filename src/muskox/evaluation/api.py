@@ -11,6 +11,7 @@ from torch import nn
 
 from muskox import events, plugin_loader, rng
 from muskox.attacks.gradient.loop import Network
+from muskox.attacks.scoring.threat import Threat
 from muskox.config import recipes
 from muskox.config.settings import SUITES, replace
 from muskox.config.values import AUTO, one_of, radius
@@ -19,7 +20,6 @@ from muskox.data.readers import array_checks, torch_datasets
 from muskox.errors import MuskoxError
 from muskox.evaluation import evaluator
 from muskox.evaluation.suite_runner import AttackPlan
-from muskox.evaluation.threat import Threat
 from muskox.store.evaluations import Evaluation
 
 
@@ -76,17 +76,17 @@ def evaluate(
         if count < len(images):
             order = torch.randperm(len(images), generator=rng.generator(settings.seed, "sample"))
             images = images.take(order)
-        with plugin_loader.permitting(asked.attacks):
+        with plugin_loader.permit(asked.attacks):
             plan = AttackPlan.from_settings(asked, threat, count, stride, settings.seed)
         device, folder = _find_device(model, x), None if cache is None else Path(cache)
-        result = evaluator.examined(model, images, plan, device, surrogate=surrogate, cache=folder)
+        result = evaluator.evaluate(model, images, plan, device, surrogate=surrogate, cache=folder)
     for warning in result.warnings:
         events.warn(warning.message)
     return result
 
 
 def _read_images(x: Any, y: Any, classes: Sequence[str]) -> Images:
-    if torch_datasets.is_one(x) != (y is None):
+    if torch_datasets.is_dataset(x) != (y is None):
         raise MuskoxError(
             "Give images as x and their labels as y, or a Dataset or DataLoader alone."
         )

@@ -13,11 +13,11 @@ from torch import Tensor
 from muskox import files, rng
 from muskox.attacks.gradient.losses import margin, margins
 from muskox.attacks.gradient.norms import LinfBall
+from muskox.attacks.scoring.threat import Threat
 from muskox.data.images import Images
-from muskox.evaluation.answers import log_odds
+from muskox.evaluation.metrics import log_odds
 from muskox.evaluation.suites import SuiteAttack
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat
 from muskox.events import bar
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class AttackRunner:
 
         def push(batch: Tensor) -> list[list[float]]:
             x, y = self._images.batch(batch, target.device)
-            with rng.borrowed(self._seed, x.device):
+            with rng.fork(self._seed, x.device):
                 attacked = attack(target, x.clone(), y, threat, self._seed)
                 after, before = target(threat.around(x).project(attacked)), target(x)
             is_worse = margins(after, y) > margins(before, y)
@@ -117,7 +117,7 @@ class AttackRunner:
     ) -> list[list[int]]:
         """Each broken image, with the class that it was taken for."""
         x, y = self._images.batch(batch, self._target.device)
-        with rng.borrowed(self._seed, x.device):
+        with rng.fork(self._seed, x.device):
             attacked = attack(source, x.clone(), y.clone(), threat, self._seed)
             given = self._target(threat.around(x).project(attacked.detach())).argmax(1).cpu()
         return torch.stack([batch, given], 1)[given != y.cpu()].tolist()
@@ -126,7 +126,7 @@ class AttackRunner:
         """Two models can differ in their code alone, and then only where an attack looks."""
         x, y = self._images.batch(slice(min(8, model.batch_size)), model.device)
         marks = model.weights()
-        with rng.borrowed(0, model.device):
+        with rng.fork(0, model.device):
             for noise in _NOISE:
                 point = LinfBall(x, noise).random_start().requires_grad_(model.tracks_gradients)
                 logits = model(point)

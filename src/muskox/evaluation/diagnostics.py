@@ -7,8 +7,8 @@ from torch import Tensor
 
 from muskox.attacks.gradient.loop import input_gradient
 from muskox.attacks.gradient.losses import margin
-from muskox.evaluation import library
-from muskox.evaluation.answers import Predictions, accuracy
+from muskox.attacks.scoring import autoattack
+from muskox.evaluation.metrics import Predictions, accuracy
 from muskox.evaluation.target import Target
 from muskox.store.evaluations import Finding
 
@@ -107,12 +107,12 @@ def check_gradients(
 
 
 def check_targets(classes: int) -> Iterator[Finding]:
-    if classes <= library.TARGETS:
+    if classes <= autoattack.TARGETS:
         loss = ", and APGD-T used a plain margin in place of the DLR loss" * (classes < 4)
         yield Finding(
             code="non-standard",
             message=f"AutoAttack is non-standard here: with {classes} classes its targeted attacks "
-            f"aim at {classes - 1} instead of {library.TARGETS}{loss}. Say so when you "
+            f"aim at {classes - 1} instead of {autoattack.TARGETS}{loss}. Say so when you "
             "report the figure.",
         )
 

@@ -11,14 +11,13 @@ from muskox.attacks.gradient.loop import Network
 from muskox.data import transforms
 from muskox.data.images import Images
 from muskox.errors import MuskoxError
-from muskox.evaluation.answers import Predictions, accuracy, classify, predict
-from muskox.evaluation.score import wilson
+from muskox.evaluation.metrics import Predictions, accuracy, classify, predict, wilson
 from muskox.evaluation.suite_runner import AttackPlan, SuiteRunner
 from muskox.evaluation.target import PROBED, Target
 from muskox.store.evaluations import ClassRow, Evaluation, Figures, SiteRow, Tallies
 
 
-def examined(
+def evaluate(
     model: Network,
     images: Images,
     plan: AttackPlan,
@@ -36,7 +35,7 @@ def examined(
     `backdoor` is the images to stamp with the trigger, and the class that it asks for.
     """
     with (
-        rng.borrowed(plan.seed, device),
+        rng.fork(plan.seed, device),
         machine.threads(min(cpu.cores(), torch.get_num_threads())),
         machine.full_precision(device),
         machine.cudnn(benchmark=False, deterministic=True),  # or figures vary from run to run

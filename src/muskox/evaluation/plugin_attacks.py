@@ -7,14 +7,14 @@ from torch import Tensor
 
 from muskox import plugin_loader, plugins, rng
 from muskox.attacks.gradient.losses import cross_entropy
+from muskox.attacks.scoring.threat import Threat
 from muskox.config import names
 from muskox.config.settings import EvaluationSettings
 from muskox.documents import digest
 from muskox.evaluation.suites import Kind, SuiteAttack
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat
 from muskox.methods import registry
-from muskox.methods.functions import checked_images
+from muskox.methods.functions import check_images
 
 _STEPS = 40  # as PGD-40 takes
 
@@ -35,15 +35,15 @@ class PluginAttack(SuiteAttack):
             noise=2 * torch.rand_like(x) - 1,
             loss=lambda logits: cross_entropy(logits, y),
         )
-        with rng.python_borrowed(seed):
-            return checked_images(self.plugin, self.plugin.perturb(model, x, y, budget), x)
+        with rng.fork_python(seed):
+            return check_images(self.plugin, self.plugin.perturb(model, x, y, budget), x)
 
 
 def load(settings: EvaluationSettings) -> dict[str, SuiteAttack]:
     """The plug-ins among `evaluation.attacks`, by name."""
     attacks, options = settings.attacks, settings.options
-    code = plugin_loader.digests(n for n in attacks if names.is_plugin(names.SCORING, n))
-    found = registry.scoring_attacks(attacks, options)
+    code = plugin_loader.hash_sources(n for n in attacks if names.is_plugin(names.SCORING, n))
+    found = registry.build_scoring_attacks(attacks, options)
     labels = [plugin.label for plugin in found.values()]
     return {
         name: PluginAttack(

@@ -8,17 +8,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from muskox.attacks.scoring.threat import Threat
 from muskox.config.settings import EvaluationSettings
 from muskox.config.values import AUTO
 from muskox.data.images import Images
 from muskox.evaluation import corruptions, diagnostics, plugin_attacks, suites
-from muskox.evaluation.answers import Predictions, accuracy, classify
 from muskox.evaluation.attack_runner import AttackRunner
 from muskox.evaluation.diagnostics import FLAT_SHARE, Upset
-from muskox.evaluation.score import wilson
+from muskox.evaluation.metrics import Predictions, accuracy, classify, wilson
 from muskox.evaluation.suites import Chain, Kind, SuiteAttack
 from muskox.evaluation.target import PROBED, Target
-from muskox.evaluation.threat import Threat
 from muskox.store.evaluations import AttackRow, EpsRow, Evaluation, Finding
 
 _EPS_BELOW, _EPS_ABOVE = (0.25, 0.5, 0.75), (1.5, 2.0)
@@ -68,13 +67,13 @@ class SuiteRunner:
         self._target, self._clean, self._plan = target, clean, plan
         self._sample = images.take(slice(plan.samples))
         self._runner = AttackRunner(target, surrogate, self._sample, plan.seed, cache)
-        self._chains = suites.chains(
+        self._chains = suites.build_chains(
             plan.suite,
             plan.attacks,
             stride=plan.stride,
             queries=plan.queries,
             transfer=bool(surrogate),
-            outside=plan.plugins,
+            plugins=plan.plugins,
             norm=plan.threat.norm,
         )
         x, y = self._sample.batch(slice(min(PROBED, target.batch_size)), target.device)

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from muskox.attacks.gradient import losses
 from muskox.attacks.gradient.norms import Patch
-from muskox.attacks.scoring import deepfool, finite_differences, one_pixel, patch_search
+from muskox.attacks.scoring import autoattack, deepfool, finite_differences, one_pixel, patch_search
+from muskox.attacks.scoring.threat import SPARSE, Threat, pgd
 from muskox.config.names import SCORING, is_plugin
 from muskox.errors import MuskoxError, some
-from muskox.evaluation import library
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import SPARSE, Threat, pgd
 
 _LOSSES = {
     "bim": losses.cross_entropy,
@@ -52,7 +51,9 @@ class SuiteAttack:
         if self.method == "one-pixel":
             return one_pixel.attack(model, x, y, int(threat.eps), model.batch_size, seed)
         if self.method not in _LOSSES:
-            return library.attack(self.method, model, x, y, threat, model.classes, seed, self.steps)
+            return autoattack.attack(
+                self.method, model, x, y, threat, model.classes, seed, self.steps
+            )
         return pgd(
             model,
             x,
@@ -126,14 +127,14 @@ def _ensemble(suite: str, norm: str) -> tuple[SuiteAttack, ...]:
     return AUTOATTACK[:3] if suite == "quick" else AUTOATTACK
 
 
-def chains(
+def build_chains(
     suite: str,
     names: Sequence[str],
     *,
     stride: float,
     queries: int | None,
     transfer: bool,
-    outside: Mapping[str, SuiteAttack],
+    plugins: Mapping[str, SuiteAttack],
     norm: str = "linf",
 ) -> list[Chain]:
     """`names` replaces the suite's attacks. `stride` is the step of BIM and PGD."""
@@ -149,7 +150,7 @@ def chains(
         "jitter": SuiteAttack("Jitter", "jitter", Kind.ITERATED, 40, stride),
         "one-pixel": ONE_PIXEL,
     }
-    by_name |= {name: replace(attack, stride=stride) for name, attack in outside.items()}
+    by_name |= {name: replace(attack, stride=stride) for name, attack in plugins.items()}
     names = list(dict.fromkeys(names or _PAPER_SUITES.get(suite, ())))
     found = [
         Chain(AUTOATTACK, "AutoAttack")

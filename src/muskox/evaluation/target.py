@@ -106,7 +106,7 @@ class Target:
         except Exception as error:  # it is the user's code, and may raise anything
             if machine.is_out_of_memory(error):
                 raise
-            raise MuskoxError(model_outputs.refusal(self._role, x, error)) from error
+            raise MuskoxError(model_outputs.explain_failure(self._role, x, error)) from error
         if outputs.ndim != 2 or len(outputs) != len(x) or outputs.shape[1] < 2:
             raise MuskoxError(
                 f"The {self._role} gives shape {list(outputs.shape)} for {len(x)} images. It must "
@@ -137,7 +137,7 @@ class Target:
     def _raw(self, x: Tensor) -> Tensor:
         with machine.cudnn(enabled=False) if self._avoids_cudnn else nullcontext():
             outputs: object = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
-        return model_outputs.main(outputs, self._role)
+        return model_outputs.find_logits(outputs, self._role)
 
     def _logits(self, x: Tensor) -> Tensor:
         if len(x) == 1 and not self._takes_one:
@@ -170,7 +170,7 @@ class Target:
         """The same seed and batch size each time, so that only the other images differ."""
 
         def beside(others: Tensor) -> Tensor:
-            with rng.borrowed(0, self.device):
+            with rng.fork(0, self.device):
                 return self._logits(torch.cat([pair, others]))[:2].clamp(-1e6, 1e6)
 
         usual, again, changed = beside(pair), beside(pair), beside(torch.zeros_like(pair))

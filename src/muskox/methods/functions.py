@@ -75,7 +75,7 @@ def check_loss(result: object) -> tuple[Tensor, Tensors]:
     )
 
 
-def checked_images(attack: Attack, attacked: object, x: Tensor) -> Tensor:
+def check_images(attack: Attack, attacked: object, x: Tensor) -> Tensor:
     if not isinstance(attacked, Tensor) or attacked.shape != x.shape:
         gave = list(attacked.shape) if isinstance(attacked, Tensor) else type(attacked).__name__
         raise MuskoxError(
@@ -85,7 +85,7 @@ def checked_images(attack: Attack, attacked: object, x: Tensor) -> Tensor:
     return attacked.detach().to(x.dtype)
 
 
-def checked_tensors(result: object, what: str) -> Tensors:
+def check_tensors(result: object, what: str) -> Tensors:
     if not isinstance(result, dict) or not all(
         isinstance(name, str) and isinstance(value, Tensor) for name, value in result.items()
     ):

@@ -85,7 +85,9 @@ class _Role(Generic[M]):
         try:
             method: M = target(**arguments)
         except Exception as error:  # it is the user's code, and may raise anything
-            raise MuskoxError(f"{name} refuses its options. {plugin_loader.told(error)}") from error
+            raise MuskoxError(
+                f"{name} refuses its options. {plugin_loader.describe_error(error)}"
+            ) from error
         return method
 
     def _is_subclass(self, target: object) -> bool:
@@ -113,16 +115,19 @@ class Methods:
     idle: frozenset[str]  # the settings that cannot change the weights
 
 
-def of(settings: Settings, own: Loss | None = None) -> Methods:
+def build_methods(settings: Settings, own: Loss | None = None) -> Methods:
     """`own` is the loss that was passed in Python, if `objective.name` stands for one."""
     check_short_options(settings)
     asked, server = settings.objective, settings.server
     if own is None:
         objective = _OBJECTIVE.built(asked.name, asked, asked.options)
     else:
-        name = own_name(own)
+        name = name_object(own)
         objective = _OBJECTIVE.made(own, _OBJECTIVE.signature(own, name), name, asked.options)
-    rule, attack = _RULE.built(server.aggregator, server, server.options), training_attack(settings)
+    rule, attack = (
+        _RULE.built(server.aggregator, server, server.options),
+        build_training_attack(settings),
+    )
     flat, requires = keys.table(settings), dict[str, tuple[object, str]]()
     idle = {*option_defaults(), *_unused(settings)}
     chosen = [*zip(_chosen(settings), (objective, rule, attack), strict=True)]
@@ -162,7 +167,7 @@ def defaults() -> Flat:
     return keys.defaults() | option_defaults()
 
 
-def unusual(flat: Mapping[str, Any]) -> Flat:
+def drop_defaults(flat: Mapping[str, Any]) -> Flat:
     """What differs from the defaults. A hash of it stays the same when a setting is added."""
     usual = defaults()
     return {key: value for key, value in flat.items() if key not in usual or value != usual[key]}
@@ -172,10 +177,10 @@ def check_short_options(settings: Settings) -> None:
     for role, _, section, _ in _chosen(settings):
         for key in (f"{role.section}.{option}" for option in section.short_options):
             if key not in option_defaults():
-                raise MuskoxError(keys.unknown(key, option_defaults()))
+                raise MuskoxError(keys.describe_unknown(key, option_defaults()))
 
 
-def with_options_stated(settings: Settings) -> Settings:
+def fill_options(settings: Settings) -> Settings:
     """So that a stored run keeps its methods' options when their defaults change."""
     objective, server, attack = (
         replace(section, **role.short_options(name, section))
@@ -186,12 +191,12 @@ def with_options_stated(settings: Settings) -> Settings:
     )
 
 
-def own_name(own: object) -> str:
+def name_object(own: object) -> str:
     inner = getattr(own, "func", own)  # of a partial
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def training_attack(settings: Settings) -> Attack | None:
+def build_training_attack(settings: Settings) -> Attack | None:
     attack = settings.attack
     if attack.name != AUTO:
         return _ATTACK.built(attack.name, attack, attack.options)
@@ -200,7 +205,7 @@ def training_attack(settings: Settings) -> Attack | None:
     return None
 
 
-def scoring_attacks(chosen: list[str], options: Mapping[str, Any]) -> dict[str, Attack]:
+def build_scoring_attacks(chosen: list[str], options: Mapping[str, Any]) -> dict[str, Attack]:
     """The plug-ins among these. Each gets the options that it takes."""
     found = {n: _SCORING.find(n) for n in chosen if names.is_plugin(names.SCORING, n)}
     for option in options:
@@ -214,7 +219,7 @@ def scoring_attacks(chosen: list[str], options: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def untaken(settings: Settings) -> Iterator[str]:
+def find_unused_options(settings: Settings) -> Iterator[str]:
     """The options in these settings that their methods do not have."""
     model, scoring = settings.model, settings.evaluation
     is_plugin = names.is_plugin("model.name", model.name)

@@ -6,7 +6,7 @@ import torch
 
 from muskox import rng
 from muskox.config.resolved import Resolved
-from muskox.core import Task
+from muskox.state import Task
 
 _STEP_DECAY = 0.1
 

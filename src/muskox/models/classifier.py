@@ -51,7 +51,7 @@ class Classifier(nn.Module):
         self.feature_count = self.classes
         self._random_in: set[bool] = set()
         self._has_one_output = self._ends_in_sigmoid = False
-        with rng.borrowed(0), torch.no_grad():
+        with rng.fork(0), torch.no_grad():
             self._probe(torch.rand(2, *shape))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Classifier(nn.Module):
         # cuDNN has no backward pass for an RNN in eval mode, which is how it is attacked.
         is_refused = self._is_recurrent and x.is_cuda and not self.training
         with machine.cudnn(enabled=False) if is_refused else nullcontext():
-            logits = outputs.main(self.network(x), "model", self.classes)
+            logits = outputs.find_logits(self.network(x), "model", self.classes)
         if self._has_one_output:
             return outputs.as_pair(logits, is_probability=self._ends_in_sigmoid)
         return logits
@@ -169,7 +169,7 @@ class Classifier(nn.Module):
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             if machine.is_out_of_memory(error):
                 raise
-            fault = outputs.refusal("model", x, error)
+            fault = outputs.explain_failure("model", x, error)
             remedy = " Set image_size and data.channels to what it expects." * ("shape [" in fault)
             raise MuskoxError(fault + remedy) from error
         return logits
@@ -203,7 +203,7 @@ def tune(model: nn.Module, x: Tensor) -> None:
             return
     try:
         model.to(memory_format=torch.channels_last)
-        with rng.borrowed(0, x.device), torch.no_grad():
+        with rng.fork(0, x.device), torch.no_grad():
             model.eval()(x)
     except RuntimeError:  # many models call `view`, which needs the usual layout
         for tensor in (*model.parameters(), *model.buffers()):

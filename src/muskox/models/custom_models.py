@@ -24,16 +24,18 @@ def build_plugin(model: ResolvedModel, shape: Sequence[int], classes: int) -> nn
         try:
             made = made(**arguments)
         except Exception as error:  # it is the user's code, and may raise anything
-            raise MuskoxError(f"Cannot build {model.name}. {plugin_loader.told(error)}") from error
+            raise MuskoxError(
+                f"Cannot build {model.name}. {plugin_loader.describe_error(error)}"
+            ) from error
     if not isinstance(made, nn.Module):
         raise MuskoxError(
             f"model.name: {model.name} must be a subclass of nn.Module, or a function that "
             "returns a module."
         )
-    return own_copy(made)
+    return copy_model(made)
 
 
-def own_copy(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise MuskoxError(
             f"model must be an nn.Module, not {model!r}. Choose one by name with "

@@ -12,7 +12,7 @@ from muskox.errors import MuskoxError, first_line
 _LAYERS = {"linear", "conv2d", "matmul", "addmm", "mm", "einsum", "mean", "sum"}
 
 
-def main(outputs: object, role: str, classes: int | None = None) -> Tensor:
+def find_logits(outputs: object, role: str, classes: int | None = None) -> Tensor:
     """An auxiliary output comes after the main one. `classes` tells logits from features."""
     if isinstance(outputs, Mapping):
         outputs = outputs.get("logits", outputs.get("out", [*outputs.values()]))
@@ -42,7 +42,7 @@ def as_pair(single: Tensor, *, is_probability: bool) -> Tensor:
     return torch.cat([-logit, logit], 1) / 2
 
 
-def refusal(role: str, x: Tensor, error: Exception) -> str:
+def explain_failure(role: str, x: Tensor, error: Exception) -> str:
     """A sentence that explains why a model failed on these images."""
     reason = first_line(error)
     if any(word in reason for word in ("dtype", "Input type", "scalar type")):

@@ -51,11 +51,11 @@ def patch(name: str) -> int:
     import timm
 
     with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
-        return patch_of(timm.create_model(name))
+        return patch_size(timm.create_model(name))
     return 1
 
 
-def patch_of(network: nn.Module) -> int:
+def patch_size(network: nn.Module) -> int:
     first = next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
     cuts = first and first.kernel_size == first.stride and first.padding == (0, 0)
     return math.lcm(*first.kernel_size) if first and cuts else 1

@@ -2,11 +2,10 @@
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -86,16 +85,6 @@ class Accountant:
             ledger = self.ledger()
             self._check_limit(ledger.charges, charges)  # another run may have paid meanwhile
             self._save(ledger.add(charges))
-
-    def check(self, job: Any) -> None:
-        from muskox.training.client import privacy_budget
-
-        privacy_budget.check_budget(self, job)
-
-    def paid_for(self, job: Any, tasks: Any, train: Any) -> Iterator[Any]:
-        from muskox.training.client import privacy_budget
-
-        return privacy_budget.train_within_budget(self, job, tasks, train)
 
     def note_unprotected(self) -> None:
         with self._lock():

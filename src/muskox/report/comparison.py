@@ -29,7 +29,7 @@ def average_seeds(runs: Sequence[ReportedRun]) -> list[tuple[list[ReportedRun], 
         # The number of test images and the surrogate go with the seed.
         attacks = headline.name_attacks(e) if e.suite == "custom" else None
         terms = run.record.data.fingerprint, e.on, e.augment, e.eps, e.norm, e.suite, attacks
-        settings = registry.unusual(keys.binding(keys.table(run.settings)))
+        settings = registry.drop_defaults(keys.select_binding(keys.table(run.settings)))
         settings |= {"seed": None, "threads": None}
         key = digest([settings, run.record.own, run.record.code, repr(terms)])
         alike.setdefault(key, {})[run.settings.seed] = run, e

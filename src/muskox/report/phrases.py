@@ -24,7 +24,7 @@ def percent(share: float | None) -> str:
     return "not measured" if share is None else f"{share:.1%}"
 
 
-def threat(measured: Evaluation | ExamplesMark) -> str:
+def describe_threat(measured: Evaluation | ExamplesMark) -> str:
     if measured.norm == "patch":
         return f"a patch of {100 * (measured.eps or 0):.3g}% of each side"
     if measured.norm == "l0":
@@ -107,7 +107,7 @@ def describe_images(evaluation: Evaluation) -> str:
     )
 
 
-def round_detail(loss: float | None, point: Point | None) -> str:
+def describe_round(loss: float | None, point: Point | None) -> str:
     watched = point and f"  accuracy {percent(point.clean)}, under PGD {percent(point.pgd)}"
     return (("" if loss is None else f"loss {loss:.3f}") + (watched or "")).strip()
 

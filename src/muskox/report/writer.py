@@ -51,7 +51,7 @@ def find_runs(paths: Sequence[str | Path]) -> list[RunFolder]:
     return list(found.values())
 
 
-def checked_target(out: Path) -> Path:
+def check_target(out: Path) -> Path:
     """The file to write. A slip of the keyboard must not replace a model or a data file."""
     target = out.expanduser()
     if target.is_dir():
@@ -110,9 +110,9 @@ def _read(folder: RunFolder, name: str, images: bool) -> ReportedRun:
 def _find_label(record: RunRecord) -> str:
     """For the first release's runs, which recorded none."""
     settings = record.settings
-    if settings.objective.name == names.OWN or names.plugins_in(settings):
+    if settings.objective.name == names.OWN or names.list_plugins(settings):
         return record.own.get("objective", record.settings.objective.name).partition(" ")[0]
-    return registry.of(settings).label
+    return registry.build_methods(settings).label
 
 
 def _read_examples(folder: RunFolder, rounds: int) -> Examples | None:

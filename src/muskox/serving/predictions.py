@@ -37,7 +37,7 @@ def find_pictures(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
     found = []
     for path in map(Path.expanduser, paths):
         if path.is_dir():
-            listing = file_tree.listing(path, scans=scans)
+            listing = file_tree.list_files(path, scans=scans)
             found += [path / picture for picture in listing.pictures]
             if others := sorted(listing.tables + listing.first_others):
                 count = counted(len(listing.tables) + listing.others.total(), "file")

@@ -14,7 +14,7 @@ from muskox.store.population import Population
 
 
 def _resolved(stored: Resolved | keys.Flat) -> Resolved:
-    return stored if isinstance(stored, Resolved) else keys.resolved(keys.build(stored))
+    return stored if isinstance(stored, Resolved) else keys.to_resolved(keys.build(stored))
 
 
 _StoredSettings = Annotated[Resolved, BeforeValidator(_resolved), PlainSerializer(keys.table)]

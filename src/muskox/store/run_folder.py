@@ -14,10 +14,10 @@ from torch import Tensor
 
 from muskox import files
 from muskox.config import recipes
-from muskox.core import State, Tensors, grouped, joined, under
 from muskox.documents import Document
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import warn
+from muskox.state import State, Tensors, join_groups, split_groups, strip_prefix
 from muskox.store import tensor_files
 from muskox.store.evaluations import Evaluation, SiteScores
 from muskox.store.records import (
@@ -131,10 +131,10 @@ class RunFolder:
         """Saves a round. It counts once the checkpoint is in place; `rewind` drops the rest."""
         self.log(line)
         groups = {"weights": state.weights, "shared": state.shared, "server": state.server}
-        tensors = joined(groups | {f"clients/{n}": kept for n, kept in state.clients.items()})
+        tensors = join_groups(groups | {f"clients/{n}": kept for n, kept in state.clients.items()})
         last, before = self.path / _CHECKPOINT, self.path / _PREVIOUS
         with files.replacing(last) as scratch:
-            scratch.write_bytes(tensor_files.encoded(tensors, RoundMark(round=state.round)))
+            scratch.write_bytes(tensor_files.encode(tensors, RoundMark(round=state.round)))
             if last.exists():
                 last.replace(before)
         if is_last:  # the model is a second copy from now on
@@ -196,7 +196,7 @@ class RunFolder:
         return self._tensors(_FROZEN) or self._tensors(_MODEL) or {}
 
     def save_kept(self, by_round: dict[int, Tensors]) -> None:
-        tensors = joined({str(round_): kept for round_, kept in by_round.items()})
+        tensors = join_groups({str(round_): kept for round_, kept in by_round.items()})
         tensor_files.write(self.path / _KEPT, tensors, Document())
 
     def kept(self) -> dict[int, Tensors]:
@@ -269,9 +269,11 @@ class RunFolder:
 
 def _state(path: Path) -> State:
     tensors, mark = tensor_files.read(path, RoundMark)
-    weights, shared, server = (under(name, tensors) for name in ("weights", "shared", "server"))
-    return State(mark.round, weights, shared, server, _numbered(under("clients", tensors)))
+    weights, shared, server = (
+        strip_prefix(name, tensors) for name in ("weights", "shared", "server")
+    )
+    return State(mark.round, weights, shared, server, _numbered(strip_prefix("clients", tensors)))
 
 
 def _numbered(tensors: Tensors) -> dict[int, Tensors]:
-    return {int(number): group for number, group in grouped(tensors).items()}
+    return {int(number): group for number, group in split_groups(tensors).items()}

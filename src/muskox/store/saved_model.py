@@ -8,7 +8,7 @@ from muskox import plugin_loader, rng
 from muskox.config import names
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.models import catalogue, custom_models
+from muskox.models import custom_models, factory
 from muskox.models.classifier import Classifier
 from muskox.store.run_folder import RunFolder
 
@@ -27,19 +27,19 @@ def load_model(run: str | PathLike[str], *, model: nn.Module | str | None = None
             f"{run} trained a module of your own, whose code a run folder does not hold. Load it "
             "in Python with muskox.load_model(run, model=YourModule())."
         )
-    if model is not None and not catalogue.is_own(name):
+    if model is not None and not factory.is_own(name):
         raise MuskoxError(f"{run} trained the model {name}. Load it without `model`.")
     options, own = card.model, None
     if isinstance(model, str):
-        options = options.model_copy(update={"name": catalogue.canonical_name(model)})
+        options = options.model_copy(update={"name": factory.canonical_name(model)})
     elif model is not None:
-        own = custom_models.own_copy(model)
-    with rng.borrowed(0), plugin_loader.permitting([model] if isinstance(model, str) else []):
+        own = custom_models.copy_model(model)
+    with rng.fork(0), plugin_loader.permit([model] if isinstance(model, str) else []):
         try:
-            classifier = catalogue.build(options, card.input_shape, card.classes, own=own)
+            classifier = factory.build(options, card.input_shape, card.classes, own=own)
         except plugin_loader.NotPermittedError as error:
             raise MuskoxError(f"{error}, or in Python load_model(run, model='{name}').") from None
-        if own is None and card.code and plugin_loader.digests([options.name]) != card.code:
+        if own is None and card.code and plugin_loader.hash_sources([options.name]) != card.code:
             warn(f"The source of {options.name} is not the one that {run} was trained with.")
     try:
         classifier.load_state_dict(weights)

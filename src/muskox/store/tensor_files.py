@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 from muskox import files
-from muskox.core import Tensors
 from muskox.documents import Document
 from muskox.errors import MuskoxError, first_line
+from muskox.state import Tensors
 
 D = TypeVar("D", bound=Document)
 _CHECKSUM = "crc32"
@@ -35,7 +35,7 @@ def storable(tensors: Tensors) -> Tensors:
     return plain
 
 
-def encoded(tensors: Tensors, header: Document) -> bytes:
+def encode(tensors: Tensors, header: Document) -> bytes:
     plain, content = storable(tensors), header.versioned()
     # One entry, since safetensors writes several in any order.
     metadata = {"muskox": json.dumps(content | {_CHECKSUM: _checksum(plain, content)})}
@@ -43,7 +43,7 @@ def encoded(tensors: Tensors, header: Document) -> bytes:
 
 
 def write(path: Path, tensors: Tensors, header: Document, *, private: bool = False) -> None:
-    files.write(path, encoded(tensors, header), private=private)
+    files.write(path, encode(tensors, header), private=private)
 
 
 def read(path: Path, kind: type[D]) -> tuple[Tensors, D]:
@@ -68,6 +68,6 @@ def _checksum(tensors: Tensors, header: object) -> str:
     return f"{total:08x}"
 
 
-def weights_hash(weights: Tensors) -> str:
+def hash_weights(weights: Tensors) -> str:
     plain = {name: value.contiguous().clone() for name, value in weights.items()}
     return hashlib.sha256(safetensors.torch.save(plain)).hexdigest()[:12]

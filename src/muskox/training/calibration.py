@@ -19,16 +19,18 @@ _MOST_ABSENT = 0.01
 _CPU = torch.device("cpu")
 
 
-def assumed(counts: Sequence[int], *, is_balanced: bool) -> Population:
+def assume_population(counts: Sequence[int], *, is_balanced: bool) -> Population:
     """Training under `objective.prior` takes the prevalence out of the logits."""
     shares = (np.array(counts) + 0.5) / (sum(counts) + len(counts) / 2)  # none is quite 0
     return Population(prevalence=shares.tolist(), shift=(np.log(shares) * is_balanced).tolist())
 
 
-def measured(model: Classifier, run_data: RunData, *, is_balanced: bool) -> Population:
-    population = assumed(np.sum(run_data.record.class_counts, 0).tolist(), is_balanced=is_balanced)
+def measure_population(model: Classifier, run_data: RunData, *, is_balanced: bool) -> Population:
+    population = assume_population(
+        np.sum(run_data.record.class_counts, 0).tolist(), is_balanced=is_balanced
+    )
     if validation := run_data.held_out.get("validation"):
-        population = _fitted(population, model, validation.images.take(slice(_MOST_IMAGES)))
+        population = _fit(population, model, validation.images.take(slice(_MOST_IMAGES)))
     step = max(1, run_data.record.train // _MOST_IMAGES)
     some = (shard.take(slice(None, None, step)) for shard in run_data.shards)
     batches = (x for each in some for x, _ in each.batches(at_once(model.input_shape), _CPU))
@@ -41,7 +43,7 @@ def _range(values: Tensor) -> tuple[float, float]:
     return round(float(low), 4), round(float(high), 4)
 
 
-def _fitted(start: Population, model: Classifier, images: Images) -> Population:
+def _fit(start: Population, model: Classifier, images: Images) -> Population:
     """The likeliest temperature and shift, drawn towards the assumed ones where images are few."""
     from scipy.optimize import minimize
 
@@ -50,7 +52,7 @@ def _fitted(start: Population, model: Classifier, images: Images) -> Population:
         torch.tensor(start.prevalence)[counts == 0].sum() > _MOST_ABSENT
     ):  # they would be fitted away
         return start
-    with rng.borrowed(0, device), torch.no_grad():
+    with rng.fork(0, device), torch.no_grad():
         batches = images.batches(at_once(model.input_shape, 32), device)
         logits = torch.cat([model.eval()(x).cpu() for x, _ in batches]).double()
     if not logits.isfinite().all():

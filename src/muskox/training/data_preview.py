@@ -29,11 +29,13 @@ _CPU = torch.device("cpu")
 
 
 def preview(given: Settings) -> DataSheet:
-    source = open_source(given.data.source, Request.of(given))
+    source = open_source(given.data.source, Request.from_settings(given))
     if given.model.pretrained == AUTO:  # which changes nothing about the images
         given = settings.replace(given, model=settings.replace(given.model, pretrained=False))
-    layout = DataLayout.of(
-        auto.from_survey(Recipe.of(given), registry.of(given), source.survey(), None)
+    layout = DataLayout.from_settings(
+        auto.from_survey(
+            Recipe.from_settings(given), registry.build_methods(given), source.survey(), None
+        )
     )
     checks.check(layout.settings, layout.clients)
     pool, read = _read(source, layout)
@@ -80,7 +82,7 @@ def preview(given: Settings) -> DataSheet:
         grouped_by=folder.index.grouped_by if folder else None,
         input_shape=shape,
         stored_range=windowing.widest(spans),
-        window=windowing.of_setting(data.window),
+        window=windowing.from_setting(data.window),
         pixel_range=(
             round(255 * min(float(e.min) for e in ends)),
             round(255 * max(float(e.max) for e in ends)),
@@ -96,7 +98,7 @@ def _read(source: Source, layout: DataLayout) -> tuple[Pool, Pool]:
         len(source.index.used) <= _MOST_PICTURES and source.pixel_count <= _MOST_PIXELS
     ):
         return (pool := layout.load(source)), pool
-    window = windowing.of_setting(layout.settings.data.window)
+    window = windowing.from_setting(layout.settings.data.window)
     rows, pixels = source.sample(_SAMPLED, (layout.channels, *layout.size), window)
     pool = source.outline(window)
     assert pool.files is not None

@@ -13,15 +13,15 @@ import torch
 from muskox import rng
 from muskox.config import keys
 from muskox.config.resolved import Resolved
-from muskox.core import State, Task, Tensors
 from muskox.data.images import Images
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.methods import schedules
-from muskox.methods.functions import checked_tensors
+from muskox.methods.functions import check_tensors
 from muskox.methods.registry import Methods
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.models.classifier import Classifier
 from muskox.plugins import Attack
+from muskox.state import State, Task, Tensors
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ class Job:
     @cached_property
     def visible_settings(self) -> Mapping[str, Any]:
         """What a method may read. Runs that differ in any other setting count as the same."""
-        flat = keys.binding(keys.table(self.settings))
+        flat = keys.select_binding(keys.table(self.settings))
         return MappingProxyType({k: v for k, v in flat.items() if not keys.is_short_option(k)})
 
     @cached_property
     def capturable(self) -> bool:
         """Whether every part says that its step may be recorded once, and replayed."""
-        is_ours = not catalogue.is_own(self.settings.model.name)
+        is_ours = not factory.is_own(self.settings.model.name)
         model = is_ours or bool(getattr(self.model.network, "capturable", False))
         return model and self.methods.objective.capturable and self.attack.capturable
 
@@ -115,28 +115,32 @@ class Job:
     def frozen_weights(self) -> Tensors:
         return {k: v for k, v in self.model.state_dict().items() if k in self.frozen}
 
-    def trained(self, weights: Tensors) -> Tensors:
+    def select_trained(self, weights: Tensors) -> Tensors:
         return {name: value for name, value in weights.items() if name not in self.frozen}
 
-    def sent(self, weights: Tensors) -> Tensors:
+    def select_sent(self, weights: Tensors) -> Tensors:
         """Those of the weights that pass between the clients and the server."""
         return {
-            name: value for name, value in self.trained(weights).items() if name not in self.local
+            name: value
+            for name, value in self.select_trained(weights).items()
+            if name not in self.local
         }
 
-    def seeded(self, *purpose: str | int) -> AbstractContextManager[None]:
+    def fork_rng(self, *purpose: str | int) -> AbstractContextManager[None]:
         """For a method's hook, which may draw from any global generator."""
-        return rng.for_plugin(rng.derive(self.settings.seed, "hook", *purpose), self.state_device)
+        return rng.fork_all(rng.derive(self.settings.seed, "hook", *purpose), self.state_device)
 
     def first_state(self) -> State:
         objective, model = self.methods.objective, self.model
-        with self.seeded("start"):
+        with self.fork_rng("start"):
             shared = objective.start(model, model.classes, model.feature_count)
         return State(
-            0, self.trained(model.state_dict()), checked_tensors(shared, "What `start` returns")
+            0,
+            self.select_trained(model.state_dict()),
+            check_tensors(shared, "What `start` returns"),
         )
 
-    def placed(self, state: State) -> State:
+    def place(self, state: State) -> State:
         """A copy, on the device where it is worked on. What clients keep stays on the CPU."""
         weights, shared, server = (
             {name: value.to(self.state_device, copy=True) for name, value in tensors.items()}

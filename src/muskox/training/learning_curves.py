@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 
 from muskox import cpu, machine, rng
-from muskox.core import State
+from muskox.attacks.scoring.threat import Threat, pgd
 from muskox.data.images import Images
 from muskox.evaluation.runs.held_out import HeldOut
-from muskox.evaluation.threat import Threat, pgd
 from muskox.models.classifier import Classifier
+from muskox.state import State
 from muskox.store.records import Point
 from muskox.training import server_step
 from muskox.training.job import Job
@@ -21,7 +21,7 @@ _ATTACKED_IMAGES = 200
 _STEPS = 5
 
 
-def passes(watched: HeldOut) -> int:
+def count_passes(watched: HeldOut) -> int:
     """Of one image through the model, for one point."""
     images = len(watched.images)
     return min(images, _CLEAN_IMAGES) + (2 * _STEPS + 1) * min(images, _ATTACKED_IMAGES)
@@ -35,10 +35,10 @@ class LearningCurves:
     def point(self, state: State) -> Point:
         if self.watched is None:
             return Point()
-        self._model.load_state_dict(server_step.delivered(state), strict=False)
+        self._model.load_state_dict(server_step.model_weights(state), strict=False)
         self._model.eval()
         images = self.watched.images
-        with rng.borrowed(0, self.job.device), machine.threads(cpu.cores()):
+        with rng.fork(0, self.job.device), machine.threads(cpu.cores()):
             return Point(
                 on=self.watched.name,
                 clean=self._accuracy(images.take(slice(_CLEAN_IMAGES)), attacked=False),

@@ -21,7 +21,7 @@ from muskox.data.images import Images, Survey
 from muskox.documents import digest
 from muskox.evaluation.runs.held_out import HeldOut
 from muskox.methods import schedules
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.store.evaluations import Evaluation, OnItsOwn, SiteRow
 from muskox.store.records import DataRecord
 from muskox.training.run import TrainingRun
@@ -41,15 +41,15 @@ class _OneClient:
         return self.ready
 
 
-def by_site(run: TrainingRun, evaluation: Evaluation | None) -> list[SiteRow]:
+def add_baselines(run: TrainingRun, evaluation: Evaluation | None) -> list[SiteRow]:
     """The evaluation's rows, each with its site's own model beside it if that was asked for."""
     rows = evaluation.by_site if evaluation else []
     if not run.settings.evaluation.alone:
         return rows
-    return [row.changed(alone=_trained(run, row)) for row in rows]
+    return [row.changed(alone=_train_alone(run, row)) for row in rows]
 
 
-def _trained(run: TrainingRun, row: SiteRow) -> OnItsOwn:
+def _train_alone(run: TrainingRun, row: SiteRow) -> OnItsOwn:
     held = run.run_data.scored(run.settings.evaluation.on)
     client = held.sites.index(row.site)
     assert held.images.sites is not None
@@ -58,7 +58,7 @@ def _trained(run: TrainingRun, row: SiteRow) -> OnItsOwn:
         held, images=dataclasses.replace(held.images.take(held.images.sites == client), sites=None)
     )
     folder = run.folder.alone(client)
-    window = windowing.of_setting(run.settings.data.window)
+    window = windowing.from_setting(run.settings.data.window)
     events.note(f"Training {row.site} alone, to compare.")
     with folder.locked():
         provider = _OneClient(_supply(run, run.run_data.shards[client], test), window)
@@ -77,7 +77,7 @@ def _trained(run: TrainingRun, row: SiteRow) -> OnItsOwn:
 def _supply(run: TrainingRun, train: Images, test: HeldOut) -> RunData:
     """With the classes that the site has. It would not know of the others."""
     held = torch.cat([train.labels, test.images.labels]).unique()
-    if len(held) < 2 or catalogue.is_own(run.settings.model.name):
+    if len(held) < 2 or factory.is_own(run.settings.model.name):
         held = torch.arange(len(run.run_data.classes))
     train, images = (
         dataclasses.replace(each, labels=torch.searchsorted(held, each.labels))

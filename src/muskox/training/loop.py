@@ -8,9 +8,9 @@ from functools import partial
 from typing import Protocol
 
 from muskox.config.settings import Settings
-from muskox.core import Backend, ClientResult, State, Task, size
 from muskox.methods import schedules
 from muskox.privacy.accountant import Accountant
+from muskox.state import Backend, ClientResult, State, Task, size
 from muskox.store.records import ClientRow, Point, RoundRecord
 from muskox.training import backends, server_step
 from muskox.training.client import privacy_budget
@@ -60,10 +60,10 @@ class LocalClients:
 
 
 @contextmanager
-def on_this_machine(
+def start_local_clients(
     job: Job, monitor: LearningCurves, accounts: Accountant
 ) -> Iterator[LocalClients]:
-    with backends.started(job) as backend:
+    with backends.start(job) as backend:
         yield LocalClients(job, backend, monitor, accounts)
 
 

@@ -40,7 +40,7 @@ class Run:
         return split.plain()
 
 
-def of(folder: RunFolder, summary: Summary) -> Run:
+def from_summary(folder: RunFolder, summary: Summary) -> Run:
     clean = math.nan if summary.clean is None else summary.clean
     return Run(folder.path, clean, summary.robust, summary.versioned())
 
@@ -50,4 +50,4 @@ def open_run(path: str | PathLike[str]) -> Run:
     folder = RunFolder.existing(path)
     if (summary := folder.summary()) is None:
         raise MuskoxError(f"The run in {path} has not finished. Run its training command again.")
-    return of(folder, summary)
+    return from_summary(folder, summary)

@@ -11,7 +11,6 @@ from torch import nn
 
 from muskox import extras, machine
 from muskox.config.recipes import Recipe
-from muskox.core import State, Tensors
 from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs import scorer as scores
@@ -20,12 +19,13 @@ from muskox.methods import registry
 from muskox.methods.functions import Loss
 from muskox.privacy.accountant import Accountant
 from muskox.report import phrases, writer
+from muskox.state import State, Tensors
 from muskox.store import tensor_files
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
 from muskox.store.records import ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
 from muskox.store.run_folder import RunFolder
 from muskox.training import calibration, loop, server_step, tensorboard
-from muskox.training.client import trainers
+from muskox.training.client import privacy_checks
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.setup import (
@@ -52,7 +52,9 @@ class UserObjects:
     @property
     def names(self) -> dict[str, str]:
         given = {"model": self.model, "objective": self.loss}
-        return {kind: registry.own_name(each) for kind, each in given.items() if each is not None}
+        return {
+            kind: registry.name_object(each) for kind, each in given.items() if each is not None
+        }
 
 
 NO_OBJECTS = UserObjects()
@@ -80,22 +82,22 @@ class TrainingRun:
         self.accounts = accounts or Accountant(folder.path / "budget.json")
         device, stored = machine.device(given.device), folder.record()
         earlier = None if follows else stored
-        saved = checkpoint.saved_state(folder, given.rounds) if earlier else None
+        saved = checkpoint.load_state(folder, given.rounds) if earlier else None
         start = None if saved else warm_start.read(given.model.start)
         layout = self._layout(provider, earlier, start)
         data = provider.provide(layout)
         self.run_data = data = data.with_owners() if given.evaluation.alone else data
         device = device if data.shards else torch.device("cpu")
         self.settings = settings = auto.from_counts(layout.settings, data.count, device)
-        methods = registry.of(settings, own.loss)
+        methods = registry.build_methods(settings, own.loss)
         self.record = self._record(methods.label, earlier)
         if stored:
             resume.refuse_other_inputs(folder, stored, self.record, same_code=own.same_code)
         is_new = not (follows or saved)
         model = initial_model.build(settings, data.classes, own.model, start, is_new=is_new)
         self.job = Job(settings, model, methods, data.on(device), device)
-        trainers.check_gradients(self.job)
-        self.state = self.job.placed(
+        privacy_checks.check_gradients(self.job)
+        self.state = self.job.place(
             self._resumed(earlier, saved) if earlier and saved else self.job.first_state()
         )
 
@@ -103,20 +105,22 @@ class TrainingRun:
         self, provider: DataProvider, earlier: RunRecord | None, start: warm_start.Start | None
     ) -> DataLayout:
         given = self._recipe.settings
-        methods = registry.of(given, self.own.loss)
+        methods = registry.build_methods(given, self.own.loss)
         scores.check(given)
-        trainers.check_methods(given, methods)
+        privacy_checks.check_methods(given, methods)
         if given.report.tensorboard:
             extras.require("tensorboard")
         if earlier or self._follows:
             kept = earlier.classes if earlier and given.model.start != "none" else []
-            layout = DataLayout.of(checks.enforced(given, methods), kept)
+            layout = DataLayout.from_settings(checks.enforce(given, methods), kept)
         else:
             survey = provider.survey()
             if isinstance(given.data.window, list) and not survey.window:
                 warn("data.window is for pictures of over 8 bits, and these have none.")
             settings = auto.from_survey(self._recipe, methods, survey, start)
-            layout = DataLayout.of(settings, start.card.classes if start and start.card else [])
+            layout = DataLayout.from_settings(
+                settings, start.card.classes if start and start.card else []
+            )
         checks.check(layout.settings, layout.clients)
         return layout
 
@@ -128,14 +132,14 @@ class TrainingRun:
             typed=sorted({*recipe.typed, *(earlier.typed if earlier else ())}),
             method=label,
             own=own.names,
-            own_code=object_hash.of(own.model, own.loss) if own.names else None,
-            code=resume.code(self.settings),
+            own_code=object_hash.hash_objects(own.model, own.loss) if own.names else None,
+            code=resume.hash_plugins(self.settings),
             classes=data.classes,
             data=data.record,
             first_weights=None
             if own.model is None
-            else tensor_files.weights_hash(own.model.state_dict()),
-            start_weights=resume.start_hash(self.settings.model.start),
+            else tensor_files.hash_weights(own.model.state_dict()),
+            start_weights=resume.hash_start(self.settings.model.start),
             federation=data.federation,
             read_by_first_release=earlier.read_by_first_release if earlier else None,
         )
@@ -160,7 +164,7 @@ class TrainingRun:
                 "This run began from other weights than your module now has, and carries on from "
                 "its own. To train from these, give another out."
             )
-        return replace(saved, weights=self.job.trained(every))
+        return replace(saved, weights=self.job.select_trained(every))
 
     def begin(self) -> None:
         folder, done, rounds = self.folder, self.state.round, self.settings.rounds
@@ -183,10 +187,10 @@ class TrainingRun:
             folder.drop_damaged_checkpoint()
 
     def tensorboard_writer(self) -> AbstractContextManager[Callable[[RoundRecord], None]]:
-        return tensorboard.opened(self.folder, is_on=self.settings.report.tensorboard)
+        return tensorboard.open_writer(self.folder, is_on=self.settings.report.tensorboard)
 
     def local_clients(self) -> AbstractContextManager[loop.LocalClients]:
-        return loop.on_this_machine(
+        return loop.start_local_clients(
             self.job, LearningCurves(self.job, self.run_data.watched), self.accounts
         )
 
@@ -210,32 +214,34 @@ class TrainingRun:
             for state, line in loop.rounds(self.job, self.state, working):
                 is_wanted = state.round > last - self.settings.evaluation.last or keeps(state)
                 if is_wanted and state.round < last:
-                    self.folder.keep_round(state.round, server_step.delivered(state))
+                    self.folder.keep_round(state.round, server_step.model_weights(state))
                 self.folder.commit(state, line, is_last=state.round == last)
                 plot(line)
                 self.state, shown = state, line if line.on else shown
-                advance(state.round, phrases.round_detail(line.loss, shown))
+                advance(state.round, phrases.describe_round(line.loss, shown))
                 if on_round:
                     on_round(line)
 
     def save_model(self, class_counts: Sequence[int] = ()) -> None:
         """`class_counts` give the prevalence, where the images are on other machines."""
         model, is_balanced, population = self.job.model, self.settings.objective.prior, None
-        weights = self.job.frozen_weights() | server_step.delivered(self.state)
+        weights = self.job.frozen_weights() | server_step.model_weights(self.state)
         model.load_state_dict(weights)
         if self.settings.privacy.adds_noise:
             pass  # the model may be published, and counts and ranges of the images are not covered
         elif class_counts:
-            population = calibration.assumed(class_counts, is_balanced=is_balanced)
+            population = calibration.assume_population(class_counts, is_balanced=is_balanced)
         elif self.run_data.shards and self.settings.data.labelled:
-            population = calibration.measured(model, self.run_data, is_balanced=is_balanced)
+            population = calibration.measure_population(
+                model, self.run_data, is_balanced=is_balanced
+            )
         card = ModelCard(
             model=self.settings.model.model_copy(update={"start": "none"}),
             input_shape=self.settings.input_shape,
             classes=model.class_names,
             rounds=self.state.round,
             code={k: v for k, v in self.record.code.items() if k == self.settings.model.name},
-            window=windowing.of_setting(self.settings.data.window),
+            window=windowing.from_setting(self.settings.data.window),
             population=population,
         )
         self.folder.save_model(weights, card)
@@ -252,8 +258,8 @@ class TrainingRun:
         """The saved model's figures, and those of the rounds that `evaluation.last` asks for."""
         if self.scorer is None:
             return None, []
-        evaluation = self.scorer.final(self.state.round)
-        earlier = self.scorer.earlier_rounds()
+        evaluation = self.scorer.score_final(self.state.round)
+        earlier = self.scorer.score_earlier_rounds()
         self.scorer.save_examples(self.state.round)
         return evaluation, earlier
 

@@ -8,10 +8,10 @@ from itertools import count
 
 import torch
 
-from muskox.core import ClientResult, State, Tensors, Update, learnt, prefixed, under
 from muskox.errors import MuskoxError, some
-from muskox.methods.functions import checked_tensors
+from muskox.methods.functions import check_tensors
 from muskox.plugins import Server, ServerRule
+from muskox.state import ClientResult, State, Tensors, Update, add_prefix, list_learnt, strip_prefix
 from muskox.training.client.trainer import EXAMPLES, LOCAL
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import OBJECTIVE, RULE, Change, Sum
@@ -61,16 +61,16 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
     server = Server(
         round=state.round + 1,
         weights={name: value.clone() for name, value in _as_floats(last).items()},
-        learnt=learnt(last),
-        kept=under(_RULE, state.server),
+        learnt=list_learnt(last),
+        kept=strip_prefix(_RULE, state.server),
         settings=job.visible_settings,
     )
     if needs_single_updates(rule):
         combined, total = _combine(job, map(chain.decode, map(receive, changes)), server)
     else:
         total = chain.decode(Sum(map(receive, changes)).finish())
-        with job.seeded("decode", state.round):
-            combined = rule.decode(total.end, under(RULE, total.sums), server)
+        with job.fork_rng("decode", state.round):
+            combined = rule.decode(total.end, strip_prefix(RULE, total.sums), server)
     combined = _check_weights(job, combined, last)
     kept = _add_momentum(combined, state, server.learnt, options.momentum)
     weights = dict(state.weights)
@@ -80,11 +80,13 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
     if not _is_finite(weights, state):
         cause = f": the server rule {options.aggregator} gave weights that are not finite"
         raise divergence_error(state, cause)
-    kept |= _update_average(state, job.sent(weights), options.average)
-    kept |= prefixed(_RULE, checked_tensors(server.kept, "server.kept"))
-    with job.seeded("merge", state.round):
-        shared = job.methods.objective.merge(dict(state.shared), under(OBJECTIVE, total.sums))
-    shared = checked_tensors(shared, "What `merge` returns")
+    kept |= _update_average(state, job.select_sent(weights), options.average)
+    kept |= add_prefix(_RULE, check_tensors(server.kept, "server.kept"))
+    with job.fork_rng("merge", state.round):
+        shared = job.methods.objective.merge(
+            dict(state.shared), strip_prefix(OBJECTIVE, total.sums)
+        )
+    shared = check_tensors(shared, "What `merge` returns")
     stats = {name: value.item() for name, value in sorted(total.stats.items())}
     after = State(server.round, weights, shared, kept, state.clients)
     return RoundResult(after, stats, by_client, sum(sizes))
@@ -99,28 +101,28 @@ def _combine(job: Job, changes: Iterator[Change], server: Server) -> tuple[Tenso
             for position in count(1):
                 seeded.close()  # clients that are still training may need the global generators
                 change = next(changes, None)
-                seeded.enter_context(job.seeded("combine", server.round, position))
+                seeded.enter_context(job.fork_rng("combine", server.round, position))
                 if change is None:
                     return
                 total.add(replace(change, end={}))
                 yield replace(change.as_update(), weights=_as_floats(change.end))
 
-        seeded.enter_context(job.seeded("combine", server.round))
+        seeded.enter_context(job.fork_rng("combine", server.round))
         arriving = updates()
         combined = rule.combine(arriving if rule.one_pass else [*arriving], server)
         deque(arriving, maxlen=0)  # the rule need not read them all
     return combined, total.finish()
 
 
-def delivered(state: State) -> Tensors:
+def model_weights(state: State) -> Tensors:
     """The weights that are scored and saved as the model.
 
     Those that clients keep are the mean over the clients on this machine: at a site, its own.
     """
-    weights = state.weights | under(_AVERAGE, state.server)
+    weights = state.weights | strip_prefix(_AVERAGE, state.server)
     keepers = [kept for _, kept in sorted(state.clients.items()) if EXAMPLES in kept]
     examples = sum(int(kept[EXAMPLES]) for kept in keepers)
-    for name in under(LOCAL, keepers[0]) if keepers else ():
+    for name in strip_prefix(LOCAL, keepers[0]) if keepers else ():
         total = sum(kept[f"{LOCAL}/{name}"].double() * int(kept[EXAMPLES]) for kept in keepers)
         weights[name] = torch.as_tensor(total / examples).to(weights[name])
     return weights
@@ -133,7 +135,7 @@ def _as_floats(weights: Tensors) -> Tensors:
 
 def _check_weights(job: Job, combined: object, last: Tensors) -> Tensors:
     rule = f"The server rule {job.settings.server.aggregator}"
-    found = checked_tensors(combined, f"{rule}'s result")
+    found = check_tensors(combined, f"{rule}'s result")
     if wrong := [k for k, v in last.items() if k not in found or found[k].shape != v.shape]:
         raise MuskoxError(
             f"{rule} must return every tensor of server.weights, in its shape. It does not for "
@@ -144,24 +146,24 @@ def _check_weights(job: Job, combined: object, last: Tensors) -> Tensors:
 
 def _add_momentum(combined: Tensors, state: State, names: list[str], momentum: float) -> Tensors:
     """FedAvgM (Hsu et al., 2019), in place. It gives the move, to keep for the next round."""
-    before, moves = under(_VELOCITY, state.server), {}
+    before, moves = strip_prefix(_VELOCITY, state.server), {}
     for name in names if momentum else ():
         change = (combined[name] - state.weights[name]).nan_to_num_()
         carried = momentum * before.get(name, change.new_zeros(()))
         combined[name] = combined[name] + carried
         moves[name] = (change + carried).float()
-    return prefixed(_VELOCITY, moves)
+    return add_prefix(_VELOCITY, moves)
 
 
 def _update_average(state: State, weights: Tensors, decay: float) -> Tensors:
     """It is the plain mean until there are enough rounds, so the first weights leave no trace."""
-    share, before = max(1 - decay, 1 / (state.round + 1)), under(_AVERAGE, state.server)
+    share, before = max(1 - decay, 1 / (state.round + 1)), strip_prefix(_AVERAGE, state.server)
     average = {
         name: torch.where(new.isfinite(), before.get(name, new).lerp(new, share), new)
         for name, new in weights.items()
         if decay and new.is_floating_point()
     }
-    return prefixed(_AVERAGE, average)
+    return add_prefix(_AVERAGE, average)
 
 
 def _is_finite(values: Tensors, state: State) -> bool:
@@ -175,7 +177,7 @@ def _is_finite(values: Tensors, state: State) -> bool:
 
 
 def _refuse_divergence(update: Update, state: State) -> None:
-    values = update.weights | prefixed("stats", update.stats) | prefixed("sums", update.sums)
+    values = update.weights | add_prefix("stats", update.stats) | add_prefix("sums", update.sums)
     if not _is_finite(values, state):
         cause = f": client {update.client}'s loss or weights are no longer finite"
         raise divergence_error(state, cause)

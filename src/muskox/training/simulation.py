@@ -17,7 +17,7 @@ from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
 from muskox.config.values import AUTO
 from muskox.data.readers import python_objects
-from muskox.data.readers.pieces import Piece
+from muskox.data.readers.image_sets import ImageSet
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
@@ -63,28 +63,32 @@ def train(
             Without it, a resume compares hashes of them.
     """
     own = UserObjects(
-        None if model is None else custom_models.own_copy(model), objective, same_code
+        None if model is None else custom_models.copy_model(model), objective, same_code
     )
     arrays = not (data is None or isinstance(data, str | PathLike))
 
     asked = _recipe(recipe, settings, recipes.NO_DATA if arrays else data, own)
     with (
         events.shown(progress),
-        plugin_loader.permitting(plugin_loader.named_in(asked.settings)),
+        plugin_loader.permit(plugin_loader.list_plugins(asked.settings)),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        pieces = list(python_objects.pieces(data, Request.of(asked.settings))) if arrays else []
+        image_sets = (
+            list(python_objects.read(data, Request.from_settings(asked.settings))) if arrays else []
+        )
         label = Path(recipe or ("arrays" if arrays else asked.settings.data.source)).stem
         folder = (
-            _default_folder(label, asked, pieces, own) if out is None else Path(out).expanduser()
+            _default_folder(label, asked, image_sets, own)
+            if out is None
+            else Path(out).expanduser()
         )
-        with start(folder, asked, own, pieces, is_default=out is None) as run:
+        with start(folder, asked, own, image_sets, is_default=out is None) as run:
             run.train(on_round=(lambda line: on_round(line.plain())) if on_round else None)
             summary = finish(run)
     for warning in summary.evaluation.warnings if summary.evaluation else ():
         events.warn(warning.message)
-    return result.of(run.folder, summary)
+    return result.from_summary(run.folder, summary)
 
 
 @contextmanager
@@ -92,19 +96,21 @@ def start(
     out: Path,
     recipe: Recipe,
     own: UserObjects = NO_OBJECTS,
-    pieces: Sequence[Piece] = (),
+    image_sets: Sequence[ImageSet] = (),
     *,
     is_default: bool = False,
 ) -> Iterator[TrainingRun]:
-    """Starts or resumes the run in `out`, and holds its lock. `pieces` are images from Python."""
+    """Starts or resumes the run in `out`, and holds its lock. `image_sets` come from Python."""
     folder = RunFolder(out)
     with folder.locked(), within_memory():
         if (stored := folder.record()) and not stored.outside:
             _refuse_missing_objects(stored.settings, own)
-        recipe = resume.continued(folder, recipe, own.loss, is_default=is_default)
-        source = open_source([*pieces] or recipe.settings.data.source, Request.of(recipe.settings))
+        recipe = resume.restore_recipe(folder, recipe, own.loss, is_default=is_default)
+        source = open_source(
+            [*image_sets] or recipe.settings.data.source, Request.from_settings(recipe.settings)
+        )
         run = TrainingRun(
-            folder, recipe, SimulatedData(source, partial(train_other, pieces=pieces)), own
+            folder, recipe, SimulatedData(source, partial(train_other, image_sets=image_sets)), own
         )
         run.begin()
         yield run
@@ -113,27 +119,29 @@ def start(
 def finish(run: TrainingRun) -> Summary:
     run.save_model()
     evaluation, earlier = run.score()
-    return run.finish(evaluation, earlier, local_baseline.by_site(run, evaluation))
+    return run.finish(evaluation, earlier, local_baseline.add_baselines(run, evaluation))
 
 
-def train_other(out: Path, settings: Settings, pieces: Sequence[Piece] = ()) -> None:
+def train_other(out: Path, settings: Settings, image_sets: Sequence[ImageSet] = ()) -> None:
     """A run that another needs, such as a surrogate."""
-    with start(out, Recipe.of(settings), pieces=pieces) as run:
+    with start(out, Recipe.from_settings(settings), image_sets=image_sets) as run:
         run.train()
         finish(run)
 
 
-def _default_folder(label: str, recipe: Recipe, pieces: list[Piece], own: UserObjects) -> Path:
+def _default_folder(
+    label: str, recipe: Recipe, image_sets: list[ImageSet], own: UserObjects
+) -> Path:
     known_as = recipe.settings.data.source
-    if pieces:
+    if image_sets:
         with warnings.catch_warnings(action="ignore"), events.shown(False):
-            source = open_source(pieces, Request.of(recipe.settings))
+            source = open_source(image_sets, Request.from_settings(recipe.settings))
             survey = source.survey()
             known_as = source.load(survey.channels, survey.size).fingerprint()
     known_as += recipe.settings.data.labels.removeprefix(AUTO)
     folder = resume.default_folder(Path(), label, recipe, known_as)
     # An object may read what no hash covers, so only an `out` asks for a resume.
-    return resume.unused(folder) if own.names else folder
+    return resume.find_unused_folder(folder) if own.names else folder
 
 
 def _recipe(

@@ -9,7 +9,7 @@ from muskox.store.run_folder import RunFolder
 
 
 @contextmanager
-def opened(folder: RunFolder, *, is_on: bool) -> Iterator[Callable[[RoundRecord], None]]:
+def open_writer(folder: RunFolder, *, is_on: bool) -> Iterator[Callable[[RoundRecord], None]]:
     """It is written anew from the saved rounds, so a resumed run shows each round once."""
     if not is_on:
         yield lambda line: None

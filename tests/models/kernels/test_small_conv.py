@@ -16,7 +16,7 @@ from muskox.models.kernels import small_conv
     layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
 )
 def test_the_convolution_equals_pytorchs(count, channels, size, stride, bias, layout):
-    with rng.borrowed(0):
+    with rng.fork(0):
         conv = nn.Conv2d(*channels, 3, stride, 1, bias=bias).to(memory_format=layout)
         x = torch.randn(count, channels[0], *size).to(memory_format=layout).requires_grad_()
         upstream = torch.randn_like(conv(x))

@@ -23,7 +23,7 @@ def close(ours, theirs, within=1e-5):
 
 def block(inputs=32, outputs=32, stride=1, **options):
     shortcut = downsample_conv(inputs, outputs, 1, stride) if inputs != outputs else None
-    with rng.borrowed(0):
+    with rng.fork(0):
         made = BasicBlock(inputs, outputs, stride, shortcut, **options)
         for norm in (made.bn1, made.bn2):
             nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
@@ -131,7 +131,7 @@ def test_blocks_that_differ_from_the_plain_one_are_left_alone():
 @pytest.mark.parametrize("mode", ["training", "attacked"])
 @pytest.mark.parametrize("shape", [(3, 48, 48), (1, 16, 37)])
 def test_a_tuned_resnet9_equals_the_plain_one(monkeypatch, shape, mode):
-    with rng.borrowed(0):
+    with rng.fork(0):
         plain = Classifier(resnet9.build(shape, 5), shape, list("abcde"))
         x = torch.rand(8, *shape)
     fast = copy.deepcopy(plain)

@@ -149,7 +149,7 @@ def decode(
         with _open(path) as stored:
             if not (tones.window and deep_colour.is_deep_colour(stored)):
                 stored.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
-                return of_image(stored, channels, size, tones)
+                return decode_image(stored, channels, size, tones)
             turn = _read_orientation(stored)
             if tones.on_fourth_band and _has_fourth_band(stored):
                 tones.on_fourth_band()
@@ -162,7 +162,7 @@ def decode(
         return fit(image if turn is None else image.transpose(turn), channels, size)
 
 
-def of_image(
+def decode_image(
     image: Image.Image, channels: int, size: tuple[int, int], tones: Tones
 ) -> NDArray[np.uint8]:
     if tones.on_fourth_band and _has_fourth_band(image):

@@ -15,7 +15,7 @@ _DEPTHS = (8, 10, 12, 14, 16, 32)
 _DIM = 1 / 8  # of the window, which leaves a picture 32 grey levels
 
 
-def of_setting(value: Sequence[float] | str) -> Window | None:
+def from_setting(value: Sequence[float] | str) -> Window | None:
     return None if isinstance(value, str) else (value[0], value[1])
 
 

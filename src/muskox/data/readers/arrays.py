@@ -18,7 +18,7 @@ from muskox.data.pixel_cache import IN_MEMORY_BYTES
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array, as_array, texts
 from muskox.data.readers.array_files import NAMES, SUFFIX_OF, canonical_name
-from muskox.data.readers.pieces import Block, Piece
+from muskox.data.readers.image_sets import Block, ImageSet
 from muskox.data.request import PLAIN, Request
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.events import bar, warn
@@ -28,14 +28,14 @@ _CACHE_FORMAT = 1
 
 class Arrays:
     def __init__(
-        self, given: Mapping[str, Any] | Sequence[Piece], request: Request = PLAIN
+        self, given: Mapping[str, Any] | Sequence[ImageSet], request: Request = PLAIN
     ) -> None:
-        pieces = list(read_named(given, request) if isinstance(given, Mapping) else given)
-        self._pieces = pieces = _drop_unlabelled(pieces)
-        parts = np.repeat([int(p.part) for p in pieces], [len(p.pixels) for p in pieces])
-        labels, classes = _encode_classes(pieces, parts, request)
-        sites, site_names = _encode_sites(pieces, parts, request)
-        grouped = any(p.groups is not None for p in pieces) and request.group != "none"
+        image_sets = list(read_named(given, request) if isinstance(given, Mapping) else given)
+        self._image_sets = image_sets = _drop_unlabelled(image_sets)
+        parts = np.repeat([int(p.part) for p in image_sets], [len(p.pixels) for p in image_sets])
+        labels, classes = _encode_classes(image_sets, parts, request)
+        sites, site_names = _encode_sites(image_sets, parts, request)
+        grouped = any(p.groups is not None for p in image_sets) and request.group != "none"
         if request.group not in {"auto", "none"} and not grouped:
             raise MuskoxError(
                 f"data.group is '{request.group}', but the data has no such column, and no files. "
@@ -48,11 +48,13 @@ class Arrays:
             classes=classes,
             sites=sites,
             site_names=site_names,
-            groups=encode_names(_column_values(pieces, lambda p: p.groups))[0] if grouped else None,
+            groups=encode_names(_column_values(image_sets, lambda p: p.groups))[0]
+            if grouped
+            else None,
         ).keep_classes(request.classes)
 
     def survey(self) -> Survey:
-        every = [piece.pixels for piece in self._pieces]
+        every = [image_set.pixels for image_set in self._image_sets]
         is_uniform = all(each.is_uniform and each.shape == every[0].shape for each in every)
         height, width = np.median([each.shape[1:] for each in every], axis=0)
         return Survey(
@@ -68,7 +70,7 @@ class Arrays:
 
     def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool:
         count, shape = len(self._outline.labels), (channels, *size)
-        held = sum(piece.pixels.held_bytes for piece in self._pieces)
+        held = sum(image_set.pixels.held_bytes for image_set in self._image_sets)
         # Arrays that do not grow are in memory already, and gain nothing from a file.
         if count * math.prod(shape) <= max(IN_MEMORY_BYTES, held):
             pixels = torch.empty(count, *shape, dtype=torch.uint8)
@@ -90,20 +92,20 @@ class Arrays:
     def _fit(self, shape: Shape, window: Window | None) -> Iterator[tuple[int, Tensor]]:
         """With the position of each chunk's first image."""
         start = 0
-        for piece in self._pieces:
-            for chunk in piece.pixels.fit(shape, window):
+        for image_set in self._image_sets:
+            for chunk in image_set.pixels.fit(shape, window):
                 yield start, chunk
                 start += len(chunk)
 
     def _cache_key(self, shape: Shape, window: Window | None) -> str:
         digest = hashlib.sha256(repr((_CACHE_FORMAT, shape, window)).encode())
-        for piece in self._pieces:
-            for content in piece.pixels.content():
+        for image_set in self._image_sets:
+            for content in image_set.pixels.content():
                 digest.update(content)
         return digest.hexdigest()[:32]
 
 
-def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]:
+def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[ImageSet]:
     given = {canonical_name(str(name)) or name: value for name, value in arrays.items()}
     if len(given) < len(arrays):
         raise MuskoxError(
@@ -131,7 +133,7 @@ def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[Piece]:
         y, sites, groups = (
             _read_column(f"{kind}_{suffix}", given, len(block)) for kind in ("y", "client", "group")
         )
-        yield Piece(f"x_{suffix}", part, block, y, sites, groups, names)
+        yield ImageSet(f"x_{suffix}", part, block, y, sites, groups, names)
 
 
 def _read_column(name: str, given: dict[str, Array], images: int) -> Array | None:
@@ -145,27 +147,27 @@ def _read_column(name: str, given: dict[str, Array], images: int) -> Array | Non
     return values
 
 
-def _drop_unlabelled(pieces: list[Piece]) -> list[Piece]:
-    bare = [piece for piece in pieces if piece.labels is None]
-    if bare and (len(bare) == len(pieces) or bare[0].part == Part.TRAIN):
+def _drop_unlabelled(image_sets: list[ImageSet]) -> list[ImageSet]:
+    bare = [image_set for image_set in image_sets if image_set.labels is None]
+    if bare and (len(bare) == len(image_sets) or bare[0].part == Part.TRAIN):
         raise MuskoxError(f"{bare[0].name} has no labels. Give one label for each image.")
     if bare:
-        class_names.warn_of_unlabelled(sum(len(piece.pixels) for piece in bare))
-    return [piece for piece in pieces if piece.labels is not None]
+        class_names.warn_of_unlabelled(sum(len(image_set.pixels) for image_set in bare))
+    return [image_set for image_set in image_sets if image_set.labels is not None]
 
 
 def _column_values(
-    pieces: list[Piece], column: Callable[[Piece], Array | None]
+    image_sets: list[ImageSet], column: Callable[[ImageSet], Array | None]
 ) -> Iterator[str | None]:
-    for piece in pieces:
-        values = column(piece)
-        yield from [None] * len(piece.pixels) if values is None else map(str, values.tolist())
+    for image_set in image_sets:
+        values = column(image_set)
+        yield from [None] * len(image_set.pixels) if values is None else map(str, values.tolist())
 
 
 def _encode_sites(
-    pieces: list[Piece], parts: Indices, request: Request
+    image_sets: list[ImageSet], parts: Indices, request: Request
 ) -> tuple[Indices | None, list[str]]:
-    if all(piece.sites is None for piece in pieces):
+    if all(image_set.sites is None for image_set in image_sets):
         if request.split == "folders":
             raise MuskoxError(
                 "data.split is 'folders', but the data is not a folder, and names no clients. Use "
@@ -175,24 +177,31 @@ def _encode_sites(
     if not request.takes_sites:
         request.warn_of_mixing()
         return None, []
-    codes, names = encode_names(_column_values(pieces, lambda piece: piece.sites))
+    codes, names = encode_names(_column_values(image_sets, lambda image_set: image_set.sites))
     if (training := codes[parts == Part.TRAIN]).min(initial=0) < 0:
         raise MuskoxError("Some training images have a client and some have none. Give each one.")
-    known = class_names.ordered(names[code] for code in np.unique(training))
+    known = class_names.sort_classes(names[code] for code in np.unique(training))
     position = {name: index for index, name in enumerate(known)}
     return np.array([*(position.get(name, -1) for name in names), -1])[codes], known
 
 
 def _encode_classes(
-    pieces: list[Piece], parts: Indices, request: Request
+    image_sets: list[ImageSet], parts: Indices, request: Request
 ) -> tuple[Indices, list[str]]:
     """A test image whose label stands for none gets -1."""
-    given = [piece.labels for piece in pieces if piece.labels is not None]
+    given = [image_set.labels for image_set in image_sets if image_set.labels is not None]
     if len({y.dtype.kind for y in given}) > 1:
         raise MuskoxError("y_train and y_test must both be numbers, or both be text.")
-    if len(lists := {tuple(piece.class_names) for piece in pieces if piece.class_names}) > 1:
+    if (
+        len(
+            lists := {
+                tuple(image_set.class_names) for image_set in image_sets if image_set.class_names
+            }
+        )
+        > 1
+    ):
         # Each ImageFolder numbers the classes that it has from 0.
-        given = [_name_labels(piece) for piece in pieces]
+        given = [_name_labels(image_set) for image_set in image_sets]
     names = list(lists.pop()) if len(lists) == 1 else None
     y, labels = np.concatenate(given), np.full(len(parts), -1)
     trained, held = (set(map(str, np.unique(y[rows]))) for rows in (parts == 0, parts != 0))
@@ -207,19 +216,22 @@ def _encode_classes(
     if names is not None:
         positions, classes = _match_names(values, names)[positions], names
     elif values.dtype.kind == "U":
-        found, classes = classes, class_names.ordered(class_names.spellings(classes).values())
+        found, classes = (
+            classes,
+            class_names.sort_classes(class_names.merge_spellings(classes).values()),
+        )
         positions = np.array(class_names.positions(found, classes))[positions]
     labels[kept] = positions
     return labels, classes
 
 
-def _name_labels(piece: Piece) -> Array:
-    assert piece.labels is not None
-    if piece.class_names is None:
+def _name_labels(image_set: ImageSet) -> Array:
+    assert image_set.labels is not None
+    if image_set.class_names is None:
         raise MuskoxError(
-            f"{piece.name} has no class names, and the others name theirs differently."
+            f"{image_set.name} has no class names, and the others name theirs differently."
         )
-    return np.array([*piece.class_names, ""])[piece.labels]
+    return np.array([*image_set.class_names, ""])[image_set.labels]
 
 
 def _match_names(values: Array, names: list[str]) -> Indices:

@@ -10,7 +10,7 @@ from muskox.data.images import Part
 from muskox.data.readers import torch_datasets
 from muskox.data.readers.array_files import canonical_name
 from muskox.data.readers.arrays import read_named
-from muskox.data.readers.pieces import Piece
+from muskox.data.readers.image_sets import ImageSet
 from muskox.data.readers.tables import columns
 from muskox.data.request import Request
 from muskox.errors import MuskoxError
@@ -23,14 +23,14 @@ _TUPLES = {
 }
 
 
-def pieces(data: Any, request: Request, name: str = "data") -> Iterator[Piece]:
-    if torch_datasets.is_one(data):
+def read(data: Any, request: Request, name: str = "data") -> Iterator[ImageSet]:
+    if torch_datasets.is_dataset(data):
         yield from torch_datasets.read(name, data, request)
     elif isinstance(data, Mapping) and data and not any(map(_is_data, data.values())):
         yield from read_named(data, request)
     elif isinstance(data, Mapping) and data:
         yield from _by_key(data, request, name)
-    elif isinstance(data, tuple) and len(data) == 2 and all(map(torch_datasets.is_one, data)):
+    elif isinstance(data, tuple) and len(data) == 2 and all(map(torch_datasets.is_dataset, data)):
         note("The two data sets are the training and the test part. Clients come as a list.")
         yield from _by_key(dict(zip(("train", "test"), data, strict=True)), request, name)
     elif isinstance(data, tuple | list) and data and all(map(_is_data, data)):
@@ -45,7 +45,7 @@ def pieces(data: Any, request: Request, name: str = "data") -> Iterator[Piece]:
         )
 
 
-def _by_key(data: Mapping[Any, Any], request: Request, name: str) -> Iterator[Piece]:
+def _by_key(data: Mapping[Any, Any], request: Request, name: str) -> Iterator[ImageSet]:
     """The keys are parts, or else clients."""
     parts = {key: columns.PARTS.get(str(key).lower()) for key in data}
     are_parts = Part.TRAIN in parts.values()
@@ -53,16 +53,16 @@ def _by_key(data: Mapping[Any, Any], request: Request, name: str) -> Iterator[Pi
         if are_parts and parts[key] is None:
             note(f"Left out {name}[{key!r}], which is not train, val or test.")
             continue
-        for piece in pieces(value, request, f"{name}[{key!r}]"):
+        for image_set in read(value, request, f"{name}[{key!r}]"):
             if (part := parts[key]) is not None and are_parts:
-                yield piece if part == Part.TRAIN else replace(piece, part=part)
+                yield image_set if part == Part.TRAIN else replace(image_set, part=part)
             else:
-                yield replace(piece, sites=np.full(len(piece.pixels), str(key)))
+                yield replace(image_set, sites=np.full(len(image_set.pixels), str(key)))
 
 
 def _is_data(value: Any) -> bool:
     """Whether it is images with their labels, and not one array of either."""
-    if torch_datasets.is_one(value):
+    if torch_datasets.is_dataset(value):
         return True
     if isinstance(value, Mapping):
         return any(canonical_name(str(key)) or _is_data(each) for key, each in value.items())

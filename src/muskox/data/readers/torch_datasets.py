@@ -17,9 +17,9 @@ from muskox.data import class_names
 from muskox.data.decoders import image_files, windowing
 from muskox.data.decoders.windowing import Window
 from muskox.data.images import Part, Shape, at_once
-from muskox.data.readers import array_checks, pieces
+from muskox.data.readers import array_checks, image_sets
 from muskox.data.readers.array_checks import Array, as_array
-from muskox.data.readers.pieces import Piece
+from muskox.data.readers.image_sets import ImageSet
 from muskox.data.readers.tables import columns
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, some
@@ -28,28 +28,30 @@ from muskox.events import warn
 Item = dict[str, Any]  # by role. "file" is the image
 
 
-def is_one(value: object) -> bool:
+def is_dataset(value: object) -> bool:
     hub = sys.modules.get("datasets")
     kinds = [getattr(hub, name, None) for name in ("Dataset", "IterableDataset")]
     return isinstance(value, (torch_data.Dataset, torch_data.DataLoader, *filter(None, kinds)))
 
 
-def read(name: str, dataset: Any, request: Request) -> Iterator[Piece]:
+def read(name: str, dataset: Any, request: Request) -> Iterator[ImageSet]:
     """Each data set in a concatenation may number its classes in its own way."""
     if isinstance(dataset, torch_data.ConcatDataset):
-        yield from (piece for each in dataset.datasets for piece in read(name, each, request))
+        yield from (
+            image_set for each in dataset.datasets for image_set in read(name, each, request)
+        )
     else:
-        yield _read_piece(name, dataset, request)
+        yield _read_image_set(name, dataset, request)
 
 
-def _read_piece(name: str, dataset: Any, request: Request) -> Piece:
+def _read_image_set(name: str, dataset: Any, request: Request) -> ImageSet:
     stream = ItemReader(name, dataset, request)
     found = {
         role: array_checks.labels(f"The {role}s of {name}", as_array(name, values))
         for role, values in stream.columns.items()
     }
     names = _find_class_names(dataset, request)
-    return Piece(
+    return ImageSet(
         name, Part.TRAIN, stream, found.get("label"), found.get("site"), found.get("group"), names
     )
 
@@ -60,11 +62,11 @@ def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]
     Where the model and the data set both name their `classes`, labels are matched by name.
     """
     x, y = [], []
-    with rng.for_plugin(0):
+    with rng.fork_all(0):
         for item in _items("x", dataset, Request()):
             image = item["file"]
             if isinstance(image, Image.Image):
-                image = image_files.of_image(
+                image = image_files.decode_image(
                     image, _channels(image), image.size[::-1], image_files.AS_VIEWED
                 )
             if "label" not in item:
@@ -144,7 +146,7 @@ class ItemReader:
 
     def _items(self, seed: int = 0) -> Generator[Item, None, None]:
         """Seeded, so that random transforms give the same images each time."""
-        with rng.for_plugin(seed):
+        with rng.fork_all(seed):
             yield from _items(self._name, self._dataset, self._request)
 
     def _measure(self, image: Any) -> Shape:
@@ -157,7 +159,7 @@ class ItemReader:
                 self.window = windowing.widest([self.window, own])
             return _channels(image), image.height, image.width
         x = array_checks.channels_first(name, as_array(name, image)[None])
-        if window := pieces.find_window(x, has_window=self._request.has_window):
+        if window := image_sets.find_window(x, has_window=self._request.has_window):
             self.window = windowing.widest([self.window, window])
         elif x.dtype.kind not in "iu":
             array_checks.check_range(name, x)
@@ -165,10 +167,10 @@ class ItemReader:
 
     def _fit(self, image: Any, shape: Shape, window: Window | None) -> Tensor:
         if isinstance(image, Image.Image):
-            pixels = image_files.of_image(image, shape[0], shape[1:], image_files.Tones(window))
+            pixels = image_files.decode_image(image, shape[0], shape[1:], image_files.Tones(window))
             return torch.tensor(pixels)[None]
         x = array_checks.channels_first(f"An image of {self._name}", as_array("", image)[None])
-        return pieces.fit(x, shape, None if x.dtype == np.uint8 else window)
+        return image_sets.fit(x, shape, None if x.dtype == np.uint8 else window)
 
     def _warn_if_random(self) -> None:
         first, second = (

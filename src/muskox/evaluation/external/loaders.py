@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from muskox import plugin_loader, rng
 from muskox.attacks.gradient.loop import Network
 from muskox.config.options import Signature
-from muskox.core import Tensors
 from muskox.data.decoders.windowing import Window
 from muskox.errors import MuskoxError
 from muskox.events import warn
 from muskox.models import timm_models
+from muskox.state import Tensors
 from muskox.store import tensor_files
 
 _FILLED = ("shape", "classes", "num_classes")
@@ -57,10 +57,12 @@ def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> Ext
             asked = {key: value for key, value in known.items() if key in takes.named}
             arguments = takes.bound(asked | options, "model", name)
             try:
-                with rng.borrowed(0):
+                with rng.fork(0):
                     made = found(**arguments)
             except Exception as error:  # it is the user's code, and may raise anything
-                raise MuskoxError(f"Cannot build {name}. {plugin_loader.told(error)}") from error
+                raise MuskoxError(
+                    f"Cannot build {name}. {plugin_loader.describe_error(error)}"
+                ) from error
         if weights is not None:
             _load_weights(made, weights, name)
         elif made is not found:
@@ -69,10 +71,10 @@ def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> Ext
         return model
 
     shape = getattr(found, "input_shape", None)
-    code = plugin_loader.digests([name])[name]
+    code = plugin_loader.hash_sources([name])[name]
     return ExternalModel(
         name=name,
-        version=repr((code, options, weights and tensor_files.weights_hash(weights))),
+        version=repr((code, options, weights and tensor_files.hash_weights(weights))),
         build=build,
         channels=shape[0] if shape else None,
         size=(shape[1], shape[2]) if shape else None,
@@ -109,7 +111,7 @@ def load_timm(typed: str, file: Path | None) -> ExternalModel:
 
     def build(shape: Shape, classes: int) -> Network:
         sized = {"img_size": shape[1:]} if config.fixed_input_size else {}
-        with rng.borrowed(0):
+        with rng.fork(0):
             network = timm.create_model(name, num_classes=len(last), in_chans=channels, **sized)  # type: ignore[arg-type]
         _load_weights(network, weights, name)
         return network
@@ -120,7 +122,7 @@ def load_timm(typed: str, file: Path | None) -> ExternalModel:
     )
     return ExternalModel(
         name=f"{name} from {file.name}",
-        version=tensor_files.weights_hash(weights),
+        version=tensor_files.hash_weights(weights),
         build=build,
         channels=channels,
         size=size if config.fixed_input_size else None,

@@ -32,7 +32,7 @@ from muskox.documents import digest
 from muskox.errors import MuskoxError, counted, some
 from muskox.evaluation.external.loaders import ExternalModel
 from muskox.evaluation.runs import scorer
-from muskox.evaluation.runs.held_out import unseen
+from muskox.evaluation.runs.held_out import select_unseen
 from muskox.evaluation.target import Target
 from muskox.events import note
 from muskox.report import writer
@@ -87,16 +87,16 @@ class _Preprocessed(nn.Module):
 def evaluate(
     model: ExternalModel, given: Settings, sizes: Sequence[float], out: Path | None
 ) -> tuple[RunFolder, list[Evaluation]]:
-    request = dataclasses.replace(Request.of(given), group="none")
+    request = dataclasses.replace(Request.from_settings(given), group="none")
     source = open_source(given.data.source, request)
     settings = _resolve(model, given, source.survey())
     every, (channels, height, width) = scorer.with_each_eps(settings, sizes), settings.input_shape
-    pool = source.load(channels, (height, width), windowing.of_setting(settings.data.window))
+    pool = source.load(channels, (height, width), windowing.from_setting(settings.data.window))
     inner = round(height * settings.model.enlarge), round(width * settings.model.enlarge)
     wrapped = _Preprocessed(model.build((channels, *inner), len(pool.classes)), settings, inner)
     probe = torch.rand(2, channels, height, width, generator=torch.Generator().manual_seed(0))
     outputs = Target(wrapped, probe.to(machine.device(settings.device))).classes
-    stated = class_names.of_list(given.data.classes) or list(model.classes)
+    stated = class_names.strip_aliases(given.data.classes) or list(model.classes)
     wrapped.class_names = classes = _name_outputs(stated, pool.classes, outputs)
 
     reading = [settings.model.model_dump(include=_FINGERPRINTED), classes, pool.fingerprint()]
@@ -109,7 +109,7 @@ def evaluate(
                 f"{folder.path} holds a run, or the scores of another model or other images. "
                 "Nothing was changed. Choose another --out."
             )
-        held = unseen(folder, given.data.source, pool, classes)
+        held = select_unseen(folder, given.data.source, pool, classes)
         data = DataRecord(
             fingerprint=fingerprint,
             images=len(pool.labels),
@@ -121,7 +121,7 @@ def evaluate(
         record = RunRecord(settings=every[0], classes=classes, data=data)
         folder.save_record(record.changed(method=model.name, outside=model.name))
         scorers = [scorer.Scorer(folder, each, wrapped, held, None) for each in every]
-        results = [each.final(settings.rounds) for each in scorers]
+        results = [each.score_final(settings.rounds) for each in scorers]
         scorers[0].save_examples(settings.rounds)
         summary = Summary(
             classes=classes,
@@ -172,7 +172,7 @@ def _resolve(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
         f"{image_size[1]}, with pixels {scaling}. image_size, data.channels, model.mean and "
         "model.std change that."
     )
-    return keys.resolved(settings)
+    return keys.to_resolved(settings)
 
 
 def _fill(given: T | Literal["auto"], otherwise: T) -> T:

@@ -27,7 +27,7 @@ def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
     return HeldOut(replace(pool.select(rows), sites=sites), name, sites=pool.site_names)
 
 
-def scored_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:
+def choose_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:
     if name not in parts:
         raise MuskoxError(
             f"evaluation.on is '{name}', but there are no such images. Raise data.{name}."
@@ -35,12 +35,12 @@ def scored_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:
     return parts[name]
 
 
-def held_out_parts(pool: Pool, division: splits.Division) -> dict[str, HeldOut]:
+def select_held_out(pool: Pool, division: splits.Division) -> dict[str, HeldOut]:
     parts = {"validation": division.validation, "test": division.test}
     return {name: _select(pool, rows, name) for name, rows in parts.items() if len(rows)}
 
 
-def unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> HeldOut:
+def select_unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> HeldOut:
     """Other data's test part, or all of it, less the images that training used."""
     if len(folder.seen()):
         note("This is not the data that the run was trained on. Its labels are matched by name.")

@@ -7,7 +7,7 @@ from muskox.config.values import AUTO
 from muskox.methods import registry
 
 
-def overlaid(stored: Resolved, changes: keys.Flat) -> keys.Flat:
+def apply_changes(stored: Resolved, changes: keys.Flat) -> keys.Flat:
     """Attacks go with their options, and an eps with its norm, so one is not kept alone."""
     scoring, asked = stored.evaluation, keys.build(changes).evaluation
     if asked.model_fields_set & {"suite", "attacks"}:
@@ -28,5 +28,5 @@ def _is_scored_as_trained(run: Resolved) -> bool:
     """Whether its norm and eps came from its training attack, as a patch's do."""
     if names.is_plugin("attack.name", run.attack.name):
         return False
-    attack = registry.training_attack(run)
+    attack = registry.build_training_attack(run)
     return attack is not None and attack.threat == (run.evaluation.norm, run.evaluation.eps)

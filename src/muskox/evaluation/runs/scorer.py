@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from muskox import machine, rng
 from muskox.attacks.gradient.losses import margin
+from muskox.attacks.scoring.threat import Threat, pgd
 from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings, replace
 from muskox.config.values import AUTO, radius
@@ -16,13 +17,12 @@ from muskox.data.images import Images
 from muskox.documents import digest
 from muskox.errors import MuskoxError
 from muskox.evaluation import evaluator, plugin_attacks, suites
-from muskox.evaluation.answers import classify
+from muskox.evaluation.metrics import classify
 from muskox.evaluation.runs import surrogates
 from muskox.evaluation.runs.held_out import HeldOut, mark_seen
 from muskox.evaluation.runs.surrogates import NamedClasses, TrainOther
 from muskox.evaluation.suite_runner import AttackPlan
 from muskox.evaluation.target import Target
-from muskox.evaluation.threat import Threat, pgd
 from muskox.events import warn
 from muskox.store.evaluations import EarlierRound, Evaluation, Finding
 from muskox.store.records import ExamplesMark
@@ -53,7 +53,7 @@ def check(settings: Settings) -> None:
         raise MuskoxError("evaluation.alone needs labels, and no evaluation.augment.")
     suites.check(options.suite, options.attacks, options.norm)
     plugin_attacks.load(options)
-    surrogates.named(settings)
+    surrogates.choose(settings)
 
 
 def with_each_eps(settings: Resolved, sizes: Sequence[float]) -> list[Resolved]:
@@ -66,20 +66,20 @@ def with_each_eps(settings: Resolved, sizes: Sequence[float]) -> list[Resolved]:
     return every
 
 
-def threat_of(settings: Resolved) -> Threat:
+def choose_threat(settings: Resolved) -> Threat:
     options = settings.evaluation
     return Threat(settings.attack.eps if options.eps == AUTO else options.eps, options.norm)
 
 
-def stride_of(settings: Resolved) -> float:
+def choose_stride(settings: Resolved) -> float:
     """FatCC scores with its training step. A few-step recipe's step is too coarse for that."""
     attack, asked = settings.attack, settings.evaluation.step
-    if asked != AUTO and (eps := threat_of(settings).eps):
+    if asked != AUTO and (eps := choose_threat(settings).eps):
         return asked / eps
     return min(0.25, attack.step / attack.eps) if attack.eps and attack.step else 0.25
 
 
-def samples(settings: Resolved, images: int) -> int:
+def count_samples(settings: Resolved, images: int) -> int:
     """Fewer by default for the demo, and for a pretrained model, which is slow to attack."""
     if settings.evaluation.samples != AUTO:
         return min(images, settings.evaluation.samples)
@@ -102,7 +102,7 @@ class Scorer:
         self._device, self._tallies = machine.device(settings.device), tallies
         self._surrogate = surrogates.load_or_train(folder, settings, model, train)
 
-    def final(self, rounds: int) -> Evaluation:
+    def score_final(self, rounds: int) -> Evaluation:
         held, options = self._held, self._settings.evaluation
         found = self._evaluate(self._model, rounds)
         is_test = held.name == "test"
@@ -117,7 +117,7 @@ class Scorer:
         self._folder.save_evaluation(f"{found.suite}-{digest([asked, other_data])[:8]}", found)
         return found
 
-    def of_round(self, round_: int) -> Evaluation | None:
+    def score_round(self, round_: int) -> Evaluation | None:
         """None where that round's weights were not kept."""
         if (weights := self._folder.kept_round(round_)) is None:
             return None
@@ -126,10 +126,10 @@ class Scorer:
         earlier.load_state_dict(weights, strict=False)
         return self._evaluate(earlier, round_)
 
-    def earlier_rounds(self) -> list[EarlierRound]:
+    def score_earlier_rounds(self) -> list[EarlierRound]:
         rounds, last = self._settings.rounds, self._settings.evaluation.last
         wanted = range(max(1, rounds - last + 1), rounds)
-        found = [EarlierRound(**dict(each)) for each in map(self.of_round, wanted) if each]
+        found = [EarlierRound(**dict(each)) for each in map(self.score_round, wanted) if each]
         if len(found) < len(wanted):
             warn(
                 f"evaluation.last is {last}, but this run was trained with less, so only "
@@ -141,11 +141,11 @@ class Scorer:
         settings, held, (name, surrogate) = self._settings, self._held, self._surrogate
         options, hostile = settings.evaluation, settings.hostile
         images = _augment(held.images, options.augment)
-        count, threat = samples(settings, len(images)), threat_of(settings)
-        return evaluator.examined(
+        count, threat = count_samples(settings, len(images)), choose_threat(settings)
+        return evaluator.evaluate(
             model,
             images,
-            AttackPlan.from_settings(options, threat, count, stride_of(settings)),
+            AttackPlan.from_settings(options, threat, count, choose_stride(settings)),
             self._device,
             class_names=model.class_names,
             site_names=held.sites,
@@ -167,8 +167,8 @@ class Scorer:
         if not settings.report.images or settings.evaluation.suite == "none":
             self._folder.drop_examples()
             return
-        threat = threat_of(settings)
-        with rng.borrowed(0, device):
+        threat = choose_threat(settings)
+        with rng.fork(0, device):
             candidates = self._held.images.take(slice(4 * _EXAMPLES))
             target = Target(self._model, candidates.batch(slice(None), device)[0])
             wrong = classify(target, candidates) != candidates.labels

@@ -20,7 +20,7 @@ from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs import rescoring, scorer
-from muskox.evaluation.runs.held_out import held_out_parts, scored_part, unseen
+from muskox.evaluation.runs.held_out import choose_part, select_held_out, select_unseen
 from muskox.evaluation.runs.surrogates import TrainOther
 from muskox.events import note, warn
 from muskox.report import writer
@@ -42,7 +42,7 @@ def evaluate_run(
     """One evaluation, or one for each eps in `sizes`. `train_other` makes a surrogate."""
     folder, given = RunFolder.existing(run), recipes.read(None, overrides)
     _refuse_read_only(folder)
-    with folder.locked(), plugin_loader.permitting(plugin_loader.named_in(given.settings)):
+    with folder.locked(), plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
         record = folder.existing_record()
         if not record.settings.data.labelled:
             raise MuskoxError(f"{run} holds a face model, which has no classes to score.")
@@ -57,10 +57,10 @@ def evaluate_run(
         pool = _read_images(settings, record, given.settings)
         if same := pool.fingerprint() == record.data.fingerprint:
             division = splits.divide(pool, settings.data, settings.clients, settings.seed)
-            parts = held_out_parts(pool.relabelled(model.class_names), division)
-            held = scored_part(parts, settings.evaluation.on)
+            parts = select_held_out(pool.relabelled(model.class_names), division)
+            held = choose_part(parts, settings.evaluation.on)
         else:
-            held = unseen(folder, settings.data.source, pool, model.class_names)
+            held = select_unseen(folder, settings.data.source, pool, model.class_names)
 
         def train(out: Path, recipe: Settings) -> None:
             own = settings.data if same else _find_training_data(record)
@@ -74,7 +74,7 @@ def evaluate_run(
             train_other(out, replace(recipe, data=reading))
 
         scorers = [scorer.Scorer(folder, each, model, held, train) for each in every]
-        results, shows = [each.final(rounds) for each in scorers], settings.report.images
+        results, shows = [each.score_final(rounds) for each in scorers], settings.report.images
         if not shows or (same and not folder.examples()):
             scorers[0].save_examples(rounds)
         if shows != record.settings.report.images:  # or they would come back the next time
@@ -120,7 +120,7 @@ def _apply_changes(stored: Resolved, source: str | None, typed: keys.Flat) -> Re
     scoring = replace(stored.evaluation, suite=suite, alone=False)
     data = stored.data if source is None else _move_data(stored.data, source)
     settings = replace(stored, device=AUTO, data=data, evaluation=scoring)
-    return keys.resolved(keys.build(rescoring.overlaid(settings, typed)))
+    return keys.to_resolved(keys.build(rescoring.apply_changes(settings, typed)))
 
 
 def _move_data(data: ResolvedData, typed: str) -> ResolvedData:
@@ -144,7 +144,7 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
         )
     if path.is_absolute() and not path.exists():
         raise MuskoxError(f"{path} does not exist. Say where the images are now with --data.")
-    window, own = windowing.of_setting(settings.data.window), Request.of(settings)
+    window, own = windowing.from_setting(settings.data.window), Request.from_settings(settings)
     own = own if own.split == "folders" else dataclasses.replace(own, split=TOGETHER)
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -157,7 +157,9 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
         return pool
     is_black = window is None and pool is not None and pool.is_deep
     if pool is None or is_black or -1 in class_names.positions(pool.classes, record.classes):
-        other = dataclasses.replace(Request.of(given), split=TOGETHER, has_window=own.has_window)
+        other = dataclasses.replace(
+            Request.from_settings(given), split=TOGETHER, has_window=own.has_window
+        )
         source, caught = open_source(settings.data.source, other), []
         if window is None and (window := source.survey().window):
             note(f"The model knows 8-bit pictures. These are read from {windowing.show(window)}.")

@@ -19,7 +19,7 @@ from muskox.config.values import AUTO
 from muskox.data import transforms
 from muskox.errors import MuskoxError, some
 from muskox.events import note
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.models.classifier import Classifier
 from muskox.store.run_folder import RunFolder
 from muskox.store.saved_model import load_model
@@ -38,7 +38,7 @@ class NamedClasses(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
-def named(settings: Settings) -> str:
+def choose(settings: Settings) -> str:
     """Which surrogate is meant: a run folder's path, a model's name, or "none"."""
     options = settings.evaluation
     name = options.surrogate
@@ -47,7 +47,7 @@ def named(settings: Settings) -> str:
     if Path(name).is_dir() or re.search(r"[/\\]", name.removeprefix("timm/")):
         load_model(name)
         return name
-    if catalogue.is_own(name := catalogue.canonical_name(name)):
+    if factory.is_own(name := factory.canonical_name(name)):
         raise MuskoxError(
             f"evaluation.surrogate is {name}. Train that model in a run of its own, and give "
             "that run's folder."
@@ -58,7 +58,7 @@ def named(settings: Settings) -> str:
 def load_or_train(
     folder: RunFolder, settings: Settings, model: NamedClasses, train: TrainOther | None
 ) -> tuple[str, nn.Module] | tuple[None, None]:
-    if (name := named(settings)) == "none":
+    if (name := choose(settings)) == "none":
         return None, None
     if Path(name).is_absolute():
         return name, _Adapted(load_model(name), model)
@@ -70,11 +70,11 @@ def load_or_train(
             )
             return None, None
         note(f"Training {name} on the run's training images, as the surrogate.")
-        train(own.path, recipe_for(settings, name))
+        train(own.path, make_recipe(settings, name))
     return name, _Adapted(load_model(own.path), model)
 
 
-def recipe_for(settings: Settings, name: str) -> Settings:
+def make_recipe(settings: Settings, name: str) -> Settings:
     """Plain training on the same split, so that the surrogate has never seen the test images."""
     by_site = settings.data.split == "folders"
     return Settings(

@@ -17,11 +17,11 @@ from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.documents import digest
 from muskox.errors import MuskoxError, some
-from muskox.evaluation.runs.held_out import unseen
+from muskox.evaluation.runs.held_out import select_unseen
 from muskox.events import note, warn
 from muskox.federation.coordinator import reply_checks, surveys
 from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool, majority
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.protocol.messages import SurveyReply
 from muskox.federation.transport.interface import Packet
 from muskox.store.records import DataRecord, FederationRecord, Holdings, SurveyRecord
@@ -56,7 +56,7 @@ class Agreement:
             classes, data, agreed = stored.classes, stored.data, stored.federation
             self._sites.holdings = dict(agreed.holdings or {})
         else:
-            request = messages.Describe(terms=terms.outgoing(layout.settings, self._given))
+            request = messages.Describe(config=run_config.share(layout.settings, self._given))
             held = self._gather_holdings(request)
             self._sites.holdings = held = dict(sorted(held.items()))
             survey = replace(_combine_surveys(list(self._surveys.values())), sites=len(held))
@@ -73,7 +73,7 @@ class Agreement:
         run_data = RunData(classes=classes, count=count, record=data, federation=agreed)
         if self._test_images:
             name, source = self._test_images
-            own = unseen(self._folder, name, layout.load(source), classes)
+            own = select_unseen(self._folder, name, layout.load(source), classes)
             return replace(run_data, held_out={layout.settings.evaluation.on: own})
         return run_data
 
@@ -117,7 +117,7 @@ class Agreement:
 
 def open_test_images(typed: str, given: Settings) -> tuple[str, Source]:
     name = recipes.load(None, {"data.source": typed}).data.source
-    return name, open_source(name, replace(Request.of(given), split=TOGETHER))
+    return name, open_source(name, replace(Request.from_settings(given), split=TOGETHER))
 
 
 def data_record(agreed: FederationRecord, members: list[str]) -> DataRecord:
@@ -161,8 +161,10 @@ def _combine_surveys(found: list[SurveyReply]) -> Survey:
 
 def _agree_on_classes(holdings: dict[str, Holdings], layout: DataLayout) -> list[str]:
     classes = sorted({name for each in holdings.values() for name in each.classes})
-    classes = layout.classes(class_names.ordered(class_names.spellings(classes).values()))
-    classes = class_names.of_list(layout.settings.data.classes) or classes
+    classes = layout.classes(
+        class_names.sort_classes(class_names.merge_spellings(classes).values())
+    )
+    classes = class_names.strip_aliases(layout.settings.data.classes) or classes
     if len(classes) < 2 and classes != [UNLABELLED]:
         raise MuskoxError(
             f"The sites hold one class between them, '{classes[0]}'. A classifier needs two or "

@@ -36,9 +36,11 @@ class Delivery:
         self._run, self._sites, self._counted, self._quorum = run, sites, counted, quorum
         settings, options = run.settings, run.settings.evaluation
         plugins = (name for name in options.attacks if names.is_plugin(names.SCORING, name))
-        self._asked = digest([settings.rounds, options.asked() | plugin_loader.digests(plugins)])
+        self._asked = digest(
+            [settings.rounds, options.asked() | plugin_loader.hash_sources(plugins)]
+        )
         # These follow `attack`, which may change on a resume where the method ignores it.
-        self._sizes = scorer.threat_of(settings).eps, scorer.stride_of(settings)
+        self._sizes = scorer.choose_threat(settings).eps, scorer.choose_stride(settings)
         kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
         self._scores = dict(kept.sites) if kept and is_current else {}
@@ -53,7 +55,7 @@ class Delivery:
             sites=lambda: sorted({*self._undelivered(), *sites.online()}),
             request=lambda site: messages.Finish(round=state.round, counted=self._counted(site)),
             read=self._read_score,
-            tensors=messages.pack(weights=server_step.delivered(state)),
+            tensors=messages.pack(weights=server_step.model_weights(state)),
         )
         if self._undelivered():
             note("Sending the final model to the sites, which score it on their held-out images.")

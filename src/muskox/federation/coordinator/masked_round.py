@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from muskox.core import State, Task, Tensors, size
 from muskox.documents import Document
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
@@ -25,6 +24,7 @@ from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import masker, primitives
 from muskox.privacy.secure_aggregation.masker import Advert
+from muskox.state import State, Task, Tensors, size
 from muskox.store import tensor_files
 from muskox.training import server_step
 from muskox.training.codecs.chain import Chain

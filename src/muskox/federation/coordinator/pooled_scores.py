@@ -5,9 +5,8 @@ from typing import TypeVar
 
 from muskox.config.resolved import Resolved
 from muskox.errors import some
-from muskox.evaluation.answers import of_tallies
-from muskox.evaluation.runs.scorer import threat_of
-from muskox.evaluation.score import wilson
+from muskox.evaluation.metrics import sum_tallies, wilson
+from muskox.evaluation.runs.scorer import choose_threat
 from muskox.federation.protocol.messages import SitePoint
 from muskox.store.evaluations import EpsRow, Evaluation, Finding, SiteRow
 from muskox.store.records import Accuracies, Point
@@ -48,7 +47,7 @@ def site_rows(
             found = dict(_pool([own]))
             found["clean_interval"] = wilson(round(own.clean * own.images), own.images)
         if own and own.tallies:
-            by_class = of_tallies([own.tallies.clean], classes)
+            by_class = sum_tallies([own.tallies.clean], classes)
             found |= {"balanced": by_class.balanced, "classes": by_class.classes}
         return SiteRow.model_validate(found | {"site": site, "has_model": site in scores})
 
@@ -61,7 +60,7 @@ def pool_evaluations(
     """The figures by class are of the sites that sent their counts."""
     if not (scored := {site: each for site, each in scores.items() if each}):
         return None
-    options, threat = settings.evaluation, threat_of(settings)
+    options, threat = settings.evaluation, choose_threat(settings)
     found = _pool([*scored.values()]).changed(
         rounds=settings.rounds,
         on=options.on,
@@ -72,8 +71,8 @@ def pool_evaluations(
     if tallies := [each.tallies for each in scored.values() if each.tallies]:
         attacked = [each.attacked for each in tallies if each.attacked]
         found = found.changed(
-            clean_figures=of_tallies([each.clean for each in tallies], classes),
-            attacked_figures=of_tallies(attacked, classes) if attacked else None,
+            clean_figures=sum_tallies([each.clean for each in tallies], classes),
+            attacked_figures=sum_tallies(attacked, classes) if attacked else None,
         )
     suite = "custom" if options.attacks else options.suite
     return found.changed(suite=suite, eps=threat.eps, norm=threat.norm) if found.samples else found

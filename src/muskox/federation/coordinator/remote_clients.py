@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from muskox.config import settings
-from muskox.core import State, Task
 from muskox.errors import MuskoxError, some
 from muskox.events import note
 from muskox.federation.coordinator import agreement, pooled_scores, reply_checks
@@ -19,6 +18,7 @@ from muskox.federation.coordinator.site_pool import (
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.methods import schedules
+from muskox.state import State, Task
 from muskox.store.records import Point, RoundRecord
 from muskox.training import server_step
 from muskox.training.codecs.chain import Chain
@@ -118,7 +118,7 @@ class RemoteClients:
             request=lambda site: messages.Evaluate(round=state.round, counted=self.counted(site)),
             read=read,
             # The same bytes as the next round's, which a site then need not download again.
-            tensors=messages.pack(weights=server_step.delivered(state), shared=state.shared),
+            tensors=messages.pack(weights=server_step.model_weights(state), shared=state.shared),
         )
         replies = self._sites.gather(
             broadcast,

@@ -9,10 +9,10 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from muskox.config import settings
-from muskox.core import Task, Tensors, layout
 from muskox.data.images import Images
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
+from muskox.state import Task, Tensors, layout
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Holdings
 from muskox.training.backends import eager

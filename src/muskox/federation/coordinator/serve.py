@@ -17,7 +17,7 @@ from muskox.federation.coordinator.delivery import Delivery
 from muskox.federation.coordinator.remote_clients import RemoteClients
 from muskox.federation.coordinator.site_pool import ReplanError, SitePool
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.status import StatusBoard
 from muskox.federation.transport.flower.link import open_link
 from muskox.federation.transport.interface import Link
@@ -25,7 +25,7 @@ from muskox.methods import registry
 from muskox.privacy.secure_aggregation import primitives
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
-from muskox.training.client import trainers
+from muskox.training.client import privacy_checks
 from muskox.training.run import TrainingRun
 from muskox.training.setup import resume
 
@@ -60,13 +60,13 @@ def check(folder: RunFolder, given: Settings, options: ServeOptions, invited: li
         raise MuskoxError(
             f"{folder.path} holds a run that is not a coordinator's. Choose another --out."
         )
-    terms.refuse_what_is_simulated(given)
-    for name in plugin_loader.named_in(given):
+    run_config.refuse_what_is_simulated(given)
+    for name in plugin_loader.list_plugins(given):
         plugin_loader.load(name)
     if options.data is not None:
         agreement.open_test_images(options.data, given)
     _check_counts(given, options.quorum, None if earlier else len(invited))
-    trainers.check_methods(given, registry.of(given))
+    privacy_checks.check_methods(given, registry.build_methods(given))
     if given.privacy.secure_aggregation and not earlier:
         _check_masking(given, len(invited))
     _note_unused_settings(given, options)
@@ -81,7 +81,7 @@ def coordinate(
     board: StatusBoard,
 ) -> Summary:
     sites, asked = SitePool(link, options.deadline, log, board), _for_sites(recipe)
-    recipe = resume.continued(folder, asked, is_default=options.is_default_out)
+    recipe = resume.restore_recipe(folder, asked, is_default=options.is_default_out)
     given = recipe.settings
     privacy = given.privacy
     board.change(
@@ -93,19 +93,19 @@ def coordinate(
         delta=privacy.delta if privacy.adds_noise else None,
     )
     if not folder.record():
-        link.offer(messages.Offer(terms=terms.outgoing(given, given)).encode())
+        link.offer(messages.Offer(config=run_config.share(given, given)).encode())
     run = TrainingRun(
         folder, recipe, agreement.Agreement(sites, folder, given, options.quorum, options.data)
     )
     assert run.record.federation is not None
     request = messages.Prepare(
         run=run.record.federation.run,
-        terms=terms.outgoing(run.settings, asked.settings),
+        config=run_config.share(run.settings, asked.settings),
         classes=run.record.classes,
         peers=sorted((run.record.federation.peers or {}).values()),
     )
     link.offer(
-        messages.Offer(terms=request.terms, classes=request.classes, peers=request.peers).encode()
+        messages.Offer(config=request.config, classes=request.classes, peers=request.peers).encode()
     )
     sites.prepare_with(request, messages.pack(weights=run.job.frozen_weights()))
     run.begin()
@@ -134,7 +134,9 @@ def _for_sites(recipe: Recipe) -> Recipe:
         "clients": "auto",
         "evaluation.alone": False,
     }
-    return Recipe(keys.changed(recipe.settings, changes), recipe.typed | changes, recipe.preset)
+    return Recipe(
+        keys.apply_changes(recipe.settings, changes), recipe.typed | changes, recipe.preset
+    )
 
 
 def _check_counts(given: Settings, quorum: int | None, invited: int | None) -> None:
@@ -168,7 +170,7 @@ def _note_unused_settings(given: Settings, options: ServeOptions) -> None:
     if given.data.source not in {"sample", recipes.NO_DATA} or given.clients != "auto":
         note("The sites are the clients, so data.source, data.split and clients do not apply.")
     flat = keys.table(given)
-    if theirs := [key for key, usual in terms.SITE_SETTINGS.items() if flat[key] != usual]:
+    if theirs := [key for key, usual in run_config.SITE_SETTINGS.items() if flat[key] != usual]:
         note(f"{some(theirs)} does not reach the sites. Each sets its own, with `join --set`.")
     if given.data.share < 1:
         note(f"data.share is {given.data.share:g}, so each site uses that share of its images.")

@@ -9,7 +9,7 @@ from muskox.errors import some
 from muskox.events import note
 from muskox.federation.coordinator import reply_checks
 from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.protocol.messages import SurveyReply
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import set_intersection
@@ -21,7 +21,7 @@ def gather(sites: SitePool, given: Settings, needed: Needed) -> tuple[dict[str, 
     """The surveys, and whether the classes were compared, after which no site may add any."""
     while True:
         request = messages.SurveyImages(
-            terms=terms.outgoing(given, given), salt=secrets.token_hex(16)
+            config=run_config.share(given, given), salt=secrets.token_hex(16)
         )
         surveys = _survey(sites, request, needed)
         if sum(bool(each.blinded) for each in surveys.values()) < 2:

@@ -10,9 +10,9 @@ import safetensors.torch
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from muskox.config.settings import MOST_MASKED
-from muskox.core import Task, Tensors, grouped, joined
 from muskox.data.readers.folder.file_tree import MAX_FILES
 from muskox.privacy.secure_aggregation.masker import Advert, Hex
+from muskox.state import Task, Tensors, join_groups, split_groups
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
 from muskox.training.client.statistics import MOST_STATS
@@ -40,7 +40,7 @@ class Header(BaseModel):
         return self.model_dump_json().encode()
 
 
-class Terms(Header):
+class RunConfig(Header):
     """The settings that a coordinator shares with its sites."""
 
     settings: dict[str, Any]
@@ -50,7 +50,7 @@ class Terms(Header):
 class Offer(Header):
     """What an invited site may read without joining."""
 
-    terms: Terms
+    config: RunConfig
     classes: list[str] | None = None  # once they are agreed
     peers: list[Hex] | None = None
 
@@ -59,7 +59,7 @@ class SurveyImages(Header):
     """Asks what the site's images are like."""
 
     do: Literal["look"] = "look"
-    terms: Terms
+    config: RunConfig
     salt: Hex
 
 
@@ -90,10 +90,10 @@ class NoCommonClass(Header):
 
 
 class Describe(Header):
-    """Asks what the site holds, once it has read and divided its images by these terms."""
+    """Asks what the site holds, once it has read and divided its images by this config."""
 
     do: Literal["describe"] = "describe"
-    terms: Terms
+    config: RunConfig
 
 
 class Prepare(Header):
@@ -101,7 +101,7 @@ class Prepare(Header):
 
     do: Literal["prepare"] = "prepare"
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-    terms: Terms
+    config: RunConfig
     classes: Classes
     peers: Annotated[list[Hex], Field(max_length=MOST_MASKED)] = []  # the keys of those that mask
 
@@ -250,7 +250,7 @@ def shareable(evaluation: Evaluation) -> Evaluation:
 
 
 def pack(**groups: Tensors) -> bytes:
-    return safetensors.torch.save(storable(joined(groups)))
+    return safetensors.torch.save(storable(join_groups(groups)))
 
 
 def pack_change(change: Change) -> bytes:
@@ -258,4 +258,4 @@ def pack_change(change: Change) -> bytes:
 
 
 def unpack(data: bytes) -> dict[str, Tensors]:
-    return grouped(safetensors.torch.load(data))
+    return split_groups(safetensors.torch.load(data))

@@ -6,9 +6,9 @@ from pathlib import Path
 from muskox.config import keys
 from muskox.config.settings import Settings
 from muskox.errors import counted, some
-from muskox.federation.protocol import terms
-from muskox.federation.protocol.messages import Prepare, Terms
-from muskox.federation.protocol.terms import RefusedSettingsError
+from muskox.federation.protocol import run_config
+from muskox.federation.protocol.messages import Prepare, RunConfig
+from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import Consent, SiteFolder
 from muskox.methods import registry
@@ -31,8 +31,8 @@ class ConsentGuard:
         self.ended = Path(stored.folder) if stored and stored.has_ended else None
         self._consent = None if stored and stored.has_left else stored
 
-    def accept(self, offered: Terms) -> Settings:
-        settings = terms.accepted(offered, self.own)
+    def accept(self, offered: RunConfig) -> Settings:
+        settings = run_config.accept(offered, self.own)
         self.refuse_if(self.policy.objections(settings))
         return settings
 
@@ -96,8 +96,13 @@ class ConsentGuard:
 
 def _consent_to(request: Prepare, settings: Settings, out: Path) -> Consent:
     """Settings go by how they differ from the defaults, so an upgrade changes nothing."""
-    free = {"rounds", *terms.LOCAL, *terms.MACHINE_SETTINGS, *registry.of(settings).idle}
-    theirs = keys.binding(registry.unusual(keys.flatten(request.terms.settings)))
+    free = {
+        "rounds",
+        *run_config.LOCAL,
+        *run_config.MACHINE_SETTINGS,
+        *registry.build_methods(settings).idle,
+    }
+    theirs = keys.select_binding(registry.drop_defaults(keys.flatten(request.config.settings)))
     return Consent(
         run=request.run,
         folder=str(out.resolve()),
@@ -105,5 +110,5 @@ def _consent_to(request: Prepare, settings: Settings, out: Path) -> Consent:
         rounds=settings.rounds,
         classes=request.classes,
         peers=request.peers,
-        code={k: v for k, v in request.terms.code.items() if k not in settings.evaluation.attacks},
+        code={k: v for k, v in request.config.code.items() if k not in settings.evaluation.attacks},
     )

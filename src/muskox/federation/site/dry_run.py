@@ -11,7 +11,7 @@ from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError, counted, some
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.site.join import Site
 from muskox.federation.transport.flower.node import Node
 from muskox.methods import registry
@@ -37,7 +37,7 @@ def fetch_offer(invitation: Invitation, site: Site) -> messages.Offer:
 def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     """The text, and the policy's objections."""
     settings, policy = (
-        _resolve_image_format(terms.accepted(offer.terms, site.consent.own), site),
+        _resolve_image_format(run_config.accept(offer.config, site.consent.own), site),
         site.consent.policy,
     )
     held = site.images.describe(settings, offer.classes)
@@ -65,14 +65,17 @@ def _resolve_image_format(settings: Settings, site: Site) -> Settings:
         settings, clients=MAX_CLIENTS, model=replace(settings.model, pretrained=False)
     )
     found = auto.from_survey(
-        Recipe.of(offline), registry.of(offline), site.images.source.survey(), None
+        Recipe.from_settings(offline),
+        registry.build_methods(offline),
+        site.images.source.survey(),
+        None,
     )
     data = replace(settings.data, channels=found.data.channels, window=found.data.window)
     return replace(settings, image_size=found.image_size, data=data)
 
 
 def _list_settings(offer: messages.Offer) -> Iterator[str]:
-    for key, value in registry.unusual(keys.flatten(offer.terms.settings)).items():
+    for key, value in registry.drop_defaults(keys.flatten(offer.config.settings)).items():
         is_size = key.endswith((".eps", ".step")) and isinstance(value, float)
         yield f"  {key} = {show_radius(value) if is_size else str(value)[:2000]}"
 
@@ -91,7 +94,7 @@ def _list_what_leaves(
         f"Once: that it has {held.train:,} training, {held.validation:,} validation and "
         f"{held.test:,} test images"
     )
-    objective = registry.of(settings).objective
+    objective = registry.build_methods(settings).objective
     what = "the model's weights" + " and its mean loss" * (not privacy.adds_noise)
     if type(objective).send is not Objective.send:
         what += f", with the sums that {objective.label} adds"

@@ -16,7 +16,7 @@ from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
-from muskox.federation.protocol import messages, terms
+from muskox.federation.protocol import messages, run_config
 from muskox.federation.site import request_checks
 from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.site.policy import Policy
@@ -34,13 +34,13 @@ from muskox.training.codecs.fixed_point import OutOfRangeError
 from muskox.training.run import TrainingRun
 
 PATIENCE_SECONDS = 30  # for a coordinator that has gone, once the run has ended
-_REFUSALS = (terms.RefusedSettingsError, BrokenProtocolError, OverBudgetError)
+_REFUSALS = (run_config.RefusedSettingsError, BrokenProtocolError, OverBudgetError)
 _SITTING_OUT: dict[type[Exception], tuple[messages.Failure, str]] = {
     StaleError: (messages.Failure(failed="stale"), "it is not in that attempt"),
     OutOfRangeError: (messages.Failure(failed="diverged"), "its own update is absurdly large"),
     OverBudgetError: (messages.Failure(failed="budget"), "its privacy budget is spent"),
 }
-_SETTABLE = (*terms.MACHINE_SETTINGS, *terms.SITE_SETTINGS, terms.CLASSES)
+_SETTABLE = (*run_config.MACHINE_SETTINGS, *run_config.SITE_SETTINGS, run_config.CLASSES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +79,11 @@ class Site:
     def __init__(
         self, name: str, data: str, out: Path | None, state: SiteFolder, options: SiteOptions
     ) -> None:
-        if others := sorted(options.settings.keys() - {*_SETTABLE, terms.LABELLED}):
+        if others := sorted(options.settings.keys() - {*_SETTABLE, run_config.LABELLED}):
             raise MuskoxError(
                 f"The coordinator sets {some(others)}. A site sets {', '.join(_SETTABLE)}."
             )
-        own = recipes.anchored(dict(options.settings), Path())
+        own = recipes.anchor_paths(dict(options.settings), Path())
         machine.device((chosen := keys.build(own)).device)
         if chosen.report.tensorboard:
             extras.require("tensorboard")
@@ -110,7 +110,7 @@ class Site:
         try:
             request = messages.REQUESTS.validate_json(packet.header)
         except ValidationError:
-            raise terms.RefusedSettingsError(
+            raise run_config.RefusedSettingsError(
                 "Refused a request that is not one of muskox's."
             ) from None
         try:
@@ -144,8 +144,8 @@ class Site:
         match request:
             case messages.SurveyImages():
                 self.consent.refuse_new_run()
-                self.consent.accept(request.terms)
-                theirs = terms.parse(request.terms).data
+                self.consent.accept(request.config)
+                theirs = run_config.parse(request.config).data
                 is_settled = not theirs.labelled or bool(theirs.classes)
                 survey = self.images.survey(self.state.secret, request.salt, is_settled=is_settled)
                 return Packet(survey.encode())
@@ -157,7 +157,7 @@ class Site:
                 )
                 return Packet(messages.CompareReply().encode(), points)
             case messages.NoCommonClass():
-                raise terms.RefusedSettingsError(
+                raise run_config.RefusedSettingsError(
                     "No other site has any of the classes here "
                     f"({some(self.images.source.labels())}), so they were not sent. If they are "
                     "not classes, see `muskox data`. If they are, name them with --set "
@@ -165,7 +165,7 @@ class Site:
                 )
             case messages.Describe():
                 self.consent.refuse_new_run()
-                return self._describe(self.consent.accept(request.terms))
+                return self._describe(self.consent.accept(request.config))
             case messages.Prepare():
                 return self._prepare(request, packet)
         # Outside a run, it was meant for this site before a restart, and will come again.
@@ -211,7 +211,7 @@ class Site:
         return Packet(reply.model_dump_json().encode())
 
     def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:
-        settings = self.consent.accept(request.terms)
+        settings = self.consent.accept(request.config)
         if self._prepared and self._prepared[0] == request:
             return self._prepared[1]
         self.consent.check(request, settings)

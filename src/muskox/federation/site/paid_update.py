@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from muskox.core import ClientResult, Task, Update, grouped, joined
 from muskox.documents import Document
+from muskox.state import ClientResult, Task, Update, join_groups, split_groups
 from muskox.store import tensor_files
 
 
@@ -22,12 +22,12 @@ def train_once(
     if path.exists():
         tensors, paid = tensor_files.read(path, _Paid)
         if paid.round == task.round and paid.start in (None, start):
-            groups = grouped(tensors)
+            groups = split_groups(tensors)
             parts = {name: groups.get(name, {}) for name in ("weights", "stats", "sums")}
             update = Update(client=task.client, examples=paid.examples, steps=paid.steps, **parts)
             return ClientResult(update, groups.get("kept", {}))
     update = (result := train()).update
     paid = _Paid(round=task.round, start=start, examples=update.examples, steps=update.steps)
     parts = {"weights": update.weights, "stats": update.stats, "sums": update.sums}
-    tensor_files.write(path, joined(parts | {"kept": result.kept}), paid, private=True)
+    tensor_files.write(path, join_groups(parts | {"kept": result.kept}), paid, private=True)
     return result

@@ -26,9 +26,9 @@ class Policy(BaseModel):
     min_sites: Count = 0
     min_images: Count = 0
     classes: Annotated[list[str], read(names_of)] | None = None
-    plugins: Annotated[list[Annotated[str, read(names.spelling("model.name"))]], Listed] | None = (
-        None
-    )
+    plugins: (
+        Annotated[list[Annotated[str, read(names.make_speller("model.name"))]], Listed] | None
+    ) = None
     peers: Annotated[list[str], read(names_of)] | None = None
     pictures: Flag = True
     scores: Flag | None = None
@@ -60,7 +60,7 @@ class Policy(BaseModel):
             if others := sorted(_spellings(settings.data.classes) - allowed):
                 yield f"data.classes asks for {some(others)}"
         if self.plugins is not None:
-            named = plugin_loader.named_in(settings)
+            named = plugin_loader.list_plugins(settings)
             yield from (f"it uses the plug-in {n}" for n in named if n not in self.plugins)
 
     def objections_to_comparing(self) -> Iterator[str]:

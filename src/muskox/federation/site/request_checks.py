@@ -6,10 +6,10 @@ from safetensors import SafetensorError
 
 from muskox.config.resolved import Resolved
 from muskox.config.settings import MAX_CLIENTS
-from muskox.core import Task, Tensors, layout
 from muskox.federation.protocol import messages
-from muskox.federation.protocol.terms import RefusedSettingsError
+from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.methods import schedules
+from muskox.state import Task, Tensors, layout
 from muskox.training import loop
 
 _MASKING_REQUESTS = messages.Advertise | messages.Distribute | messages.Confirm | messages.Unmask

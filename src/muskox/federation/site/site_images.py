@@ -24,14 +24,14 @@ from muskox.training.setup.run_data import DataLayout, RunData
 class SiteImages:
     def __init__(self, source: str, own: Settings) -> None:
         self._own_classes = own.data.classes
-        self._request = replace(Request.of(own), split=TOGETHER)
+        self._request = replace(Request.from_settings(own), split=TOGETHER)
         self.name, self.source = source, open_source(source, self._request)
         self._read: tuple[object, Pool, Division] | None = None
 
     def survey(self, secret: str, salt: str, *, is_settled: bool) -> messages.SurveyReply:
         """The classes are `settled` where the coordinator lists them, or there are none."""
         found, own = self.source.survey(), self._own_classes
-        names = [] if is_settled else class_names.of_list(own) or self.source.labels()
+        names = [] if is_settled else class_names.strip_aliases(own) or self.source.labels()
         self._check_classes(names)
         return messages.SurveyReply(
             channels=3 if found.channels == 3 else 1,
@@ -74,11 +74,11 @@ class SiteImages:
             raise MuskoxError("The coordinator's settings do not say how to read the images.")
         how = (size, settings.data.model_dump(exclude={"source", "split"}), settings.seed)
         if self._read is None or self._read[0] != how:
-            request = replace(Request.of(settings), split=TOGETHER)
+            request = replace(Request.from_settings(settings), split=TOGETHER)
             if request != self._request:
                 with events.shown(False):  # it has been said how the folder is read
                     self._request, self.source = request, open_source(self.name, request)
-            window = windowing.of_setting(settings.data.window)
+            window = windowing.from_setting(settings.data.window)
             pool = self.source.load(channels, (size[0], size[1]), window)
             if not (pool.parts == Part.TRAIN).any():
                 raise MuskoxError(f"{self.name} has no training part. Add a train folder.")
@@ -118,7 +118,7 @@ class SiteDataProvider:
             if not len(division.shards[0]):
                 raise MuskoxError(f"{lacks} That leaves this site nothing to train on.")
             warn(f"{lacks} Their {int((pool.labels < 0).sum()):,} images are left out.")
-        run_data = RunData.of(pool, division)
+        run_data = RunData.from_pool(pool, division)
         # Not the images' own, so that nothing takes this folder for a run that it can resume.
         fingerprint = digest([self.request.run, self.site])
         return replace(

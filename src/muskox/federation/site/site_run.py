@@ -7,7 +7,6 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from muskox.core import ClientResult, State, Tensors, Update
 from muskox.documents import digest
 from muskox.events import Advance, bar, note, warn
 from muskox.federation.protocol import messages
@@ -15,6 +14,7 @@ from muskox.federation.site import paid_update
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation.masker import Masker
 from muskox.report import phrases
+from muskox.state import ClientResult, State, Tensors, Update
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Point, RoundRecord
 from muskox.training import local_baseline, loop
@@ -95,7 +95,7 @@ class SiteRun:
             self._advance = self._progress.enter_context(bar("Round", rounds, task.round - 1))
 
         def train() -> ClientResult:
-            (result,) = self._clients.train(self.run.job.placed(state), [task])
+            (result,) = self._clients.train(self.run.job.place(state), [task])
             return result
 
         is_private = self.run.settings.privacy.adds_noise
@@ -113,7 +113,7 @@ class SiteRun:
         stats = {name: value.item() for name, value in result.update.stats.items()}
         if all(value.isfinite() for value in result.update.stats.values()):
             self._line = loop.make_record([task], stats, {}, started)
-        self._advance(task.round, phrases.round_detail(stats.get("loss"), self._point))
+        self._advance(task.round, phrases.describe_round(stats.get("loss"), self._point))
         return result.update
 
     def evaluate(self, request: messages.Evaluate, weights: Tensors) -> messages.SitePoint | None:
@@ -134,7 +134,7 @@ class SiteRun:
         self.run.save_model()
         note(f"Saved the final model in {self.folder.path}.")
         evaluation, earlier = self.run.score()
-        self.run.finish(evaluation, earlier, local_baseline.by_site(self.run, evaluation))
+        self.run.finish(evaluation, earlier, local_baseline.add_baselines(self.run, evaluation))
         return evaluation and messages.shareable(evaluation)
 
     def _state(self, request: messages.Evaluate | messages.Finish, weights: Tensors) -> State:

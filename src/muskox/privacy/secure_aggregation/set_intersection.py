@@ -7,7 +7,7 @@ so a name that two sites have comes out the same for that pair (Huberman, Frankl
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from muskox.data.class_names import folded
+from muskox.data.class_names import fold_case
 from muskox.privacy.secure_aggregation import primitives
 
 POINT = 32  # bytes
@@ -20,7 +20,7 @@ def _secret(identity_secret: str, salt: str) -> str:
 
 def blind(identity_secret: str, salt: str, classes: Iterable[str]) -> list[str]:
     secret = _secret(identity_secret, salt)
-    points = (hashlib.sha256(primitives.statement(salt, folded(n))).digest() for n in classes)
+    points = (hashlib.sha256(primitives.statement(salt, fold_case(n))).digest() for n in classes)
     return sorted({primitives.exchange_keys(secret, point).hex() for point in points})
 
 

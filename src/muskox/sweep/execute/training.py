@@ -10,11 +10,11 @@ from muskox.config import keys, recipes
 from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings, replace
 from muskox.config.values import AUTO
-from muskox.core import State
 from muskox.documents import digest
 from muskox.errors import MuskoxError, first_line, some
 from muskox.evaluation.runs import surrogates
 from muskox.methods import registry
+from muskox.state import State
 from muskox.store.run_folder import RunFolder
 from muskox.sweep.execute.jobs import SweepJob
 from muskox.sweep.folder import SharedRun
@@ -30,7 +30,7 @@ def train_and_score(job: SweepJob, device: str | None = None) -> None:
     for spec in job.specs:
         try:
             if job.run.missing_rounds(spec):
-                with plugin_loader.permitting(spec.code):
+                with plugin_loader.permit(spec.code):
                     _complete(job, spec, _make_recipe(job.run, spec, device))
         except Exception as error:
             expected = isinstance(error, MuskoxError)
@@ -41,7 +41,7 @@ def train_and_score(job: SweepJob, device: str | None = None) -> None:
 
 
 def _make_recipe(run: SharedRun, spec: RunSpec, device: str | None) -> Recipe:
-    if edited := [k for k, v in plugin_loader.digests(spec.code).items() if v != spec.code[k]]:
+    if edited := [k for k, v in plugin_loader.hash_sources(spec.code).items() if v != spec.code[k]]:
         raise MuskoxError(f"{some(edited)} was edited after this sweep began. Run it again.")
     settings = spec.settings
     if device and settings.device in {AUTO, "cuda"}:
@@ -49,8 +49,8 @@ def _make_recipe(run: SharedRun, spec: RunSpec, device: str | None) -> Recipe:
     scoring = replace(settings.evaluation, surrogate=_train_surrogate(run, settings))
     flat = keys.table(replace(settings, evaluation=scoring))
     # A resume checks the settings that the row changes, and takes its device and scoring anew.
-    binding = keys.binding(flat)
-    typed = registry.unusual(flat) | {k: v for k, v in flat.items() if k not in binding}
+    binding = keys.select_binding(flat)
+    typed = registry.drop_defaults(flat) | {k: v for k, v in flat.items() if k not in binding}
     return Recipe(recipes.load(None, flat), typed, photos=run.snapshot.presets[recipes.PHOTOS])
 
 
@@ -74,7 +74,7 @@ def _complete(job: SweepJob, spec: RunSpec, recipe: Recipe) -> None:
         for round_ in run.missing_rounds(spec):
             events.note(f"Scoring round {round_}.")
             stored = run.read_scores(spec)
-            if found := summary.evaluation if round_ == last else scorer.of_round(round_):
+            if found := summary.evaluation if round_ == last else scorer.score_round(round_):
                 run.update_scores(spec, rounds=stored.rounds | {round_: found})
             else:
                 run.update_scores(spec, lost=[*stored.lost, round_])
@@ -82,10 +82,10 @@ def _complete(job: SweepJob, spec: RunSpec, recipe: Recipe) -> None:
 
 def _train_surrogate(run: SharedRun, settings: Settings) -> str:
     """Every run with the same data and seed is attacked from one surrogate, trained once."""
-    name = surrogates.named(settings)
+    name = surrogates.choose(settings)
     if name == "none" or Path(name).is_absolute():
         return name
-    given = keys.given(surrogates.recipe_for(settings, name))
+    given = keys.to_given(surrogates.make_recipe(settings, name))
     identity = {k: v for k, v in given.items() if (k, v) != ("clients", AUTO)} | {"device": None}
     hashes = [run.snapshot.key(identity), *map(digest, migrations.surrogate_keys(identity))]
     places = [run.path.parent.parent / "surrogates" / f"{name}-{each[:10]}" for each in hashes]
@@ -93,5 +93,7 @@ def _train_surrogate(run: SharedRun, settings: Settings) -> str:
     with filelock.FileLock(out.with_name(f".{out.name}.lock")):
         if not RunFolder(out).summary():
             events.note(f"Training {name} on the run's training images, as the surrogate.")
-            simulation.train_other(out, keys.build(registry.unusual(run.snapshot.defaults) | given))
+            simulation.train_other(
+                out, keys.build(registry.drop_defaults(run.snapshot.defaults) | given)
+            )
     return str(out)

@@ -52,7 +52,7 @@ def define_method(name: str, changes: Flat) -> Choice:
         raise MuskoxError(f"{fixed[0]} is the same for every row. A method may set {allowed}.")
     method = Choice((name,), grids.normalise(changes))
     for *_, spec in _plan(_with_methods(_study().tables[0], [method])).wanted():
-        with plugin_loader.permitting(spec.code):
+        with plugin_loader.permit(spec.code):
             _refuse_an_advantage(spec.settings)
     return method
 
@@ -62,7 +62,7 @@ def _is_open(key: str) -> bool:
 
 
 def _refuse_an_advantage(settings: Settings) -> None:
-    methods, training = registry.of(settings), settings.training
+    methods, training = registry.build_methods(settings), settings.training
     if methods.attack and methods.attack.threat:
         raise MuskoxError(
             f"{settings.attack.name} is scored under a threat of its own, and every row is scored "

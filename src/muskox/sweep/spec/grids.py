@@ -35,7 +35,7 @@ def read_settings(values: Mapping[str, Any], folder: Path) -> keys.Flat:
         is_file = preset.lower().endswith(".toml")
         path = str(folder.absolute() / Path(preset).expanduser()) if is_file else None
         flat[PRESET] = path or recipes.preset_name(preset)
-    return recipes.anchored(flat, folder)
+    return recipes.anchor_paths(flat, folder)
 
 
 def normalise(values: Mapping[str, Any]) -> keys.Flat:
@@ -45,7 +45,7 @@ def normalise(values: Mapping[str, Any]) -> keys.Flat:
         raise MuskoxError("A setting holds a NUL character. Remove it.")
     names.refuse_own(built := keys.build(flat), "a sweep")
     names.refuse_unknown(built)
-    return keys.given(built)
+    return keys.to_given(built)
 
 
 def read_named_axes(values: Any, folder: Path) -> NamedAxes:

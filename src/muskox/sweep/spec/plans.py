@@ -160,11 +160,11 @@ class _Resolver:
             flat = {k: v for k, v in flat.items() if not k.startswith("model.options.")}
             flat |= small.shrink_settings(keys.build(own))
             flat["data.source"] = data.get("data.source", "sample")
-        settings = recipes.load(None, recipes.overlaid(flat, self._changes))
+        settings = recipes.load(None, recipes.overlay(flat, self._changes))
         names.refuse_own(settings, "a sweep")
-        with plugin_loader.permitting(plugin_loader.named_in(settings)):
+        with plugin_loader.permit(plugin_loader.list_plugins(settings)):
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
-            untaken = set(registry.untaken(settings))
+            untaken = set(registry.find_unused_options(settings))
             for key in filter(keys.is_option, flat | self._changes):
                 self.options_taken[key] = self.options_taken.get(key, False) or key not in untaken
             if untaken:
@@ -177,4 +177,4 @@ class _Resolver:
     def _apply_preset(self, row: Flat) -> Flat:
         """Its values were checked as they were read, and building `Settings` is slow."""
         own = {key: value for key, value in row.items() if key != PRESET}
-        return recipes.anchored(recipes.overlaid(self._expand(row.get(PRESET)), own), Path())
+        return recipes.anchor_paths(recipes.overlay(self._expand(row.get(PRESET)), own), Path())

@@ -44,7 +44,7 @@ class RunSpec:
 
 
 def make_spec(settings: Settings, by_round: int) -> RunSpec:
-    methods = registry.of(settings)
+    methods = registry.build_methods(settings)
     training: Flat = {}
     scoring: Flat = {}
     execution: Flat = {}
@@ -60,14 +60,14 @@ def make_spec(settings: Settings, by_round: int) -> RunSpec:
         range(by_round, total, by_round) if by_round else range(max(1, total + 1 - last), total)
     )
     for part in (training, scoring):
-        if plugins := [name for key, name in names.plugins_in(settings) if key in part]:
-            part[_CODE] = plugin_loader.digests(plugins)
+        if plugins := [name for key, name in names.list_plugins(settings) if key in part]:
+            part[_CODE] = plugin_loader.hash_sources(plugins)
     return RunSpec(training, scoring, execution, (*earlier, total), methods.label)
 
 
 def drop_unread(training: Flat) -> Flat:
     """For stored settings. Those of a plug-in stay whole, since a folder imports no code."""
-    if _CODE in training or names.plugins_in(settings := keys.build(training)):
+    if _CODE in training or names.list_plugins(settings := keys.build(training)):
         return training
-    idle = registry.of(settings).idle
+    idle = registry.build_methods(settings).idle
     return {key: value for key, value in training.items() if key not in idle}

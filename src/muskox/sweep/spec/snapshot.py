@@ -33,7 +33,7 @@ class Snapshot(SweepFile):
         if preset is None or preset in self.presets:
             return self.defaults | self.presets.get(preset or "", {})
         recipe = recipes.read(preset)
-        return recipes.overlaid(self.expand(recipe.preset), recipe.typed)
+        return recipes.overlay(self.expand(recipe.preset), recipe.typed)
 
     def key(self, flat: Flat) -> str:
         """A hash that leaves the defaults out, so that a new setting does not change it."""
@@ -45,7 +45,7 @@ class Snapshot(SweepFile):
 def current() -> Snapshot:
     return Snapshot(
         defaults={key: value for key, value in registry.defaults().items() if value is not None},
-        presets={name: keys.given(recipes.load(name)) for name in recipes.presets()},
+        presets={name: keys.to_given(recipes.load(name)) for name in recipes.presets()},
     )
 
 

@@ -51,7 +51,7 @@ def _describe_row(row: RowResult) -> str:
     if score.samples:
         suite = "chosen attacks" if score.suite == "custom" else f"the {score.suite} suite"
         samples = show_range(each.final.samples or 0 for each in done)
-        text += f"; {samples} attacked at {phrases.threat(score)} with {suite}"
+        text += f"; {samples} attacked at {phrases.describe_threat(score)} with {suite}"
     if score.surrogate:
         text += f"; transfer from {_surrogate(score.surrogate)}"
     total, counts = done[0].spec.rounds[-1], [len(each.scores) for each in done]

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from muskox import machine
-from muskox.core import Backend
+from muskox.state import Backend
 from muskox.training.backends import cuda_graphs, eager, threads
 from muskox.training.job import Job
 
 
 @contextmanager
-def started(job: Job) -> Iterator[Backend]:
+def start(job: Job) -> Iterator[Backend]:
     with machine.threads(job.settings.threads):
         # A graph cannot replay a private step, whose batches differ in size.
         is_private = job.device.type == "cuda" and job.settings.privacy.adds_noise

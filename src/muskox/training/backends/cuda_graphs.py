@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from muskox import machine
-from muskox.core import Backend, ClientResult, State, Steps, Task, Tensors, advance
 from muskox.errors import first_line
 from muskox.events import note
+from muskox.state import Backend, ClientResult, State, Steps, Task, Tensors, advance
 from muskox.training.client.batches import Batch
 from muskox.training.client.gradients import PlainGradient
 from muskox.training.client.trainer import Step, Trainer

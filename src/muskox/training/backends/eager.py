@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from muskox.core import Backend, ClientResult, State, Task, advance
+from muskox.state import Backend, ClientResult, State, Task, advance
 from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from muskox.core import Backend, ClientResult, State, Steps, Task, advance
+from muskox.state import Backend, ClientResult, State, Steps, Task, advance
 from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
 

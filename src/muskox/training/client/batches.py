@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from muskox import rng
-from muskox.core import Task
 from muskox.data import transforms
 from muskox.data.jitter import jitter
 from muskox.methods import schedules
 from muskox.privacy import dp_sgd
+from muskox.state import Task
 from muskox.training.client import poisoning
 from muskox.training.job import Job
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import torch
 
-from muskox.core import State, Task, Tensors, under
 from muskox.errors import MuskoxError
 from muskox.models.classifier import Classifier
 from muskox.models.networks.embedder import Embedder
 from muskox.plugins import Model
+from muskox.state import State, Task, Tensors, strip_prefix
 from muskox.training.client import poisoning
 from muskox.training.client.model_view import TrainingView
 from muskox.training.job import Job
@@ -43,7 +43,7 @@ class ClientContext:
         self._fill_prior(task)
         self._refill(self.shared, state.shared)
         self.kept = {}
-        self._refill(self.kept, under(KEPT, state.clients.get(task.client, {})))
+        self._refill(self.kept, strip_prefix(KEPT, state.clients.get(task.client, {})))
         for name in self._weights.keys() & weights.keys():
             self._weights[name].copy_(weights[name])
         if self._teacher:

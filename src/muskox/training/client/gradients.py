@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from muskox import rng
-from muskox.core import State, Task, Tensors
 from muskox.methods import proximal
-from muskox.methods.functions import checked_tensors
+from muskox.methods.functions import check_tensors
 from muskox.plugins import Model
 from muskox.privacy import dp_sgd
+from muskox.state import State, Task, Tensors
 from muskox.training.client.batches import Batch
 from muskox.training.client.loss import ClientLoss
 from muskox.training.client.model_view import TrainingView
@@ -45,7 +45,7 @@ class PlainGradient:
         means = {name: total for name, total in totals.items() if total.ndim == 0}
         self.model.eval()
         sums = self._job.methods.objective.send(self.loss.view, totals, self.loss.context)
-        return means, checked_tensors(sums, "What `send` returns")
+        return means, check_tensors(sums, "What `send` returns")
 
     @contextmanager
     def _freeze(self, is_single: bool) -> Iterator[Model]:
@@ -104,7 +104,7 @@ class PrivateGradient:
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
             self.loss.view.start(self.loss.context.prior, 0)
-            with rng.for_plugin(0, x.device):
+            with rng.fork_all(0, x.device):
                 return self._mean_loss(Batch(x, y, torch.zeros_like(x), 0))
 
         images = torch.rand(3, *self.model.input_shape, generator=rng.generator(0, "private"))

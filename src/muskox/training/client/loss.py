@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muskox.core import State, Task, Tensors
 from muskox.errors import MuskoxError
-from muskox.methods.functions import check_loss, checked_images
+from muskox.methods.functions import check_images, check_loss
 from muskox.models.classifier import Classifier
 from muskox.plugins import Budget, Model
+from muskox.state import State, Task, Tensors
 from muskox.training.client import statistics
 from muskox.training.client.batches import Batch
 from muskox.training.client.context import ClientContext
@@ -86,7 +86,7 @@ class ClientLoss:
             loss=padded_loss,
         )
         part = x[:count] if attack.capturable else x[:count].clone()  # it may work in place
-        part = checked_images(attack, attack.perturb(forward, part, y[:count], budget), part)
+        part = check_images(attack, attack.perturb(forward, part, y[:count], budget), part)
         return part if count == len(x) else torch.cat([part, x[count:]])
 
     def _eps_and_step(

@@ -51,7 +51,7 @@ class TrainingView:
         if seeded:
             self._seed = rng.derive(self._seed, "model")
         with (
-            rng.borrowed(self._seed) if seeded else nullcontext(),
+            rng.fork(self._seed) if seeded else nullcontext(),
             torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
             if self._mixed
             else nullcontext(),

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from muskox.config.settings import HostileSettings
-from muskox.core import Tensors, learnt
 from muskox.data import transforms
+from muskox.state import Tensors, list_learnt
 
 
 def poison_labels(options: HostileSettings, y: Tensor, classes: int) -> Tensor:
@@ -30,5 +30,5 @@ def poison_weights(options: HostileSettings, trained: Tensors, start: Tensors) -
     factor = -options.scale if options.kind == "flipped" else options.scale
     return trained | {
         name: start[name] + factor * (trained[name] - start[name]).nan_to_num()
-        for name in learnt(trained)
+        for name in list_learnt(trained)
     }

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from muskox.core import ClientResult, Task
 from muskox.privacy import dp_sgd
 from muskox.privacy.accountant import Accountant, PrivateRound
+from muskox.state import ClientResult, Task
 from muskox.training.job import Job
 
 

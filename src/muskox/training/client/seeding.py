@@ -32,7 +32,7 @@ class GlobalSeeder:
             yield
             return
         self._watched.add(kind)
-        with rng.for_plugin(rng.derive(seed, "step", position), self._device):
+        with rng.fork_all(rng.derive(seed, "step", position), self._device):
             before = self._states() if is_watched else None
             yield
             self._draws = self._draws or before != self._states()

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from muskox.core import ClientResult, State, Steps, Task, Tensors, Update, prefixed, under
-from muskox.methods.functions import checked_tensors
+from muskox.methods.functions import check_tensors
+from muskox.state import ClientResult, State, Steps, Task, Tensors, Update, add_prefix, strip_prefix
 from muskox.training.client import poisoning
 from muskox.training.client.batches import Batch, poisson_batches, shuffled_batches
 from muskox.training.client.context import KEPT
@@ -42,7 +42,7 @@ class Trainer:
         """Pauses after each batch. A backend may give a faster form of `self.step`."""
         if self._is_private:  # the coordinator knows the task's own seed
             task = replace(task, seed=secrets.randbits(62))
-        weights = state.weights | under(LOCAL, state.clients.get(task.client, {}))
+        weights = state.weights | strip_prefix(LOCAL, state.clients.get(task.client, {}))
         self.model.load_state_dict(weights, strict=False)
         self._gradient.start(state, task, weights)
         self._optimizer.reset(task.lr)
@@ -72,11 +72,11 @@ class Trainer:
         self, state: State, task: Task, stats: Tensors, sums: Tensors
     ) -> ClientResult:
         job, weights, examples = self._job, self.model.state_dict(), len(self._job.shard(task))
-        kept = prefixed(KEPT, checked_tensors(self._gradient.loss.context.kept, "context.kept"))
+        kept = add_prefix(KEPT, check_tensors(self._gradient.loss.context.kept, "context.kept"))
         if job.local:
-            kept |= prefixed(LOCAL, {name: weights[name] for name in sorted(job.local)})
+            kept |= add_prefix(LOCAL, {name: weights[name] for name in sorted(job.local)})
             kept[EXAMPLES] = torch.tensor(examples)
-        sent = _copy_to(job.sent(weights), job.state_device)
+        sent = _copy_to(job.select_sent(weights), job.state_device)
         if task.client in job.hostile:
             sent = poisoning.poison_weights(job.settings.hostile, sent, state.weights)
         update = Update(

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import torch
 
-from muskox.core import State, Update, joined
-from muskox.methods.functions import checked_tensors
+from muskox.methods.functions import check_tensors
+from muskox.state import State, Update, join_groups
 from muskox.training.codecs.change import OBJECTIVE, RULE, Change
 from muskox.training.job import Job
 
@@ -29,7 +29,7 @@ class Chain:
     def __init__(self, job: Job, state: State, masking: Sequence[Codec] = ()) -> None:
         """For the round after `state`. Masks hide the rest, so `masking` stays last."""
         self._job, self._round = job, state.round
-        self.start = job.sent(state.weights)
+        self.start = job.select_sent(state.weights)
         self._codecs = [*masking]
 
     def encode(self, update: Update) -> Change:
@@ -46,9 +46,9 @@ class Chain:
     def weigh(self, update: Update) -> Change:
         """The update as a change, with the share and the sums that the server's rule gives it."""
         rule = self._job.methods.rule
-        with self._job.seeded("encode", self._round, update.client):
+        with self._job.fork_rng("encode", self._round, update.client):
             share, sums = rule.encode(update, self._job.visible_settings)
-        sums = checked_tensors(sums, f"What {rule.label}'s `encode` adds up")
+        sums = check_tensors(sums, f"What {rule.label}'s `encode` adds up")
         return Change(
             start=self.start,
             end=update.weights,
@@ -56,7 +56,7 @@ class Chain:
             share=torch.tensor(float(share), dtype=torch.float32).item(),
             examples=update.examples,
             stats=update.stats,
-            sums=joined({OBJECTIVE: update.sums, RULE: sums}),
+            sums=join_groups({OBJECTIVE: update.sums, RULE: sums}),
             client=update.client,
             steps=update.steps,
         )

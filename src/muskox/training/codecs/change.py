@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from muskox.core import Tensors, Update, size, under
 from muskox.errors import MuskoxError
+from muskox.state import Tensors, Update, size, strip_prefix
 
 OBJECTIVE, RULE = "objective", "rule"  # the prefixes of `Change.sums`
 
@@ -39,7 +39,7 @@ class Change:
             steps=self.steps,
             weights=self.end,
             stats=self.stats,
-            sums=under(OBJECTIVE, self.sums),
+            sums=strip_prefix(OBJECTIVE, self.sums),
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from muskox.core import Tensors, joined, under
+from muskox.state import Tensors, join_groups, strip_prefix
 from muskox.training.codecs.change import Change
 from muskox.training.job import Job
 
@@ -62,13 +62,13 @@ class FixedPoint:
             raise OutOfRangeError
         narrow = _unpack(total.sums["narrow"], parameters)
         end = {name: moved.mul_(self._planned) for name, moved in narrow.items()}
-        end |= under("weights", wide)
+        end |= strip_prefix("weights", wide)
         for name, start in total.start.items():
             end[name].add_(start.cpu(), alpha=shares)
             if name.endswith("running_var") and (end[name] < -1e-3).any():
                 raise OutOfRangeError
             end[name].div_(shares)
-        stats = {name: value / examples for name, value in under("stats", wide).items()}
+        stats = {name: value / examples for name, value in strip_prefix("stats", wide).items()}
         sums = {name: wide[name].to(like.dtype) for name, like in self._sums.items()}
         return replace(total, end=end, share=shares, stats=stats, sums=sums)
 
@@ -88,7 +88,7 @@ class FixedPoint:
 
 def _wide(share: float, examples: int, stats: Tensors, sums: Tensors, buffers: Tensors) -> Tensors:
     counts = {"counts": torch.tensor([share, examples], dtype=torch.float64)}
-    return dict(sorted((counts | sums | joined({"stats": stats, "weights": buffers})).items()))
+    return dict(sorted((counts | sums | join_groups({"stats": stats, "weights": buffers})).items()))
 
 
 def _count(tensors: Tensors) -> int:

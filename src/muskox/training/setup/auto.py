@@ -26,7 +26,7 @@ from muskox.data.transforms import STRENGTHS
 from muskox.errors import MuskoxError
 from muskox.methods import registry
 from muskox.methods.registry import Methods
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.training import server_step
 from muskox.training.setup import auto_model, checks
 from muskox.training.setup.run_data import ClientCounts
@@ -40,7 +40,7 @@ _MOST_GPU_STREAMS = 8
 
 def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start | None) -> Settings:
     """All but the settings that depend on the number of images, or on the machine."""
-    given = auto_model.from_start(checks.enforced(recipe.settings, methods), start)
+    given = auto_model.from_start(checks.enforce(recipe.settings, methods), start)
     given = replace(given, data=_data(given.data, survey), clients=_clients(given, survey))
     given = auto_model.with_network(given, survey, start.file if start else None, recipe.photos)
     side = max(pick(given.image_size, [0]))
@@ -53,7 +53,7 @@ def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start |
         ),
     )
     settings = replace(settings, training=_training(settings, side))
-    return registry.with_options_stated(with_scoring_threat(settings, recipe))
+    return registry.fill_options(with_scoring_threat(settings, recipe))
 
 
 def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) -> Resolved:
@@ -61,7 +61,7 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
     training, model, sampled = settings.training, settings.model.name, settings.schedule.sampled
     steps = math.ceil(counts.training_images / counts.clients / training.batch_size)
     # bfloat16 gains nothing on the CNN, and a user's model may not be ready for it.
-    may_mix = model != "cnn" and not catalogue.is_own(model) and not settings.privacy.adds_noise
+    may_mix = model != "cnn" and not factory.is_own(model) and not settings.privacy.adds_noise
     at_once, cores = (
         min(sampled if isinstance(sampled, int) else counts.clients, counts.here),
         cpu.cores(),
@@ -70,7 +70,7 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
         settings.threads, cores if settings.backend == "eager" else max(1, cores // at_once)
     )
     room = _MOST_GPU_STREAMS if device.type == "cuda" else max(1, cores // threads)
-    return keys.resolved(
+    return keys.to_resolved(
         replace(
             settings,
             clients=counts.clients,
@@ -154,7 +154,7 @@ def _attack(given: Settings, usual_eps: float) -> AttackSettings:
     is_cheap = model.name != "cnn" and pick(attack.eps, usual_eps) <= 8 / 255
     one_step = "nfgsm" if model.pretrained and given.data.channels == 3 else "ffgsm"
     name = pick(attack.name, one_step if is_cheap and attack.steps == AUTO else "pgd")
-    method = registry.training_attack(replace(given, attack=replace(attack, name=name)))
+    method = registry.build_training_attack(replace(given, attack=replace(attack, name=name)))
     assert method is not None
     eps = pick(attack.eps, method.usual_eps(usual_eps))
     steps = pick(attack.steps, 1 if "attack.steps" in method.ignores else 6 if eps > 0.2 else 3)
@@ -164,7 +164,7 @@ def _attack(given: Settings, usual_eps: float) -> AttackSettings:
 
 def with_scoring_threat(settings: Settings, recipe: Recipe) -> Settings:
     """`evaluation.eps` stays `auto` where that means `attack.eps`."""
-    scoring, attack = settings.evaluation, registry.training_attack(settings)
+    scoring, attack = settings.evaluation, registry.build_training_attack(settings)
     assert attack is not None
     if (scoring.eps, scoring.norm) != (AUTO, "linf"):
         return settings

@@ -7,7 +7,7 @@ from muskox.data.images import Survey
 from muskox.data.readers import builtin_datasets
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.models import catalogue, hub_models, timm_models
+from muskox.models import factory, hub_models, timm_models
 from muskox.models.networks import cnn
 from muskox.training.setup.warm_start import Start
 
@@ -48,7 +48,7 @@ def with_network(
     model = given.model
     is_photo = given.data.channels == 3 and max(pick(given.image_size, [*survey.size])) > SMALL_SIDE
     usual = "resnet18" if is_photo or model.pretrained is True else "cnn"
-    name = catalogue.canonical_name(pick(model.name, usual))
+    name = factory.canonical_name(pick(model.name, usual))
     size = pick(given.image_size, _image_size(name, survey))
     model = replace(model, name=name, pretrained=_is_pretrained(model, name))
     mean, std = _normalisation(model, given, file)
@@ -62,7 +62,7 @@ def _with_photo_preset(given: Settings, preset: keys.Flat | None) -> Settings:
     is_open = model.name == model.widths == model.small_stem == AUTO
     if not (is_open and given.data.channels == 3 and model.pretrained):
         return given
-    filled = recipes.filled_from(preset or keys.given(recipes.load(recipes.PHOTOS)), given)
+    filled = recipes.fill_from(preset or keys.to_given(recipes.load(recipes.PHOTOS)), given)
     if model.pretrained == AUTO and not _can_fetch(filled.model.name):
         return replace(given, model=replace(model, pretrained=False))
     if given.data.source == "svhn":  # a mirrored digit is another, or none
@@ -71,18 +71,18 @@ def _with_photo_preset(given: Settings, preset: keys.Flat | None) -> Settings:
 
 
 def _is_pretrained(model: ModelSettings, name: str) -> bool:
-    if not catalogue.is_published(name):
+    if not factory.is_published(name):
         if model.pretrained is True:
             raise MuskoxError(f"{name} has no pretrained weights. Set model.pretrained=false.")
         return False
     if model.pretrained != AUTO or model.small_stem is True:
         return model.pretrained is True
-    return _can_fetch(name) if model.name == AUTO else bool(catalogue.pretrained_weights(name))
+    return _can_fetch(name) if model.name == AUTO else bool(factory.pretrained_weights(name))
 
 
 def _can_fetch(name: str) -> bool:
     try:
-        catalogue.pretrained_weights(name)
+        factory.pretrained_weights(name)
     except MuskoxError:
         warn(
             f"The pretrained weights {name} cannot be downloaded from huggingface.co, so the "
@@ -96,13 +96,13 @@ def _can_fetch(name: str) -> bool:
 def _image_size(model: str, survey: Survey) -> list[int]:
     if model == "cnn" and min(survey.size) < cnn.MIN_SIDE:
         return [28, 28]
-    if max(survey.size) <= SMALL_SIDE or (survey.uniform and catalogue.is_own(model)):
+    if max(survey.size) <= SMALL_SIDE or (survey.uniform and factory.is_own(model)):
         return list(survey.size)
     return [32, 32] if model == "cnn" else [64, 64]
 
 
 def _has_published_weights(model: ModelSettings, file: str | None) -> bool:
-    return catalogue.is_published(model.name) and bool(model.pretrained or file)
+    return factory.is_published(model.name) and bool(model.pretrained or file)
 
 
 def _normalisation(
@@ -110,10 +110,10 @@ def _normalisation(
 ) -> tuple[list[float], list[float]]:
     known = builtin_datasets.CONVENTIONS.get(given.data.source)
     usual = (known.mean, known.std) if known else ([0.5], [0.25])
-    if catalogue.is_own(model.name):
+    if factory.is_own(model.name):
         usual = [0.0], [1.0]
     elif AUTO in (model.mean, model.std) and _has_published_weights(model, file):
-        usual = catalogue.normalisation(model.name, file) or usual
+        usual = factory.normalisation(model.name, file) or usual
     mean, std = (
         each if len(each) in (1, given.data.channels) else [round(sum(each) / len(each), 3)]
         for each in usual
@@ -136,5 +136,5 @@ def _backbone(model: ModelSettings, side: int, file: str | None) -> ModelSetting
         enlarge=pick(model.enlarge, min(32, max(1, least / side)) if is_trained else 1),
         stages=pick(model.stages, timm_models.STAGES),
         config=config,
-        patch=catalogue.patch(model.name, config) if model.patch == AUTO else model.patch,
+        patch=factory.patch(model.name, config) if model.patch == AUTO else model.patch,
     )

@@ -1,13 +1,13 @@
 """How far a stored run has come, even where its checkpoint is damaged or gone."""
 
-from muskox.core import State
 from muskox.errors import MuskoxError
 from muskox.events import note, warn
+from muskox.state import State
 from muskox.store.run_folder import RunFolder
 from muskox.store.tensor_files import DamagedError
 
 
-def saved_state(folder: RunFolder, rounds: int) -> State | None:
+def load_state(folder: RunFolder, rounds: int) -> State | None:
     """A finished model stands in for its checkpoint, but no round can follow from it."""
     damage = None
     try:

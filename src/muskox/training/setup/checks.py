@@ -8,13 +8,13 @@ from muskox.methods.registry import Methods
 from muskox.models.networks import embedder
 
 
-def enforced(settings: Settings, methods: Methods) -> Settings:
+def enforce(settings: Settings, methods: Methods) -> Settings:
     """With what the methods, differential privacy and `model.start` require."""
     for typed, (value, method) in methods.requires.items():
-        ((key, wanted),) = keys.normalised({typed: value}).items()
+        ((key, wanted),) = keys.normalise({typed: value}).items()
         now = keys.table(settings).get(key, AUTO)
         if now != wanted and (now == AUTO or (key, now) == ("model.head", "unit")):  # a preset's
-            settings = keys.build(keys.given(settings) | {key: wanted})
+            settings = keys.build(keys.to_given(settings) | {key: wanted})
         elif now != wanted:
             raise MuskoxError(
                 f"{method} needs {key}={str(value).lower()}, and it is {str(now).lower()}. "

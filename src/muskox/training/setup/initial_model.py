@@ -6,7 +6,7 @@ from muskox import rng
 from muskox.config.resolved import Resolved
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.models import catalogue, timm_models
+from muskox.models import factory, timm_models
 from muskox.models.classifier import Classifier
 from muskox.training.setup import warm_start
 
@@ -21,14 +21,14 @@ def build(
 ) -> Classifier:
     """Unless it `is_new`, its weights are about to be replaced, so none are fetched."""
     options, start = settings.model, start if is_new else None
-    file = start.file if start and catalogue.is_published(options.name) else None
+    file = start.file if start and factory.is_published(options.name) else None
     if is_new and options.pretrained:
-        file = catalogue.pretrained_weights(options.name)
-    with rng.borrowed(rng.derive(settings.seed, "weights")):
-        model = catalogue.build(options, settings.input_shape, classes, own=own, weights=file)
+        file = factory.pretrained_weights(options.name)
+    with rng.fork(rng.derive(settings.seed, "weights")):
+        model = factory.build(options, settings.input_shape, classes, own=own, weights=file)
     if start and not file:
         warm_start.load_into(model, start)
-    if is_new and catalogue.is_own(options.name):
+    if is_new and factory.is_own(options.name):
         _warn_of_lost_pixels(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise MuskoxError(
@@ -38,7 +38,7 @@ def build(
 
 
 def _warn_of_lost_pixels(model: Classifier) -> None:
-    side, (height, width) = timm_models.patch_of(model.network), model.inner_size
+    side, (height, width) = timm_models.patch_size(model.network), model.inner_size
     if height % side or width % side:
         warn(
             f"The model cuts images of {height}x{width} into patches of {side} px, and never sees "

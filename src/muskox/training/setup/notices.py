@@ -9,12 +9,12 @@ from muskox.config.recipes import Recipe
 from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings
 from muskox.config.values import AUTO, UNLABELLED, show_radius
-from muskox.core import State, size
 from muskox.data.decoders import windowing
 from muskox.errors import counted, some
 from muskox.events import note, warn
 from muskox.methods import registry
-from muskox.models import catalogue, timm_models
+from muskox.models import factory, timm_models
+from muskox.state import State, size
 from muskox.store.records import RunRecord
 from muskox.training.job import Job
 from muskox.training.setup import time_estimate
@@ -26,13 +26,15 @@ def announce(
 ) -> None:
     settings = job.settings
     note(_data_line(record, settings.clients))
-    if picked := _picked(recipe.settings, settings):
+    if picked := _describe_choices(recipe.settings, settings):
         note(f"Picked: {picked}. Change any with --set.")
     if settings.privacy.adds_noise:
         _mention_privacy(settings, run_data)
     if not done:
         _mention_untrained_classes(settings, record)
-        if not record.site and (idle := job.methods.idle & registry.unusual(recipe.typed).keys()):
+        if not record.site and (
+            idle := job.methods.idle & registry.drop_defaults(recipe.typed).keys()
+        ):
             note(f"These have no effect under {record.method}, as it is set: {some(sorted(idle))}.")
         where = f" on {job.device}" * bool(run_data.shards)
         note(f"Training {record.method}{where} into {out}.")
@@ -42,7 +44,7 @@ def announce(
         note(f"{out} has finished its {done} rounds.")
 
 
-def _picked(given: Settings, settings: Resolved) -> str:
+def _describe_choices(given: Settings, settings: Resolved) -> str:
     """The main choices that were left to muskox."""
     model, data, training, attack = (
         settings.model,
@@ -52,7 +54,7 @@ def _picked(given: Settings, settings: Resolved) -> str:
     )
     height, width = settings.image_size
     split = f"Dirichlet {data.dirichlet:g}" if data.split == "dirichlet" else data.split
-    window, scored, epochs = windowing.of_setting(data.window), settings.evaluation.eps, ""
+    window, scored, epochs = windowing.from_setting(data.window), settings.evaluation.eps, ""
     if settings.schedule.sampled == 1 != given.schedule.sampled:
         epochs = f"one client a round, for {training.epochs} epochs"
     elif training.epochs != 1 and not training.steps:
@@ -99,9 +101,9 @@ def _mention_untrained_classes(settings: Resolved, record: RunRecord) -> None:
 
 
 def announce_cost(job: Job, state: State, run_data: RunData) -> None:
-    if not catalogue.is_published(job.settings.model.name):
+    if not factory.is_published(job.settings.model.name):
         return
-    sent = decimal(size(job.sent(state.weights), state.shared))
+    sent = decimal(size(job.select_sent(state.weights), state.shared))
     note(f"Each round sends {sent} to each client that trains, and as much back.")
     if (
         events.are_shown()
@@ -110,7 +112,7 @@ def announce_cost(job: Job, state: State, run_data: RunData) -> None:
         and not job.settings.privacy.adds_noise
         and job.device.type == "cpu"
     ):
-        note(time_estimate.line(job, state, run_data))
+        note(time_estimate.describe(job, state, run_data))
 
 
 def _data_line(record: RunRecord, clients: int) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 _OF_EVERY_CLASS = {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__"}
 
 
-def of(model: nn.Module | None, loss: object) -> str | None:
+def hash_objects(model: nn.Module | None, loss: object) -> str | None:
     """None where something in them cannot be hashed."""
     weights = model.state_dict(keep_vars=True).values() if model else ()
     try:

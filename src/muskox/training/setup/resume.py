@@ -18,7 +18,7 @@ from muskox.evaluation.runs import rescoring
 from muskox.events import note
 from muskox.methods import registry
 from muskox.methods.functions import Loss
-from muskox.models import catalogue
+from muskox.models import factory
 from muskox.store import tensor_files
 from muskox.store.records import RunRecord, ScheduleChange
 from muskox.store.run_folder import RunFolder
@@ -30,7 +30,7 @@ _OF_THE_MACHINE = ("device", "backend", "workers")  # each command has its own
 _OF_A_PRESET = ("data.source", "objective.name", "schedule.n_a", "privacy.epsilon")
 
 
-def continued(
+def restore_recipe(
     folder: RunFolder, recipe: Recipe, loss: Loss | None = None, *, is_default: bool = False
 ) -> Recipe:
     """The recipe with the stored run's settings, if there is one. Another run is refused.
@@ -51,7 +51,7 @@ def continued(
     implied = [*_OF_THE_MACHINE, *_OF_A_PRESET * bool(recipe.preset and not stored.preset)]
     implied += [key for key in stored.typed if is_default and key not in _fixed(asked | before)]
     typed = {key: asked[key] for key in implied if key in asked} | recipe.typed
-    settings = _overlaid(stored, typed)
+    settings = _overlay(stored, typed)
     _refuse_changes(folder, stored, settings, loss)
     if typed.get("evaluation.eps") == AUTO:
         settings = auto.with_scoring_threat(settings, recipe)
@@ -61,13 +61,13 @@ def continued(
     return Recipe(settings, recipe.typed, recipe.preset)
 
 
-def _overlaid(stored: RunRecord, typed: keys.Flat) -> Settings:
+def _overlay(stored: RunRecord, typed: keys.Flat) -> Settings:
     """A setting that is typed as `auto` is whatever the run made of it."""
     is_free = (*_OF_THE_MACHINE, "evaluation.", "report.")
     changes = {k: v for k, v in typed.items() if v != AUTO or k.startswith(is_free)}
     if "model.name" in changes:
-        changes["model.name"] = catalogue.canonical_name(changes["model.name"])
-    return keys.build(rescoring.overlaid(stored.settings, changes))
+        changes["model.name"] = factory.canonical_name(changes["model.name"])
+    return keys.build(rescoring.apply_changes(stored.settings, changes))
 
 
 def _refuse_changes(
@@ -75,8 +75,8 @@ def _refuse_changes(
 ) -> None:
     idle: frozenset[str] = frozenset()
     if _methods(settings) == _methods(stored.settings):  # or else another's code would be loaded
-        methods = registry.of(settings, loss)
-        idle, settings = methods.idle, checks.enforced(settings, methods)
+        methods = registry.build_methods(settings, loss)
+        idle, settings = methods.idle, checks.enforce(settings, methods)
     before, after = (
         _fixed(registry.option_defaults() | keys.table(each))
         for each in (stored.settings, settings)
@@ -90,11 +90,11 @@ def _refuse_changes(
 
 
 def _methods(settings: Settings) -> list[str]:
-    return [name for key, name in names.chosen(settings) if key != names.SCORING]
+    return [name for key, name in names.list_methods(settings) if key != names.SCORING]
 
 
 def _fixed(flat: keys.Flat) -> keys.Flat:
-    return {key: value for key, value in keys.binding(flat).items() if key != "rounds"}
+    return {key: value for key, value in keys.select_binding(flat).items() if key != "rounds"}
 
 
 def other_run(folder: RunFolder, differences: Sequence[str]) -> MuskoxError:
@@ -141,18 +141,18 @@ def refuse_other_inputs(
         )
 
 
-def code(settings: Settings) -> dict[str, str]:
+def hash_plugins(settings: Settings) -> dict[str, str]:
     """The plug-ins that decide the weights."""
-    plugins = names.plugins_in(settings)
-    return plugin_loader.digests(name for key, name in plugins if key != names.SCORING)
+    plugins = names.list_plugins(settings)
+    return plugin_loader.hash_sources(name for key, name in plugins if key != names.SCORING)
 
 
-def start_hash(start: str) -> str | None:
+def hash_start(start: str) -> str | None:
     """None where there is no start, or it is gone."""
     path = Path(start) if Path(start).is_file() else Path(start, "model.safetensors")
     with suppress(OSError, safetensors.SafetensorError):
         return (
-            tensor_files.weights_hash(safetensors.torch.load_file(path))
+            tensor_files.hash_weights(safetensors.torch.load_file(path))
             if path.is_absolute()
             else None
         )
@@ -162,15 +162,15 @@ def start_hash(start: str) -> str | None:
 def default_folder(root: Path, label: str, recipe: Recipe, data: str) -> Path:
     """The same command finds the same folder again, and another command gets its own."""
     # Typing a default still switches off what the preset for photos would set.
-    overruled = recipe.typed.keys() & keys.given(recipes.load(recipes.PHOTOS)).keys()
+    overruled = recipe.typed.keys() & keys.to_given(recipes.load(recipes.PHOTOS)).keys()
     flat = _fixed(keys.table(recipe.settings))
-    given = registry.unusual(flat)
+    given = registry.drop_defaults(flat)
     if recipe.settings.model.name == AUTO and recipe.settings.data.source != "sample":
         given |= {key: flat[key] for key in overruled & flat.keys() if flat[key] != AUTO}
-    return root / "runs" / f"{label}-{digest([given, data, code(recipe.settings)])[:6]}"
+    return root / "runs" / f"{label}-{digest([given, data, hash_plugins(recipe.settings)])[:6]}"
 
 
-def unused(folder: Path) -> Path:
+def find_unused_folder(folder: Path) -> Path:
     numbered = (folder.with_name(f"{folder.name}-{number}") for number in count(2))
     return next(path for path in numbered if not path.exists()) if folder.exists() else folder
 

@@ -13,7 +13,7 @@ from muskox.data import class_names, partitions, splits
 from muskox.data.decoders import windowing
 from muskox.data.images import Images, Indices, Pool, Source, Survey
 from muskox.errors import MuskoxError
-from muskox.evaluation.runs.held_out import HeldOut, held_out_parts, scored_part
+from muskox.evaluation.runs.held_out import HeldOut, choose_part, select_held_out
 from muskox.evaluation.runs.surrogates import TrainOther
 from muskox.store.records import DataRecord, FederationRecord, Item, Split
 
@@ -29,7 +29,7 @@ class DataLayout:
     kept_classes: list[str]  # those of the run that it starts from
 
     @classmethod
-    def of(cls, settings: Settings, kept_classes: Sequence[str] = ()) -> "DataLayout":
+    def from_settings(cls, settings: Settings, kept_classes: Sequence[str] = ()) -> "DataLayout":
         channels, size, clients = settings.data.channels, settings.image_size, settings.clients
         if channels == AUTO or size == AUTO or clients == AUTO:
             raise MuskoxError("The settings do not say how to read and divide the images.")
@@ -37,7 +37,7 @@ class DataLayout:
 
     def load(self, source: Source) -> Pool:
         return source.load(
-            self.channels, self.size, windowing.of_setting(self.settings.data.window)
+            self.channels, self.size, windowing.from_setting(self.settings.data.window)
         )
 
     def classes(self, found: list[str]) -> list[str]:
@@ -69,7 +69,7 @@ class RunData:
     groups: torch.Tensor | None = None  # a hash of each that is trained or tuned on
 
     @classmethod
-    def of(
+    def from_pool(
         cls, pool: Pool, division: splits.Division, classes: list[str] | None = None
     ) -> "RunData":
         """`classes` are the model's, where it has more than the pool."""
@@ -94,7 +94,7 @@ class RunData:
             count=ClientCounts(clients, train, clients),
             record=record,
             shards=[pool.select(rows) for rows in division.shards],
-            held_out=held_out_parts(pool, division),
+            held_out=select_held_out(pool, division),
             split=_split(pool, division),
             groups=pool.group_hashes(np.concatenate([*division.shards, division.validation])),
         )
@@ -105,7 +105,7 @@ class RunData:
         for part, each in self.held_out.items():
             labels, given = each.images.labels.numpy(), each.images.sites
             sites = np.full(len(labels), -1) if given is None else given.numpy().copy()
-            sites[sites < 0] = partitions.owners(labels[sites < 0], self.record.class_counts)
+            sites[sites < 0] = partitions.assign_owners(labels[sites < 0], self.record.class_counts)
             images = replace(each.images, sites=torch.from_numpy(sites * (len(names) > 1)))
             held[part] = replace(each, images=images, sites=names)
         return replace(self, held_out=held)
@@ -116,7 +116,7 @@ class RunData:
         return self.held_out.get("validation") or self.held_out.get("test")
 
     def scored(self, part: str) -> HeldOut:
-        return scored_part(self.held_out, part)
+        return choose_part(self.held_out, part)
 
     def on(self, device: torch.device) -> list[Images]:
         """Pixels stay on the GPU where they take under a quarter of its free memory."""
@@ -150,7 +150,7 @@ class SimulatedData:
     def provide(self, layout: DataLayout) -> RunData:
         pool, settings = layout.load(self.source), layout.settings
         division = splits.divide(pool, settings.data, layout.clients, settings.seed)
-        run_data = RunData.of(pool, division, layout.classes(pool.classes))
+        run_data = RunData.from_pool(pool, division, layout.classes(pool.classes))
         if settings.data.labelled:
             run_data.scored(settings.evaluation.on)  # refused now, and not after hours of training
         return replace(run_data, train_other=self.train_other)

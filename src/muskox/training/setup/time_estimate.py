@@ -4,10 +4,10 @@ import time
 from itertools import islice
 
 from muskox import machine
-from muskox.core import State
 from muskox.errors import counted
 from muskox.evaluation.runs import scorer
 from muskox.methods import schedules
+from muskox.state import State
 from muskox.training import learning_curves
 from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
@@ -20,7 +20,7 @@ _QUICK_SUITE = 700
 _FLOAT32_COST = 1.5  # against bfloat16, which scoring does not use
 
 
-def line(job: Job, state: State, run_data: RunData) -> str:
+def describe(job: Job, state: State, run_data: RunData) -> str:
     settings, rounds = job.settings, job.settings.rounds - state.round
     tasks = schedules.plan(settings, state.round + 1)
     task = max(tasks, key=lambda each: len(job.shard(each)) * job.step_cost(each))
@@ -40,11 +40,16 @@ def line(job: Job, state: State, run_data: RunData) -> str:
     one_pass *= (_FLOAT32_COST if settings.precision == "bfloat16" else 1) / settings.workers
     if run_data.watched and settings.evaluation.every:
         seconds += (
-            rounds / settings.evaluation.every * learning_curves.passes(run_data.watched) * one_pass
+            rounds
+            / settings.evaluation.every
+            * learning_curves.count_passes(run_data.watched)
+            * one_pass
         )
     is_quick = settings.evaluation.suite == "quick" and not settings.evaluation.attacks
     if is_quick:
-        samples = scorer.samples(settings, len(run_data.scored(settings.evaluation.on).images))
+        samples = scorer.count_samples(
+            settings, len(run_data.scored(settings.evaluation.on).images)
+        )
         seconds += samples * _QUICK_SUITE * one_pass
     scoring = "scoring included" if is_quick else "before scoring"
     return f"It should take about {counted(max(1, round(seconds / 60)), 'minute')}, {scoring}."

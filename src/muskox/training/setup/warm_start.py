@@ -7,10 +7,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from muskox.core import Tensors
 from muskox.data import class_names
 from muskox.errors import MuskoxError, some
 from muskox.models.classifier import Classifier
+from muskox.state import Tensors
 from muskox.store import tensor_files
 from muskox.store.records import ModelCard
 from muskox.store.run_folder import RunFolder

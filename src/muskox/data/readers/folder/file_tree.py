@@ -71,11 +71,11 @@ def sort_key(path: str) -> str:
 
 def pictures_in(root: Path) -> list[tuple[Names, Path]]:
     """Each picture's names below `root`, and its path."""
-    found = listing(root, scans=False)
+    found = list_files(root, scans=False)
     return [(names, root / path) for names, path in zip(found, found.pictures, strict=True)]
 
 
-def listing(root: Path, *, scans: bool) -> Listing:
+def list_files(root: Path, *, scans: bool) -> Listing:
     """With `scans`, DICOM files count as pictures."""
     found, hidden = Listing(root), list[str]()
     for count, path in enumerate(_walk(root, "", frozenset(), hidden)):

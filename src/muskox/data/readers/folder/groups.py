@@ -108,9 +108,9 @@ def _report(index: Index) -> None:
 
 def _inner_folders(index: Index, row: int) -> list[str]:
     """Those that name no part, site or class."""
-    taken = {class_names.folded(name or "") for name in (index.labels[row], index.sites[row])}
+    taken = {class_names.fold_case(name or "") for name in (index.labels[row], index.sites[row])}
     folders = manifest.split_off_part(index.listing.names(row)[:-1])[1]
-    return [name for name in folders if class_names.folded(name) not in taken]
+    return [name for name in folders if class_names.fold_case(name) not in taken]
 
 
 def _find_group_level(index: Index) -> tuple[int, int]:

@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Folder:
     def __init__(self, root: Path, request: Request) -> None:
         self._root, self._request = root, request
-        listing = file_tree.listing(root, scans=True)
+        listing = file_tree.list_files(root, scans=True)
         self.index, self._files = layout.build_index(listing, request), listing.pictures
         self._skipped: dict[int, str] = {}
         self._four_banded: list[int] = []
@@ -115,8 +115,8 @@ class Folder:
         ]
         self._warn_of_faults(skipped, window)
         names = index.labels.among(rows)
-        spelt = class_names.spellings(names)
-        classes, sites = class_names.ordered(spelt.values()), self._sites(rows)
+        spelt = class_names.merge_spellings(names)
+        classes, sites = class_names.sort_classes(spelt.values()), self._sites(rows)
         position = {name: number for number, name in enumerate(classes)}
         pool = Pool(
             pixels=torch.empty(len(rows), 0, 0, 0, dtype=torch.uint8),

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from muskox.data.class_names import ONE_LABEL, folded
+from muskox.data.class_names import ONE_LABEL, fold_case
 from muskox.data.images import Part
 from muskox.data.readers.folder.file_tree import Listing
 from muskox.data.readers.folder.index import Index
@@ -145,13 +145,13 @@ class LabelTable:
     def other_folders(self) -> set[str]:
         """The outer folders of its pictures, unless the table's labels or sites name them."""
         roles = [role for role in ("label", "site") if role in self.roles]
-        named = {folded(row[self.roles[role]]) for row in self._sample for role in roles}
+        named = {fold_case(row[self.roles[role]]) for row in self._sample for role in roles}
         paths = (self._listing.pictures[row][len(self._folder) :] for row in self._scope)
         inner = (path.strip("/").split("/")[:-1] for path in paths)
         tops = {next((f for f in each if columns.parse_part(f) is None), "") for each in inner} - {
             ""
         }
-        return set() if named & {*map(folded, tops)} else tops
+        return set() if named & {*map(fold_case, tops)} else tops
 
     def likely_groups(self) -> str | None:
         """A spare column whose many values each come several times, and with one label."""
@@ -216,7 +216,7 @@ class LabelTable:
             if label is None:
                 continue
             for picture in pictures:
-                if folded(index.labels[picture] or label) != folded(label):
+                if fold_case(index.labels[picture] or label) != fold_case(label):
                     raise MuskoxError(
                         f"{self.path} gives {cells['file']} the labels '{index.labels[picture]}' "
                         f"and '{label}'. {ONE_LABEL}: keep one of its rows."

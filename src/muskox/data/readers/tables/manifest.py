@@ -76,11 +76,11 @@ def _refuse_joined_labels(index: Index, named: str) -> None:
 
 def _label_by_folder(index: Index) -> None:
     """A part may have class folders, and no table."""
-    known = {class_names.folded(name): name for name in index.labels.names}
+    known = {class_names.fold_case(name): name for name in index.labels.names}
     for row in np.flatnonzero(index.labels.codes < 0).tolist():
         part, folders = split_off_part(index.listing.names(row)[:-1])
         if part in {Part.TEST, Part.VALIDATION} and folders:
-            index.labels[row] = known.get(class_names.folded(folders[-1]))
+            index.labels[row] = known.get(class_names.fold_case(folders[-1]))
 
 
 def _open_tables(listing: Listing, request: Request) -> list[LabelTable]:
@@ -183,7 +183,7 @@ def _fill_from_folders(index: Index, request: Request) -> None:
             index.sites[row] = None
         elif not has_sites and request.split == "folders":
             index.sites[row] = folders[0] if folders else None
-        elif folders and class_names.folded(folders[0]) != class_names.folded(
+        elif folders and class_names.fold_case(folders[0]) != class_names.fold_case(
             index.labels[row] or ""
         ):
             tops.add(folders[0])

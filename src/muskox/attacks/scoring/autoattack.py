@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from muskox import rng
 from muskox.attacks.gradient.loop import Network
-from muskox.evaluation.threat import Threat
+from muskox.attacks.scoring.threat import Threat
 
 TARGETS = 9
 _DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits

@@ -30,9 +30,6 @@ class Threat:
     def around(self, x: Tensor) -> norms.Region:
         return _REGIONS[self.norm](x, self.eps)
 
-    def direction(self, gradient: Tensor) -> Tensor:
-        return self.around(gradient).direction(gradient)
-
     def multiples(self, factors: Iterable[float]) -> list[float]:
         """Those multiples of eps that this norm can have."""
         sizes = [self.eps * factor for factor in factors]

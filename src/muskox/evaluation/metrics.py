@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from muskox.data.images import Images
-from muskox.evaluation.score import wilson
 from muskox.evaluation.target import Target
 from muskox.store.evaluations import ClassFigures, Confused, Figures, Tally
 
@@ -64,6 +64,15 @@ class Predictions:
         return [(*pair, count) for pair, count in sorted(pairs.items())]
 
 
+@lru_cache(maxsize=4096)
+def wilson(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% interval of a share. Unlike the normal one, it holds near 0 and 1."""
+    from scipy.stats import binomtest  # it is slow to load
+
+    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
 def accuracy(marks: Tensor) -> float:
     return int(marks.sum()) / len(marks)
 
@@ -96,7 +105,7 @@ def log_odds(logits: Tensor) -> Tensor:
     )
 
 
-def of_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
+def sum_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
     cells: Counter[tuple[int, int]] = Counter()
     scores: dict[int, list[tuple[int, bool, int]]] = {}
     for tally in tallies:

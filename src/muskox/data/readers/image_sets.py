@@ -33,7 +33,7 @@ class Pixels(Protocol):
 
 
 @dataclass(frozen=True)
-class Piece:
+class ImageSet:
     name: str  # as the user knows it
     part: Part
     pixels: Pixels

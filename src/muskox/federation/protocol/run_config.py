@@ -6,8 +6,8 @@ from muskox.config.settings import Settings
 from muskox.config.values import AUTO
 from muskox.data import class_names
 from muskox.errors import MuskoxError, some
-from muskox.federation.protocol.messages import Terms
-from muskox.models import catalogue
+from muskox.federation.protocol.messages import RunConfig
+from muskox.models import factory
 
 # A site's own business. A coordinator that chose the column of labels could have any column sent.
 SITE_SETTINGS: keys.Flat = {
@@ -36,36 +36,38 @@ class RefusedSettingsError(MuskoxError):
     pass
 
 
-def outgoing(settings: Settings, given: Settings) -> Terms:
+def share(settings: Settings, given: Settings) -> RunConfig:
     # The CNN gains little from more threads, and keeping the simulation's count keeps its bits.
     threads = settings.threads if settings.model.name == "cnn" else given.threads
     flat = keys.table(settings) | {"precision": given.precision, "threads": threads}
-    return Terms(settings={k: v for k, v in flat.items() if k not in LOCAL}, code=_code(settings))
+    return RunConfig(
+        settings={k: v for k, v in flat.items() if k not in LOCAL}, code=_code(settings)
+    )
 
 
-def parse(terms: Terms) -> Settings:
-    flat = keys.flatten(terms.settings)
+def parse(config: RunConfig) -> Settings:
+    flat = keys.flatten(config.settings)
     if local := sorted(flat.keys() & LOCAL.keys()):
         raise MuskoxError(f"Only this site may set {some(local)}.")
     return keys.build(flat | LOCAL)
 
 
-def accepted(terms: Terms, own: keys.Flat) -> Settings:
+def accept(config: RunConfig, own: keys.Flat) -> Settings:
     """With the site's `own` settings in place."""
     chosen = keys.build(own).data
     try:
-        refuse_what_is_simulated(settings := parse(terms))
+        refuse_what_is_simulated(settings := parse(config))
         if settings.data.labelled and not chosen.labelled:
             raise MuskoxError("They need labels, and this site has set data.labelled=false.")
         for name, version in _code(settings).items():
-            if terms.code.get(name) != version:
+            if config.code.get(name) != version:
                 raise MuskoxError(f"The source of {name} differs here. Get the coordinator's.")
     except MuskoxError as error:
         raise RefusedSettingsError(f"Refused the coordinator's settings. {error}") from None
     threads = AUTO if settings.threads == AUTO else min(settings.threads, cpu.cores())
-    classes = class_names.with_aliases(settings.data.classes, chosen.classes)
+    classes = class_names.add_aliases(settings.data.classes, chosen.classes)
     theirs = {LABELLED: settings.data.labelled, CLASSES: classes if settings.data.labelled else []}
-    return keys.changed(settings, {"threads": threads} | own | theirs)
+    return keys.apply_changes(settings, {"threads": threads} | own | theirs)
 
 
 def refuse_what_is_simulated(settings: Settings) -> None:
@@ -74,8 +76,8 @@ def refuse_what_is_simulated(settings: Settings) -> None:
         raise MuskoxError("hostile.kind is for simulations. No site is told to poison a model.")
     names.refuse_own(settings, "a federation")
     if settings.model.name != AUTO:
-        catalogue.canonical_name(settings.model.name)
+        factory.canonical_name(settings.model.name)
 
 
 def _code(settings: Settings) -> dict[str, str]:
-    return plugin_loader.digests(plugin_loader.named_in(settings))
+    return plugin_loader.hash_sources(plugin_loader.list_plugins(settings))

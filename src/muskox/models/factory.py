@@ -27,7 +27,7 @@ def is_published(name: str) -> bool:
 
 
 def canonical_name(typed: str) -> str:
-    spelt = names.spelling("model.name")(typed)
+    spelt = names.make_speller("model.name")(typed)
     if spelt in names.BUILT_IN["model.name"] or is_own(spelt) or hub_models.is_name(spelt):
         return spelt
     return preact.wide_name(spelt) or timm_models.canonical_name(spelt)

@@ -68,7 +68,7 @@ def advance(steps: Steps) -> ClientResult | None:
     return None
 
 
-def learnt(weights: Tensors) -> list[str]:
+def list_learnt(weights: Tensors) -> list[str]:
     """The weights that a server may move past the clients' mean. A variance could turn negative."""
     return [
         name
@@ -77,22 +77,22 @@ def learnt(weights: Tensors) -> list[str]:
     ]
 
 
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
     return {f"{prefix}/{name}": value for name, value in tensors.items()}
 
 
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    """Undoes `prefixed`, and leaves the other tensors out."""
+def strip_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    """Undoes `add_prefix`, and leaves the other tensors out."""
     start = f"{prefix}/"
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
 
 
-def joined(groups: Mapping[str, Tensors]) -> Tensors:
-    return {k: v for name, group in groups.items() for k, v in prefixed(name, group).items()}
+def join_groups(groups: Mapping[str, Tensors]) -> Tensors:
+    return {k: v for name, group in groups.items() for k, v in add_prefix(name, group).items()}
 
 
-def grouped(tensors: Tensors) -> dict[str, Tensors]:
-    """Undoes `joined`."""
+def split_groups(tensors: Tensors) -> dict[str, Tensors]:
+    """Undoes `join_groups`."""
     groups: dict[str, Tensors] = {}
     for key, value in tensors.items():
         group, _, name = key.partition("/")
