@@ -10,6 +10,8 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 import muskox
 from muskox import machine
@@ -24,6 +26,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever modules are loaded, so a test's examples would
+# depend on the tests that ran before it in its process.
+providers._get_local_constants = Constants
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -35,7 +35,7 @@ _PLACES = {
     "evaluate": "evaluation.api:evaluate",
     "load_model": "store.saved_model:load_model",
     "open_run": "training.result:open_run",
-    "run_sweep": "sweep.calls:run_sweep",
+    "run_sweep": "sweep.api:run_sweep",
     "train": "training.simulation:train",
 }
 

@@ -128,6 +128,7 @@ def test_plugins_are_rows_beside_fatcc_and_an_edit_trains_one_again(capsys):
     assert names == [f"sample-{method}-seed0" for method in methods]
     with Path("examples/median.py").open("a") as file:
         file.write("# edited\n")
+    sys.modules.pop("examples.median")  # as the next command's process would begin
     said, rows = sweep(*small, "--jobs", 0)
     assert "4 runs, of which 3 are done" in said
     assert rows["FatCC, median"]["status"] == "not run"

@@ -1,3 +1,5 @@
+import copy
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,10 +23,14 @@ def test_the_convolution_equals_pytorchs(count, channels, size, stride, bias, la
         x = torch.randn(count, channels[0], *size).to(memory_format=layout).requires_grad_()
         upstream = torch.randn_like(conv(x))
 
-    def results(out):
-        return out, *torch.autograd.grad(out, [x, *conv.parameters()], upstream)
+    def results(out, layer):
+        found = out, *torch.autograd.grad(out, [x, *layer.parameters()], upstream.to(out.dtype))
+        return [each.float() for each in found]
 
-    torch.testing.assert_close(results(small_conv.convolve(conv, x)), results(conv(x)))
+    # On two threads, PyTorch's float32 result is wrong for some maps one pixel wide.
+    exact = copy.deepcopy(conv).double()
+    ours, theirs = results(small_conv.convolve(conv, x), conv), results(exact(x.double()), exact)
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_only_plain_convolutions_of_tiny_maps_suit():

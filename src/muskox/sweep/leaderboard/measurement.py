@@ -16,7 +16,7 @@ from muskox.store.evaluations import ClassRow
 from muskox.store.run_folder import RunFolder
 from muskox.sweep import runner
 from muskox.sweep.leaderboard.entries import Entry, Trial
-from muskox.sweep.spec import grids, plans, study_file
+from muskox.sweep.spec import grids, plans, snapshot, study_file
 from muskox.sweep.spec.snapshot import Snapshot
 from muskox.sweep.spec.study import Axis, Choice, Study, Table, join_choices
 from muskox.sweep.tables.results import RowResult
@@ -90,7 +90,8 @@ def hash_terms() -> str:
     tuning, final = _study().tables
     plain = _with_methods(tuning, [Choice(("",), {})])
     # Keyed by the first leaderboard's defaults, so that a change of a default shows.
-    first = Snapshot(**migrations.sweep_folder({"edition": 2}, 1))
+    released = migrations.sweep_folder({"edition": 2}, 1)
+    first = Snapshot(defaults=snapshot.current().defaults | released["defaults"], presets={})
     specs = [spec for table in (plain, final) for *_, spec in _plan(table).wanted()]
     scored = [(first.key(spec.training), spec.settings.evaluation) for spec in specs]
     return digest([[key, each.on, each.suite, each.samples] for key, each in scored])[:16]
