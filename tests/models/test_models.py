@@ -92,7 +92,8 @@ def test_the_tuned_cnn_equals_the_plain_one(monkeypatch, libraries, shape, width
         return logits, *torch.autograd.grad(logits.sin().sum(), wanted)
 
     for ours, theirs in zip(results(tuned), results(plain), strict=True):
-        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-9
+        # An activation that cancels to nearly 0 keeps the float32 rounding of its terms.
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 2e-8
 
 
 @pytest.mark.parametrize("library", BUILDS)
@@ -112,7 +113,8 @@ def test_ties_beside_an_edge_only_move_gradient_within_the_flat_part(monkeypatch
     plain = results()
     model.tuned = True
     for ours, theirs in zip(results(), plain, strict=True):
-        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-9
+        # An activation that cancels to nearly 0 keeps the float32 rounding of its terms.
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm() + 2e-8
 
 
 @pytest.mark.parametrize("library", BUILDS)
