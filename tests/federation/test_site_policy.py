@@ -17,7 +17,7 @@ import muskox
 from muskox import MuskoxError
 from muskox.federation.enrolment import invitation
 from muskox.federation.protocol import messages
-from muskox.federation.site import paid_update
+from muskox.federation.site import last_private_update
 from muskox.federation.site.policy import Policy, read_policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
@@ -204,10 +204,10 @@ def test_retries_are_no_way_to_more_rounds_and_nor_is_a_restart_after_the_end(ne
 def test_an_update_that_the_last_release_paid_for_is_sent_again_in_its_round_alone():
     stored = Path(__file__).parents[1] / "released/e458da4/masked-at-east/paid-update.safetensors"
     path, task = Path(shutil.copy(stored, ".")), Task(2, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
-    again = paid_update.train_once(path, task, "a hash", pytest.fail)
+    again = last_private_update.train_once(path, task, "a hash", pytest.fail)
     assert same(again.update.weights, strip_prefix("weights", load_file(stored)))
     with pytest.raises(ZeroDivisionError):
-        paid_update.train_once(path, replace(task, round=3), "a hash", lambda: 1 / 0)
+        last_private_update.train_once(path, replace(task, round=3), "a hash", lambda: 1 / 0)
 
 
 def test_a_site_that_caps_epsilon_sends_no_scores_unless_it_offers_them():

@@ -14,7 +14,7 @@ from muskox.config.settings import MethodSection, Settings, replace
 from muskox.config.values import AUTO
 from muskox.errors import MuskoxError
 from muskox.methods import proximal
-from muskox.methods.functions import AttackFunction, Loss, LossFunction, RuleFunction
+from muskox.methods.function_adapters import AttackFunction, Loss, LossFunction, RuleFunction
 from muskox.plugins import Attack, Objective, ServerRule
 
 M = TypeVar("M", Objective, ServerRule, Attack)

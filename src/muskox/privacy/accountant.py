@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from muskox import files
 from muskox.errors import MuskoxError, counted
-from muskox.store.ledger import Charge, Ledger
+from muskox.store.privacy_ledger import Charge, Ledger
 
 _ORDERS = (1.25, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, *range(5, 25), 28, 32, 40, 48, 64, 96, 128, 256)
 _LEAST_NOISE, _MOST_NOISE = 0.3, 1000.0

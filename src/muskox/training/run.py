@@ -16,7 +16,7 @@ from muskox.errors import MuskoxError
 from muskox.evaluation.runs import scorer as scores
 from muskox.events import bar, warn
 from muskox.methods import registry
-from muskox.methods.functions import Loss
+from muskox.methods.function_adapters import Loss
 from muskox.privacy.accountant import Accountant
 from muskox.report import phrases, writer
 from muskox.state import State, Tensors
@@ -30,12 +30,12 @@ from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.setup import (
     auto,
-    checkpoint,
     checks,
     initial_model,
     notices,
     object_hash,
     resume,
+    stored_state,
     warm_start,
 )
 from muskox.training.setup.run_data import DataLayout, DataProvider
@@ -73,7 +73,7 @@ class TrainingRun:
     ) -> None:
         """Builds the run. Nothing is written, so a refusal loses nothing.
 
-        For a stored run, `recipe` comes from `resume.continued`. A run that `follows` gets its
+        For a stored run, `recipe` comes from `resume.restore_recipe`. A run that `follows` gets its
         settings, its weights and its rounds from another, as a site's does.
         """
         self.folder, self._recipe, self._follows, given = folder, recipe, follows, recipe.settings
@@ -82,7 +82,7 @@ class TrainingRun:
         self.accounts = accounts or Accountant(folder.path / "budget.json")
         device, stored = machine.device(given.device), folder.record()
         earlier = None if follows else stored
-        saved = checkpoint.load_state(folder, given.rounds) if earlier else None
+        saved = stored_state.load_state(folder, given.rounds) if earlier else None
         start = None if saved else warm_start.read(given.model.start)
         layout = self._layout(provider, earlier, start)
         data = provider.provide(layout)

@@ -22,7 +22,7 @@ from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
 from muskox.methods import registry
-from muskox.methods.functions import Loss
+from muskox.methods.function_adapters import Loss
 from muskox.models import custom_models
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder

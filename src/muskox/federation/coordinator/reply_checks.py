@@ -16,7 +16,7 @@ from muskox.state import Task, Tensors, layout
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Holdings
 from muskox.training.backends import eager
-from muskox.training.client import statistics
+from muskox.training.client import stat_names
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import Change
 from muskox.training.job import Job
@@ -25,7 +25,7 @@ H = TypeVar("H", bound=BaseModel)
 
 # Far above any weight or loss of a model that works, and far below where float32 overflows.
 _LARGEST = 1e9
-_SPARE = 2**12 + statistics.MOST_STATS * (statistics.LONGEST_NAME + 100)  # bytes, for statistics
+_SPARE = 2**12 + stat_names.MOST_STATS * (stat_names.LONGEST_NAME + 100)  # bytes, for statistics
 _OTHER_TENSORS = "it holds other tensors than the model's"
 _FAILURES = {
     "settings": "the site refused the settings or the request",
@@ -140,7 +140,7 @@ class ChangeReader:
     def _check_readable(self, change: Change, chain: Chain) -> None:
         update, like = change.as_update(), self._like
         has_loss = "loss" in update.stats
-        if not statistics.is_allowed(update.stats) or has_loss != ("loss" in like.stats):
+        if not stat_names.is_allowed(update.stats) or has_loss != ("loss" in like.stats):
             raise BadReplyError(_OTHER_TENSORS)
         _check_tensors(update.weights, like.weights, change.start)
         _check_tensors(update.stats, dict.fromkeys(update.stats, torch.zeros(())), {})

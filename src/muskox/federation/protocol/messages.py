@@ -15,7 +15,7 @@ from muskox.privacy.secure_aggregation.masker import Advert, Hex
 from muskox.state import Task, Tensors, join_groups, split_groups
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
-from muskox.training.client.statistics import MOST_STATS
+from muskox.training.client.stat_names import MOST_STATS
 from muskox.training.codecs.change import Change
 
 MOST_CLASSES = 10_000

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from muskox.documents import digest
 from muskox.events import Advance, bar, note, warn
 from muskox.federation.protocol import messages
-from muskox.federation.site import paid_update
+from muskox.federation.site import last_private_update
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation.masker import Masker
 from muskox.report import phrases
@@ -100,7 +100,9 @@ class SiteRun:
 
         is_private = self.run.settings.privacy.adds_noise
         result = (
-            paid_update.train_once(self._paid, task, model_hash, train) if is_private else train()
+            last_private_update.train_once(self._paid, task, model_hash, train)
+            if is_private
+            else train()
         )
         if result.kept and not self.run.job.local and request.counted != self._last_trained:
             self._warn_if_gone(request.counted)

@@ -4,4 +4,6 @@ from muskox.plugins import ServerRule
 
 
 class FedAvg(ServerRule):
-    label = ""  # it goes without saying
+    """The base class in `plugins.py` is this rule already."""
+
+    label = ""  # reports name only the other rules

@@ -11,7 +11,7 @@ from muskox.config.keys import Flat
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.methods import registry
-from muskox.sweep.spec import grids, selection, small, snapshot
+from muskox.sweep.spec import grids, selection, small_study, snapshot
 from muskox.sweep.spec.run_specs import RunSpec, make_spec
 from muskox.sweep.spec.study import MAX_RUNS, PRESET, Choice, Labels, Study, Table
 
@@ -63,7 +63,7 @@ def plan(study: Study, request: SweepRequest, out: Path | None = None) -> Plan:
     for table in study.tables:
         _refuse_merged_rows(table, tidy)
     tables = [
-        small.shrink_table(each) if request.small else each
+        small_study.shrink_table(each) if request.small else each
         for each in (*study.tables, *study.others)
     ]
     shown = tables[: len(study.tables)]
@@ -158,7 +158,7 @@ class _Resolver:
         flat = own | data
         if self._small:
             flat = {k: v for k, v in flat.items() if not k.startswith("model.options.")}
-            flat |= small.shrink_settings(keys.build(own))
+            flat |= small_study.shrink_settings(keys.build(own))
             flat["data.source"] = data.get("data.source", "sample")
         settings = recipes.load(None, recipes.overlay(flat, self._changes))
         names.refuse_own(settings, "a sweep")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from muskox.errors import some
 from muskox.files import last_part
 from muskox.report import phrases
-from muskox.sweep.spec import measures, small
+from muskox.sweep.spec import measures, small_study
 from muskox.sweep.spec.plans import Plan
 from muskox.sweep.tables.results import RowResult, TableResult
 
@@ -15,7 +15,7 @@ _WEAK = "weak-suite"
 
 def make_notes(result: TableResult, plan: Plan) -> Iterator[str]:
     if plan.small:
-        yield small.NOTE
+        yield small_study.NOTE
     seeds = some([*map(str, plan.seeds)], 10)
     spread = f"mean ± sample deviation over the finished seeds of {seeds}"
     yield (

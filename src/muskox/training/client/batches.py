@@ -8,7 +8,7 @@ from torch import Tensor
 
 from muskox import rng
 from muskox.data import transforms
-from muskox.data.jitter import jitter
+from muskox.data.photo_jitter import jitter
 from muskox.methods import schedules
 from muskox.privacy import dp_sgd
 from muskox.state import Task

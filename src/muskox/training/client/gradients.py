@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from muskox import rng
 from muskox.methods import proximal
-from muskox.methods.functions import check_tensors
+from muskox.methods.function_adapters import check_tensors
 from muskox.plugins import Model
 from muskox.privacy import dp_sgd
 from muskox.state import State, Task, Tensors

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from muskox.errors import MuskoxError
-from muskox.methods.functions import check_images, check_loss
+from muskox.methods.function_adapters import check_images, check_loss
 from muskox.models.classifier import Classifier
 from muskox.plugins import Budget, Model
 from muskox.state import State, Task, Tensors
-from muskox.training.client import statistics
+from muskox.training.client import stat_names
 from muskox.training.client.batches import Batch
 from muskox.training.client.context import ClientContext
 from muskox.training.client.model_view import TrainingView
@@ -51,7 +51,7 @@ class ClientLoss:
 
         objective = self._job.methods.objective
         loss, stats = check_loss(objective.loss(self.view, batch.x, batch.y, perturb, self.context))
-        statistics.check_names(stats)
+        stat_names.check_names(stats)
         return loss, stats, attacked
 
     def _attack(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from muskox.methods.functions import check_tensors
+from muskox.methods.function_adapters import check_tensors
 from muskox.state import ClientResult, State, Steps, Task, Tensors, Update, add_prefix, strip_prefix
 from muskox.training.client import poisoning
 from muskox.training.client.batches import Batch, poisson_batches, shuffled_batches

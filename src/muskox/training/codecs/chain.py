@@ -11,7 +11,7 @@ from typing import Protocol
 
 import torch
 
-from muskox.methods.functions import check_tensors
+from muskox.methods.function_adapters import check_tensors
 from muskox.state import State, Update, join_groups
 from muskox.training.codecs.change import OBJECTIVE, RULE, Change
 from muskox.training.job import Job

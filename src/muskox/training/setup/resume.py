@@ -17,7 +17,7 @@ from muskox.errors import MuskoxError, some
 from muskox.evaluation.runs import rescoring
 from muskox.events import note
 from muskox.methods import registry
-from muskox.methods.functions import Loss
+from muskox.methods.function_adapters import Loss
 from muskox.models import factory
 from muskox.store import tensor_files
 from muskox.store.records import RunRecord, ScheduleChange
