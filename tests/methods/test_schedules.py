@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 from muskox.methods import schedules
 from muskox.training.client.batches import shuffled_batches
@@ -55,6 +56,16 @@ def test_batches_hold_every_image_and_none_holds_one_alone(images, size):
     assert sum(sizes) == images
     assert max(sizes) <= size + 1
     assert min(sizes) > 1 or images == 1
+
+
+@given(st.integers(1, 500), st.integers(8, 70))
+def test_a_model_with_batchnorm_gets_no_batch_of_a_few_images(images, size):
+    network = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(256, 3))
+    job, _ = make_job({"training.batch_size": size}, model=network)
+    sizes = job.batch_sizes(images)
+    assert sum(sizes) == images
+    assert min(sizes) >= min(8, images)
+    assert max(sizes) < size + 8
 
 
 @pytest.mark.parametrize(("mode", "reached"), [("batches", 16 / 32), ("images", 0.375)])

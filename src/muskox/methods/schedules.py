@@ -64,11 +64,11 @@ def learning_rate(settings: Resolved, round_: int) -> float:
     return peak * (1 + math.cos(math.pi * (round_ - 1) / settings.rounds)) / 2
 
 
-def batch_sizes(images: int, batch_size: int) -> list[int]:
-    """A lone last image joins the batch before it: BatchNorm has no statistics for one image."""
+def batch_sizes(images: int, batch_size: int, fewest: int = 2) -> list[int]:
+    """A last batch of under `fewest` images joins the one before it."""
     full, rest = divmod(images, batch_size)
-    if rest == 1 and full:
-        return [batch_size] * (full - 1) + [batch_size + 1]
+    if rest < fewest and full:
+        return [batch_size] * (full - 1) + [batch_size + rest]
     return [batch_size] * full + [rest] * (rest > 0)
 
 

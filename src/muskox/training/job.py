@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from muskox import rng
 from muskox.config import keys
@@ -22,6 +23,9 @@ from muskox.models import factory
 from muskox.models.classifier import Classifier
 from muskox.plugins import Attack
 from muskox.state import State, Task, Tensors
+
+# On fewer images, BatchNorm's statistics give gradients large enough to undo a round's training.
+_FEWEST_FOR_BATCHNORM = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,17 @@ class Job:
         epochs = self.methods.objective.local_epochs(training.epochs, round_)
         if not isinstance(epochs, int) or epochs < 1:
             raise MuskoxError(f"`local_epochs` gave {epochs!r}. It must be 1 or more, and whole.")
-        return training.steps or len(schedules.batch_sizes(images, training.batch_size)) * epochs
+        return training.steps or len(self.batch_sizes(images)) * epochs
+
+    def batch_sizes(self, images: int) -> list[int]:
+        """Of one epoch."""
+        fewest = _FEWEST_FOR_BATCHNORM if self._has_batch_statistics else 2
+        return schedules.batch_sizes(images, self.settings.training.batch_size, fewest)
+
+    @cached_property
+    def _has_batch_statistics(self) -> bool:
+        has_layer = any(isinstance(each, _BatchNorm) for each in self.model.modules())
+        return has_layer and not self.settings.privacy.adds_noise
 
     def step_cost(self, task: Task) -> float:
         """Roughly the passes through the model that a step of this task takes."""

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 def shuffled_batches(job: Job, task: Task) -> Iterator[Batch]:
     """Epoch after epoch. With `training.steps`, the last one may be cut short."""
     shard, mode, left = job.shard(task), job.settings.schedule.abr_mode, job.steps(task)
-    epoch = schedules.batch_sizes(len(shard), job.settings.training.batch_size)
+    epoch = job.batch_sizes(len(shard))
     ordering = rng.generator(task.seed, "order")
     generator = rng.generator(task.seed, "noise", device=job.device)
     while sizes := epoch[:left]:
