@@ -97,9 +97,18 @@ def sweep_folder(content: Content, version: int) -> Content:
     """Format 1 named an edition, which stood for the defaults and presets in `migrations.json`."""
     if version > 1:
         return content
-    released = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    first = released["first_release_presets"] if content.get("edition", 1) == 1 else {}
-    return {"defaults": released["defaults"], "presets": released["presets"] | first}
+    presets = released_presets(is_first=content.get("edition", 1) == 1)
+    return {"defaults": _released()["defaults"], "presets": presets}
+
+
+def released_presets(*, is_first: bool) -> dict[str, Content]:
+    """As the releases that wrote format 1 had them."""
+    released = _released()
+    return {**released["presets"], **(released["first_release_presets"] if is_first else {})}
+
+
+def _released() -> Content:
+    return dict(json.loads(Path(__file__).with_suffix(".json").read_bytes()))
 
 
 def surrogate_keys(recipe: Content) -> list[Content]:

@@ -33,8 +33,8 @@ MOST_FILES = 1000
 # Wheels ship packages of these names by mistake, as Opacus's does.
 _STRAYS = {"benchmarks", "examples", "scripts", "tests"}
 
-# Each plug-in's source when it was imported. A reload gives its module a new spec.
-_digests: dict[str, tuple[ModuleSpec | None, str]] = {}
+# The source of each module of a plug-in, as imported. A reload gives its module a new spec.
+_sources: dict[str, tuple[ModuleSpec | None, str]] = {}
 
 
 class NotPermittedError(MuskoxError):
@@ -191,33 +191,32 @@ def _imports(text: str, package: str) -> Iterator[str]:
 
 def _imported(origin: _Origin) -> ModuleType:
     """Python imports a module once, and a run must not record one source and train another."""
-    is_known = origin.module in sys.modules
-    if origin.is_local and not is_known:
+    files = origin.files()
+    for name in files.keys() & sys.modules.keys():
+        if _has_changed(sys.modules[name], files[name], is_local=origin.is_local):
+            raise MuskoxError(
+                f"The source of {name} has changed since Python imported it. Restart Python, or "
+                "the notebook's kernel, to use the new one."
+            )
+    if origin.is_local and origin.module not in sys.modules:
         _make_importable(origin.root, origin.module.partition(".")[0])
-    module, digest = importlib.import_module(origin.module), origin.digest()
-    if Path(module.__file__ or "").absolute() != _file(origin.root, origin.module):
+    module = importlib.import_module(origin.module)
+    if Path(module.__file__ or "").absolute() != files[origin.module]:
         raise MuskoxError(f"Python already has a module named {origin.module}. Rename yours.")
-    spec, before = _digests.get(origin.module, (None, ""))
-    is_ours = spec is module.__spec__
-    if (is_ours and before != digest) or (is_known and not is_ours and _is_stale(origin)):
-        raise MuskoxError(
-            f"The source of {origin.module} has changed since Python imported it. Restart Python, "
-            "or the notebook's kernel, to use the new one."
-        )
-    _digests[origin.module] = module.__spec__, digest
+    for name in files.keys() & sys.modules.keys():
+        _sources[name] = sys.modules[name].__spec__, _text(files[name])
     return module
 
 
-def _is_stale(origin: _Origin) -> bool:
-    """For modules that the user's program imported itself. An import renews their bytecode."""
-    pairs = [
-        (path, Path(cache_from_source(str(path))))
-        for name, path in origin.files().items()
-        if name in sys.modules
-    ]
-    return origin.is_local and any(
-        code.exists() and code.stat().st_mtime < path.stat().st_mtime for path, code in pairs
-    )
+def _has_changed(module: ModuleType, path: Path, *, is_local: bool) -> bool:
+    if Path(getattr(module, "__file__", None) or "").absolute() != path:
+        return False
+    spec, source = _sources.get(module.__name__, (None, ""))
+    if spec is module.__spec__:
+        return source != _text(path)
+    # The user's program imported it. An import renews the bytecode of a file that has changed.
+    code = Path(cache_from_source(str(path)))
+    return is_local and code.exists() and code.stat().st_mtime < path.stat().st_mtime
 
 
 def _make_importable(folder: Path, top: str) -> None:

@@ -446,3 +446,13 @@ def test_a_module_that_was_edited_after_the_user_imported_it_is_refused_until_re
         train({"objective.name": "mine:scaled"})
     importlib.reload(module)
     assert train({"objective.name": "mine:scaled"}).summary["rounds"] == 2
+
+
+def test_a_second_plugin_does_not_train_on_an_old_copy_of_a_shared_helper(train):
+    write("SCALE = 1", "helpers.py")
+    for name in ("mine.py", "other.py"):
+        write("from helpers import SCALE" + SCALED, name)
+    train({"objective.name": "mine:scaled"})
+    write("SCALE = 0.125", "helpers.py")
+    with pytest.raises(MuskoxError, match="source of helpers has changed"):
+        train({"objective.name": "other:scaled"})

@@ -6,6 +6,7 @@ import sys
 import threading
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from muskox import MuskoxError, MuskoxWarning, cpu, machine
+from muskox.training.setup import object_hash
 from tests.support.common import same, snapshot, weights
 
 
@@ -148,17 +150,18 @@ def test_omp_num_threads_limits_the_cores(monkeypatch):
 
 
 SCRIPT = """
-import sys, torch
+import abc, sys, torch
 from torch import nn
 from muskox.training.setup import object_hash
 WIDTH, NAMES = int(sys.argv[1]), {"a", "b", "c"}
 def twice(x): return x * WIDTH
-class Net(nn.Module):
+class Net(nn.Module, abc.ABC):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(4, 3)
-    def forward(self, x): return self.layer(twice(x)) * len(NAMES)
-print(object_hash.hash_objects(Net(), lambda *given: given[0](given[1]).sum()))
+        self.model = nn.Linear(4, 3)
+    def forward(self, x): return self.model(twice(x)) * len(NAMES) * (x.dtype in {"a", "b", "c"})
+model = Net()
+print(object_hash.hash_objects(model, lambda *given: given[0](given[1]).sum()))
 """
 
 
@@ -167,6 +170,7 @@ def test_a_scripts_objects_are_known_again_in_another_process_until_a_global_cha
         subprocess.check_output([sys.executable, "-c", SCRIPT, width]) for width in "223"
     )
     assert first == again != other
+    assert b"None" not in first
 
 
 def test_an_object_that_cannot_be_hashed_needs_the_users_word(train):
@@ -176,3 +180,28 @@ def test_an_object_that_cannot_be_hashed_needs_the_users_word(train):
     with pytest.raises(MuskoxError, match="same_code=True"):
         train(objective=loss, out=run.path)
     assert train(objective=loss, out=run.path, same_code=True).clean == run.clean
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "import lab.terms\ndef loss(x): return lab.terms.term(x)",
+        "def loss(x):\n    from lab.terms import term\n    return term(x)",
+        "from lab.terms import cached\ndef loss(x): return cached(x)",
+    ],
+)
+def test_an_edited_helper_is_never_taken_for_the_same(loss, monkeypatch):
+    def hashed(factor):
+        Path(f"{factor}/lab").mkdir(parents=True)
+        terms = (
+            f"import functools\ndef term(x): return x * {factor}\ncached = functools.cache(term)"
+        )
+        Path(f"{factor}/lab/terms.py").write_text(terms)
+        monkeypatch.syspath_prepend(Path(str(factor)).resolve())
+        for name in ("lab", "lab.terms"):
+            sys.modules.pop(name, None)
+        exec(loss, names := {"__name__": "script"})
+        return object_hash.hash_objects(None, names["loss"])
+
+    first, second = hashed(1), hashed(7)
+    assert first is None or first != second

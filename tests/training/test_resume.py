@@ -331,3 +331,53 @@ def test_the_plain_command_does_not_stop_at_an_earlier_trial_of_fewer_rounds(tra
     trial = muskox.train(data=blobs(), settings=plain | {"rounds": 1})
     whole = muskox.train(data=blobs(), settings=plain)
     assert (whole.path, whole.summary["rounds"]) == (trial.path, 30)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"attack.name": "fgsm"}, {"attack.steps": 7}),
+        ({"data.split": "iid"}, {"data.dirichlet": 0.1}),
+        ({"training.lr": 0.001}, {"training.lr": "auto"}),
+    ],
+)
+def test_a_setting_that_would_change_a_new_run_is_not_passed_over(train, first, then):
+    run = train(first)
+    before = snapshot(run)
+    with pytest.raises(MuskoxError, match=f"different run: {next(iter(then))} is"):
+        train(then, out=run.path)
+    assert snapshot(run) == before
+
+
+def test_a_file_that_leaves_settings_on_auto_resumes_its_run_and_so_does_its_config(train):
+    Path("mine.toml").write_text(recipes.to_toml(recipes.load()))
+    run = train(None, "mine.toml")
+    assert train({"rounds": 3}, run.path / "config.toml", out=run.path).summary["rounds"] == 3
+    assert train({"rounds": 4}, "mine.toml", out=run.path).summary["rounds"] == 4
+
+
+def test_a_private_preset_does_not_go_on_with_a_run_that_had_no_privacy(train):
+    run = train({"privacy.epsilon": None}, "private-fashion")
+    with pytest.raises(MuskoxError, match=r"privacy\.epsilon is none there and 8"):
+        train({"rounds": 3}, "private-fashion", out=run.path)
+
+
+def test_a_preset_claims_a_run_of_format_1_only_if_all_of_it_fits(train):
+    def as_format_1(run):
+        record = json.loads((run.path / "run.json").read_text())
+        del record["preset"], record["typed"]
+        record["settings"]["edition"] = 2
+        (run.path / "run.json").write_text(json.dumps(record | {"format": 1}))
+        return run.path
+
+    whole = {"data.share": 1}
+    own, other = as_format_1(train(whole, "robust-mnist")), as_format_1(train(whole))
+    assert train(whole | {"rounds": 3}, "robust-mnist", out=own).summary["rounds"] == 3
+    with pytest.raises(MuskoxError, match=r"training\.warp is 0\.0 there"):
+        train(whole, "robust-mnist", out=other)
+
+
+def test_scoring_that_is_no_longer_typed_is_kept_and_named(train, capsys):
+    run = train({"evaluation.on": "validation"})
+    assert train(out=run.path, progress=True).summary["evaluation"]["on"] == "validation"
+    assert "began with: evaluation.on=validation." in capsys.readouterr().err

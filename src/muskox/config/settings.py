@@ -127,7 +127,7 @@ class ModelSettings(Section):
     """The size inside the model is rounded up to a multiple of this. auto is a ViT's patch."""
     stages: Annotated[Whole, Field(ge=1, le=4)] | Auto = AUTO
     """How many of its four stages a timm ResNet keeps."""
-    freeze: Annotated[list[Text], Listed] = Field(default=[])
+    freeze: Annotated[list[Annotated[Text, read(str)]], Listed] = Field(default=[])
     """The parts that do not train: names such as layer1, patterns such as blocks.[0-5], or body."""
     head: Annotated[Literal["auto", "linear", "cosine", "flat", "unit"], AnySpelling] = AUTO
     """linear; cosine, for an embedding; flat, for aligned images; or unit, for small logits."""

@@ -129,7 +129,7 @@ class TrainingRun:
         return RunRecord(
             settings=self.settings,
             preset=earlier.preset if earlier else recipe.preset or resume.NO_PRESET,
-            typed=sorted({*recipe.typed, *(earlier.typed if earlier else ())}),
+            typed=resume.list_typed(recipe, earlier),
             method=label,
             own=own.names,
             own_code=object_hash.hash_objects(own.model, own.loss) if own.names else None,

@@ -98,9 +98,15 @@ def coordinate(
         folder, recipe, agreement.Agreement(sites, folder, given, options.quorum, options.data)
     )
     assert run.record.federation is not None
+    # Where nobody chose a precision or a number of threads, each site picks its own.
+    chosen: keys.Flat = {
+        key: getattr(run.settings, key)
+        for key in ("precision", "threads")
+        if key in run.record.typed
+    }
     request = messages.Prepare(
         run=run.record.federation.run,
-        config=run_config.share(run.settings, asked.settings),
+        config=run_config.share(run.settings, keys.apply_changes(asked.settings, chosen)),
         classes=run.record.classes,
         peers=sorted((run.record.federation.peers or {}).values()),
     )

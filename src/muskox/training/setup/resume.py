@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from muskox import plugin_loader
+from muskox import migrations, plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
@@ -26,8 +26,7 @@ from muskox.training.setup import auto, checks
 
 NO_PRESET = "none"
 _OF_THE_MACHINE = ("device", "backend", "workers")  # each command has its own
-# They tell presets apart, in a run that did not record which it had.
-_OF_A_PRESET = ("data.source", "objective.name", "schedule.n_a", "privacy.epsilon")
+_PRIVACY = {"privacy.epsilon", "privacy.secure_aggregation"}
 
 
 def restore_recipe(
@@ -47,22 +46,46 @@ def restore_recipe(
         raise MuskoxError(f"{folder.path} holds a site's part of a run. Choose another --out.")
     if recipe.preset and stored.preset not in (None, recipe.preset):
         raise other_run(folder, [f"the preset is {stored.preset} there and {recipe.preset} here"])
-    asked, before = keys.table(recipe.settings), keys.table(stored.settings)
-    implied = [*_OF_THE_MACHINE, *_OF_A_PRESET * bool(recipe.preset and not stored.preset)]
-    implied += [key for key in stored.typed if is_default and key not in _fixed(asked | before)]
-    typed = {key: asked[key] for key in implied if key in asked} | recipe.typed
+    typed = _implied(recipe, stored, is_default=is_default) | recipe.typed
     settings = _overlay(stored, typed)
-    _refuse_changes(folder, stored, settings, loss)
+    _refuse_changes(folder, stored, settings, recipe, loss)
     if typed.get("evaluation.eps") == AUTO:
         settings = auto.with_scoring_threat(settings, recipe)
-    kept = [k for k in _fixed(before) if k in stored.typed and before[k] != asked.get(k) != AUTO]
-    if unsaid := [f"{key}={before[key]}" for key in kept if key not in typed]:
+    asked, now = keys.table(recipe.settings), keys.table(settings)
+    kept = [key for key in stored.typed if key not in typed and now.get(key) != asked.get(key)]
+    if unsaid := [f"{key}={now[key]}" for key in kept if key in now and key != "data.source"]:
         note(f"{folder.path} keeps the settings that it began with: {some(unsaid, 8)}.")
     return Recipe(settings, recipe.typed, recipe.preset)
 
 
+def _implied(recipe: Recipe, stored: RunRecord, *, is_default: bool) -> keys.Flat:
+    """What the command asks for without typing it."""
+    asked = keys.table(recipe.settings)
+    # A preset that promises privacy never goes on with a run that has none.
+    implied = [*_OF_THE_MACHINE, *registry.drop_defaults(asked).keys() & _PRIVACY]
+    if is_default:
+        was_typed = stored.typed if stored.preset else asked  # format 1 did not say
+        implied += [key for key in was_typed if key in asked.keys() - _fixed(asked).keys()]
+    found = {key: asked[key] for key in implied}
+    if recipe.preset and not stored.preset:  # nor which preset it had, so all of that must fit
+        then = migrations.released_presets(is_first=bool(stored.read_by_first_release))
+        preset = then.get(recipe.preset) or keys.to_given(recipes.load(recipe.preset))
+        found |= _fixed(recipes.overlay(preset, recipe.typed))
+        if preset.get("data.source", recipes.NO_DATA) != recipes.NO_DATA:
+            found["data.source"] = preset["data.source"]
+    return found
+
+
+def list_typed(recipe: Recipe, earlier: RunRecord | None) -> list[str]:
+    """The settings that a person chose for this run, as opposed to a preset or `auto`."""
+    chosen = {key: value for key, value in recipe.typed.items() if value != AUTO}
+    if earlier is None:
+        return sorted(chosen)
+    return sorted({*earlier.typed, *chosen.keys() - _fixed(chosen).keys()})
+
+
 def _overlay(stored: RunRecord, typed: keys.Flat) -> Settings:
-    """A setting that is typed as `auto` is whatever the run made of it."""
+    """A setting that is typed as `auto` is whatever the run made of `auto`."""
     is_free = (*_OF_THE_MACHINE, "evaluation.", "report.")
     changes = {k: v for k, v in typed.items() if v != AUTO or k.startswith(is_free)}
     if "model.name" in changes:
@@ -71,7 +94,7 @@ def _overlay(stored: RunRecord, typed: keys.Flat) -> Settings:
 
 
 def _refuse_changes(
-    folder: RunFolder, stored: RunRecord, settings: Settings, loss: Loss | None
+    folder: RunFolder, stored: RunRecord, settings: Settings, recipe: Recipe, loss: Loss | None
 ) -> None:
     idle: frozenset[str] = frozenset()
     if _methods(settings) == _methods(stored.settings):  # or else another's code would be loaded
@@ -81,10 +104,18 @@ def _refuse_changes(
         _fixed(registry.option_defaults() | keys.table(each))
         for each in (stored.settings, settings)
     )
+    after |= {
+        key: AUTO
+        for key in _fixed(recipe.typed)
+        if recipe.typed[key] == AUTO and key in stored.typed
+    }
+    changed = [key for key in after if before.get(key) != after[key]]
+    if idle.intersection(changed):  # in a new run, `attack.steps` would have picked another attack
+        idle &= registry.build_methods(recipe.settings, loss).idle
     if differences := [
         f"{key} is {before.get(key, 'not set')} there and {after[key]} here"
-        for key in after
-        if before.get(key) != after[key] and key not in idle
+        for key in changed
+        if key not in idle
     ]:
         raise other_run(folder, differences)
 
@@ -161,13 +192,25 @@ def hash_start(start: str) -> str | None:
 
 def default_folder(root: Path, label: str, recipe: Recipe, data: str) -> Path:
     """The same command finds the same folder again, and another command gets its own."""
-    # Typing a default still switches off what the preset for photos would set.
-    overruled = recipe.typed.keys() & keys.to_given(recipes.load(recipes.PHOTOS)).keys()
-    flat = _fixed(keys.table(recipe.settings))
+    flat, code = _fixed(keys.table(recipe.settings)), hash_plugins(recipe.settings)
+
+    def place(given: keys.Flat) -> Path:
+        return root / "runs" / f"{label}-{digest([given, data, code])[:6]}"
+
     given = registry.drop_defaults(flat)
-    if recipe.settings.model.name == AUTO and recipe.settings.data.source != "sample":
-        given |= {key: flat[key] for key in overruled & flat.keys() if flat[key] != AUTO}
-    return root / "runs" / f"{label}-{digest([given, data, hash_plugins(recipe.settings)])[:6]}"
+    if recipe.settings.model.name != AUTO:
+        return place(given)
+    # Typing a default still overrules the preset for photos. Format 1 left that out of the name.
+    of_photos = _fixed(recipe.typed).keys() & keys.to_given(recipes.load(recipes.PHOTOS)).keys()
+    overruled = {key: flat[key] for key in of_photos if flat[key] != AUTO}
+    older = RunFolder(place(given)).record()
+    if (
+        older
+        and not older.preset
+        and all(keys.table(older.settings)[k] == v for k, v in overruled.items())
+    ):
+        return place(given)
+    return place(given | overruled)
 
 
 def find_unused_folder(folder: Path) -> Path:
