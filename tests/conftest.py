@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -7,6 +8,8 @@ from contextlib import ExitStack
 
 # As the command does, and before PyTorch loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker already
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +35,12 @@ providers._get_local_constants = Constants
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Each full pass of the collector would walk the millions of objects that imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
