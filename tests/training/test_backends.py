@@ -104,8 +104,11 @@ def test_three_equal_clients_share_two_workers_to_the_end(monkeypatch):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"objective.name": name} for name in sorted({*CLASSIFYING} - {*WITH_STATE})]
-    + [RESNET | {"objective.name": name} for name in ("fatcc", "fedtrades")],
+    [
+        model | {"objective.name": name}
+        for model in ({}, RESNET)
+        for name in sorted({*CLASSIFYING} - {*WITH_STATE})
+    ],
     ids=lambda changes: f"{changes['objective.name']}-{changes.get('model.name', 'cnn')}",
 )
 def test_the_step_never_syncs_with_the_host(changes):
