@@ -1,10 +1,12 @@
 """Data that is too large for memory once resized, and data that is not found."""
 
 import errno
+import gc
 import mmap
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +14,9 @@ import torch
 from torch.nn import functional
 
 from muskox import MuskoxError, files
-from muskox.data.readers import arrays
+from muskox.data import pixel_cache
+from muskox.data.decoders import image_files
 from muskox.data.readers.arrays import Arrays
-from muskox.data.readers.folder import reader
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
 from tests.support.common import blobs, write_folder
@@ -25,14 +27,15 @@ def source(count=12, **shape):
     return Arrays({"x_train": x[4:], "y_train": y[4:], "x_test": x[:4], "y_test": y[:4]})
 
 
-def cached():
-    return [path for path in files.data_home().glob("decoded/*") if not path.suffix]
+def mapped():
+    """The files under the data home that this process has mapped."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return [line for line in lines if str(files.data_home()) in line]
 
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    for module in (arrays, reader):
-        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(pixel_cache, "IN_MEMORY_BYTES", 0)
 
 
 @pytest.fixture(params=["arrays", "folder"])
@@ -50,34 +53,36 @@ def test_mapped_pixels_are_those_held_in_memory(request, channels):
     resized = functional.interpolate(x, (40, 23), mode="bilinear", antialias=True)
     held = source(channels=channels).load(3, (40, 23))
     assert torch.equal(held.pixels, (resized * 255).round().byte().expand(-1, 3, -1, -1))
-    assert not cached()
+    assert not files.data_home().exists()
     request.getfixturevalue("little_memory")
     assert source(channels=channels).load(3, (40, 23)).fingerprint() == held.fingerprint()
-    assert cached()
+    assert files.data_home().exists()
 
 
-def test_the_cache_follows_the_pixels_and_the_size(little_memory):
-    source().load(1, (16, 16))
-    assert not cached()
-    for seed, size in [(0, (32, 20)), (0, (32, 20)), (1, (32, 20)), (0, (20, 32))]:
-        source(seed=seed).load(1, size)
-    assert len(cached()) == 3
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of mapped files")
+def test_the_decoded_copy_has_no_name_and_goes_with_the_pixels(load):
+    pool = load()
+    assert [line.endswith("(deleted)") for line in mapped()] == [True]
+    assert not list(files.data_home().rglob("*"))
+    del pool
+    gc.collect()
+    assert not mapped()
 
 
-def test_the_cache_is_reused_unless_it_was_cut_short(load):
-    whole = load().fingerprint()
-    (path,) = cached()
-    written = path.stat().st_ino
-    assert (load().fingerprint(), path.stat().st_ino) == (whole, written)
-    path.write_bytes(path.read_bytes()[: 32 * 32])
-    assert load().fingerprint() == whole
+def test_a_run_and_its_resume_each_read_a_picture_once(little_memory, train, monkeypatch):
+    sizes, decode = [], image_files.decode
+    monkeypatch.setattr(image_files, "decode", lambda *a: sizes.append(a[2]) or decode(*a))
+    for rounds in (1, 2):
+        train({"rounds": rounds, "image_size": 20}, data=write_folder("d"), out="run")
+        assert sizes.count((20, 20)) == 24 * rounds
+    assert not [path for path in files.data_home().rglob("*") if path.is_file()]
 
 
 def test_a_small_disk_is_found_before_anything_is_written(monkeypatch, load):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(MuskoxError, match=r"images of 32x32 take .* Lower image_size"):
         load()
-    assert not list(files.data_home().glob("decoded/*"))
+    assert not list(files.data_home().glob("*"))
 
 
 def test_a_limit_on_virtual_memory_gets_a_plain_message(monkeypatch, load):
@@ -107,8 +112,6 @@ print(peak() - before)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
 def test_520_mib_of_the_largest_images_are_never_in_memory_at_once():
     assert int(subprocess.check_output([sys.executable, "-c", LARGEST_SIZE])) < 400
-    (path,) = cached()
-    path.unlink()
 
 
 @pytest.mark.parametrize("name", ["femnist", "cinic10", "zzz"])

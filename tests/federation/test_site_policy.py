@@ -275,7 +275,6 @@ def test_files_with_pictures_or_keys_are_private_to_their_owner(network, capsys,
         network.serve(SETTINGS | MASKED)
     home = SiteFolder.named("east").path
     monkeypatch.setattr(writer, "write_report", WRITE_REPORT)
-    monkeypatch.setattr("muskox.data.readers.folder.reader.IN_MEMORY_BYTES", 0)
     command(capsys, "data", "sites/east")
     muskox.train(
         data="sites/east",
@@ -283,9 +282,9 @@ def test_files_with_pictures_or_keys_are_private_to_their_owner(network, capsys,
         settings=SETTINGS | {"evaluation.suite": "quick", "evaluation.attacks": "fgsm"},
         progress=False,
     )
-    (masks,), pixels = home.glob("masks-*"), next(home.parents[1].glob("decoded/*[!n]"))
+    (masks,) = home.glob("masks-*")
     private = ["contact-sheet.html", "a/report.html", "a/examples.safetensors", "a/split.json"]
-    for path in (*private, masks, pixels, home / "key.json", home / "audit.jsonl"):
+    for path in (*private, masks, home / "key.json", home / "audit.jsonl"):
         assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600, path
 
 

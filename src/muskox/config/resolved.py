@@ -7,7 +7,7 @@ from muskox.config import settings
 
 class ResolvedData(settings.DataSettings):
     channels: int
-    window: list[float] | Literal["none"]
+    window: list[float | Literal["own"]] | Literal["none"]
 
 
 class ResolvedModel(settings.ModelSettings):

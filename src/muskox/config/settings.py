@@ -90,7 +90,9 @@ class DataSettings(Section):
     """What stays on one side of every split: a column, a folder level, a pattern, or none."""
     classes: Annotated[list[str], read(class_list)] = Field(default=[])
     """The classes, in the order of the model's outputs. NAME|ALIAS gives other spellings."""
-    window: Annotated[list[float] | Literal["auto", "none"], read(pixel_window)] = AUTO
+    window: Annotated[
+        list[float | Literal["own"]] | Literal["auto", "none"], read(pixel_window)
+    ] = AUTO
     """The values of a deep picture that become black and white, such as [0, 4095]."""
     share: SomeShare = 1.0
     """The share of the training set to use."""

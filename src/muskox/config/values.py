@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 UNLABELLED = "(unlabelled)"  # the one class of data that is read without labels
 AUTO: Literal["auto"] = "auto"
+OWN: Literal["own"] = "own"  # after a window's ends: it is only for files that state none
+Window = tuple[float, float] | tuple[float, float, Literal["own"]]
 MAX_SIDE = 1024
 SMALL_SIDE = 48  # the longest side of what counts as a small image
 ROLES = ("file", "label", "site", "part", "group")  # what a column of a table can give
@@ -129,18 +131,20 @@ def column_roles(value: Any) -> list[str]:
     return [f"{one_of(*ROLES)(role)}={header.strip()}" for role, _, header in pairs]
 
 
-def pixel_window(value: Any) -> list[float] | str:
+def pixel_window(value: Any) -> list[float | str] | str:
     if str(value).strip().lower() in {AUTO, "none"}:
         return str(value).strip().lower()
     if isinstance(value, str):
         value = re.sub(r"(?<=\d)\s*(?:-|:|\.\.|to)\s*", ",", value, count=1)
-    low, high = validated(_Bounds, items(value))
+    ends = items(value)
+    own = [OWN] * (ends[2:] == [OWN])
+    low, high = validated(_Bounds, ends[:2] if own else ends)
     if low >= high:
         raise MuskoxError(
             f"{low:g} is not below {high:g}. Give the values that become black and white, such as "
             "0,4095 or -160,240, and not a centre and a width."
         )
-    return [low, high]
+    return [low, high, *own]
 
 
 def _unbracketed(text: str) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from muskox.data import class_names
+from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
 
 Indices = NDArray[np.int64]
@@ -175,4 +176,10 @@ class Source(Protocol):
     def labels(self) -> list[str]:
         """The names of its classes, without reading its images."""
 
-    def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool: ...
+    def load(
+        self,
+        channels: int,
+        size: tuple[int, int],
+        window: Window | None = None,
+        frame: Frame | None = None,
+    ) -> Pool: ...

@@ -1,65 +1,52 @@
-"""Pixels that are too many for memory, in a file that is mapped and read a batch at a time."""
+"""Pixels that are too many for memory lie in a mapped file, which goes when they do."""
 
 import math
 import mmap
 import shutil
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from muskox import files
 from muskox.errors import MuskoxError
-from muskox.events import note
 
 IN_MEMORY_BYTES = 2**29
 _SPARE_BYTES = 2**28  # the run's own files often go to the same disk
 
 
-def path_for(key: str) -> Path:
-    return files.data_home() / "decoded" / key
+def collect(
+    images: Iterable[NDArray[np.uint8]], most: int, shape: Sequence[int], held: int = 0
+) -> tuple[torch.Tensor, Callable[[], None]]:
+    """The images, which must not be written to, and a function that hands their pages back.
 
-
-def is_complete(path: Path, count: int, shape: Sequence[int]) -> bool:
-    return path.exists() and path.stat().st_size == count * math.prod(shape)
-
-
-@contextmanager
-def open_for_writing(path: Path, count: int, shape: Sequence[int]) -> Iterator[BinaryIO]:
-    """Yields the file to write up to `count` images to, once it is known that they fit."""
-    needed = count * math.prod(shape)
-    with files.replacing(path, private=True) as scratch:
-        free = shutil.disk_usage(path.parent).free
-        if needed + _SPARE_BYTES > free:
+    A file gains nothing for images that take `held` bytes of memory already, and do not grow.
+    """
+    if (needed := most * math.prod(shape)) <= max(IN_MEMORY_BYTES, held):
+        pixels, count = torch.empty(most, *shape, dtype=torch.uint8).numpy(), 0
+        for count, image in enumerate(images, 1):
+            pixels[count - 1] = image
+        return torch.from_numpy(pixels[:count]), lambda: None
+    remedy = "Lower image_size, or set MUSKOX_DATA to a folder on a larger local disk"
+    with files.writing(home := files.data_home()):
+        home.mkdir(parents=True, exist_ok=True)
+        if needed + _SPARE_BYTES > (free := shutil.disk_usage(home).free):
             raise MuskoxError(
-                f"{count:,} images of {shape[1]}x{shape[2]} take {_gigabytes(needed)}, which is "
-                f"too much for the {_gigabytes(free)} free in {path.parent}. Lower image_size, "
-                "free some space, or set MUSKOX_DATA to a folder on a larger disk."
+                f"{most:,} images of {shape[1]}x{shape[2]} take {needed / 1e9:,.1f} GB, which is "
+                f"too much for the {free / 1e9:,.1f} GB free in {home}. {remedy}."
             )
-        note(
-            f"Keeping {_gigabytes(needed)} of pixels in {path}. "
-            "It is safe to delete after training."
-        )
-        with scratch.open("wb") as file:
-            yield file
-
-
-def map_pixels(path: Path, shape: Sequence[int]) -> tuple[Tensor, Callable[[], None]]:
-    """The images, which must not be written to, and a function that hands their pages back."""
-    try:
-        with path.open("rb") as file:
-            # The system would set memory aside for the whole of a writable mapping.
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise MuskoxError(
-            f"Cannot map {path} into memory: {error.strerror}. Lower image_size, lift any limit "
-            "on virtual memory (ulimit -v), or set MUSKOX_DATA to a folder on a local disk."
-        ) from error
+        # It has no name, so nobody else can open it, and not even a crash leaves it behind.
+        with tempfile.TemporaryFile(dir=home) as file:
+            file.writelines(image.tobytes() for image in images)
+            file.flush()
+            try:  # the system would set memory aside for the whole of a writable mapping
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                reason = f"Cannot map the pixels into memory: {error.strerror}"
+                raise MuskoxError(f"{reason}. {remedy}, and lift any ulimit -v.") from error
 
     def release() -> None:
         """The pages stay in the system's cache, but no longer count as this process's memory."""
@@ -69,7 +56,3 @@ def map_pixels(path: Path, shape: Sequence[int]) -> tuple[Tensor, Callable[[], N
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(np.frombuffer(mapping, np.uint8).reshape(-1, *shape)), release
-
-
-def _gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"

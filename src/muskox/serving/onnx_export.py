@@ -94,7 +94,7 @@ def _serialise(proto: onnx.ModelProto, model: Predictor) -> bytes:
     for part in (proto.graph, *proto.graph.node):
         part.ClearField("metadata_props")
     description = {
-        "format": export_metadata.ExportMetadata.FORMAT if model.window else 1,
+        "format": len(model.window) if model.window else 1,
         "classes": model.classes,
         "input_shape": model.input_shape,
         "preprocessing": {"channels": "grey" if model.input_shape[0] == 1 else "RGB"}

@@ -84,16 +84,16 @@ def predict(model: Predictor, paths: Sequence[Path], options: Options) -> Iterat
     if model.classes == [UNLABELLED]:
         raise MuskoxError("This is a face model, which has no classes. Use `muskox faces enroll`.")
     unlike: list[str] = []
-    four_banded: list[Path] = []
     channels, height, width = model.input_shape
     size = min(_MOST_IN_BATCH, math.ceil(_BATCH_VALUES / (channels * height * width)))
 
     def read(path: Path) -> NDArray[np.uint8] | str:
         try:
-            tones = image_files.Tones(model.window, lambda: four_banded.append(path))
-            return image_files.decode(path, channels, (height, width), tones)
+            return image_files.decode(path, channels, (height, width), model.window)
         except image_files.UnreadableError as error:
             return str(error)
+        except image_files.UnsupportedError as error:
+            return str(error.__cause__)
 
     with image_files.own_pixel_limit(), ThreadPoolExecutor(_READERS) as pool:
         for start in range(0, len(paths), size):
@@ -112,11 +112,6 @@ def predict(model: Predictor, paths: Sequence[Path], options: Options) -> Iterat
                         result["unlike"] = how
                         unlike.append(f"{path} ({how})")
                     yield result
-    if four_banded:
-        warn(
-            f"Left out the fourth band of {some(sorted(map(str, four_banded)))}, which looks like "
-            "data."
-        )
     if unlike:
         warn(
             f"Distrust the answers for {counted(len(unlike), 'picture')} unlike all that the model "

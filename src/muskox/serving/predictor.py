@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from muskox.config.values import Window
 from muskox.errors import MuskoxError
 from muskox.models.onnx.runtime import open_session
 from muskox.store.export_metadata import REMEDY, ExportMetadata
@@ -25,7 +26,7 @@ class Predictor:
     fingerprint: str  # of the weights, so a run and its ONNX file share it
     run: Callable[[Floats], tuple[Floats, Floats]]
     """Float [N,C,H,W] in [0, 1] to logits and features."""
-    window: tuple[float, float] | None = field(default=None, kw_only=True)
+    window: Window | None = field(default=None, kw_only=True)
     population: Population | None = field(default=None, kw_only=True)
 
     def run_uint8(self, pixels: NDArray[np.uint8]) -> tuple[Floats, Floats]:

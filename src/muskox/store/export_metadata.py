@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
+from muskox.config.values import Window
 from muskox.documents import Document
 from muskox.store.population import Population
 
@@ -12,13 +13,13 @@ REMEDY = "Give a run folder, or an ONNX file from `muskox export`, before any im
 
 
 class ExportMetadata(Document):
-    FORMAT = 2  # a file without a window is still written as 1, which any release reads
+    FORMAT = 3  # a file is written in the lowest format that holds its window
     FAULT = f"has no class names or preprocessing from muskox in it. {REMEDY}"
 
     classes: list[str]
     input_shape: tuple[int, int, int]
     fingerprint: str
-    window: tuple[float, float] | None = None
+    window: Window | None = None
     population: Population | None = None
 
     @classmethod

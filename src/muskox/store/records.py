@@ -8,6 +8,7 @@ from pydantic_core.core_schema import SerializerFunctionWrapHandler
 from muskox import migrations
 from muskox.config import keys
 from muskox.config.resolved import Resolved, ResolvedModel
+from muskox.config.values import Window
 from muskox.documents import Document, Record
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
 from muskox.store.population import Population
@@ -55,7 +56,7 @@ class SurveyRecord(Record):
     size: tuple[int, int]
     uniform: bool
     sites: int
-    window: tuple[float, float] | None = None
+    window: Window | None = None
 
 
 class FederationRecord(_Sparse):
@@ -184,7 +185,7 @@ class ModelCard(Document):
     classes: list[str]
     rounds: int
     code: dict[str, str] = Field(default={})
-    window: tuple[float, float] | None = None
+    window: Window | None = None
     population: Population | None = None
 
     migrated = staticmethod(migrations.model_card)

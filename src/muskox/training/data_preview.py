@@ -65,7 +65,7 @@ def preview(given: Settings) -> DataSheet:
         parts = dict(zip(("train", "validation", "test"), map(counts, rows), strict=True))
         names = pool.site_names or client_names(layout.clients)
         clients = dict(zip(names, map(len, division.shards), strict=True))
-    spans = [span for span, _ in folder.extremes.values()] if folder else []
+    spans = [each.span for each in folder.extremes.values()] if folder else []
     sample = read.select(sample_evenly(np.arange(len(read.labels)), 2000))
     ends = [x.aminmax() for x, _ in sample.batches(16, _CPU)]
     return DataSheet(

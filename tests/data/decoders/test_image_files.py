@@ -129,11 +129,10 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored(tmp_path):
         assert shown(tmp_path / "a.png")[0, 0].tolist() == pytest.approx(expected, abs=3)
 
 
-def test_heic_without_the_extra_names_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_files, "_formats", lambda: ["JPEG"])
-    (tmp_path / "a.HEIC").write_bytes(b"")
-    with pytest.raises(MuskoxError, match=r"a\.HEIC.*pip install .*\[heic\]"):
-        image_files.measure(tmp_path / "a.HEIC")
+def test_heic_without_the_extra_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(MuskoxError, match=r"pip install .*\[heic\]"):
+        shown(Path(__file__).parents[1] / "sideways.heic")
 
 
 def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path):

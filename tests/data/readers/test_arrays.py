@@ -30,6 +30,13 @@ def pool(x=GREY, y=Y, **more):
         (GREY, GREY.transpose(0, 2, 3, 1)),
         (COLOUR, COLOUR.transpose(0, 2, 3, 1)),
         (COLOUR, COLOUR / 255),
+        *(
+            (GREY, GREY.reshape(12, *flat))
+            for flat in [(256, 1), (1, 256), (256, 1, 1), (1, 256, 1)]
+        ),
+        (COLOUR, COLOUR.reshape(12, 3, 256)),
+        (COLOUR, COLOUR.transpose(0, 2, 3, 1).reshape(12, 256, 3)),
+        (COLOUR, np.insert(COLOUR, 3, 255, 1).transpose(0, 2, 3, 1)),
         (COLOUR, (COLOUR / 255).astype(np.float16)),
         (GREY, GREY / 255 - 3e-8),
         (GREY, GREY.astype(">i4")),
@@ -71,10 +78,9 @@ def test_class_names_follow_the_labels(y, names, expected):
     assert "".join(found.classes[label] for label in found.labels[:3]) == expected
 
 
-def test_labels_that_could_count_from_0_or_1_come_with_a_warning():
-    with pytest.warns(MuskoxWarning, match="label 1 is 'b'. If it is 'a', subtract 1"):
-        found = pool(y=Y + 1, class_names=list("abcd"))
-    assert found.labels[:3].tolist() == [1, 2, 3]
+def test_labels_that_could_count_from_0_or_1_are_refused():
+    with pytest.raises(MuskoxError, match="1 could be 'b' or 'a'"):
+        pool(y=Y + 1, class_names=list("abcd"))
 
 
 def test_arrays_that_are_ignored_are_named(tmp_path):
@@ -105,6 +111,9 @@ def test_a_test_set_that_lacks_a_class_keeps_its_labels():
         ({"x_train": (GREY > 128).astype(np.uint8)}, "convert it to float"),
         ({"x_train": np.ones((12, 3, 8, 3))}, r"could be \[N,C,H,W\] or \[N,H,W,C\]"),
         ({"x_train": GREY.reshape(12, -1)[:, 1:]}, r"\[N,H,W\]"),
+        ({"x_train": GREY.reshape(12, -1, 1)[:, 1:]}, "only as a square"),
+        ({"x_train": COLOUR.reshape(12, 1, -1)}, "only as a square"),
+        ({"x_train": np.concatenate([COLOUR, GREY], 1)}, "pick the bands"),
         ({"y_train": Y * 7, "class_names": ["a", "b"]}, "cannot be matched"),
     ],
 )

@@ -22,7 +22,7 @@ from torchvision import transforms
 
 import muskox
 from muskox import MuskoxError, MuskoxWarning
-from muskox.data.readers import arrays
+from muskox.data import pixel_cache
 from muskox.data.readers.arrays import Arrays
 from muskox.files import data_home
 from muskox.training import data_preview
@@ -78,9 +78,8 @@ def test_every_form_of_the_same_images_trains_the_same_weights(train, data):
 
 def test_a_dataset_too_large_for_memory_goes_through_the_cache(train, monkeypatch):
     usual = weights(train(data=(X, Y)))
-    monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(pixel_cache, "IN_MEMORY_BYTES", 0)
     assert same(weights(train(data=FLOATS)), usual)
-    assert len(list(data_home().glob("decoded/*"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -142,9 +141,8 @@ def test_a_datasets_transforms_are_checked(train):
     with pytest.raises(MuskoxError, match="normalise inside the model"):
         train(data=folder(transforms.Normalize(0.5, 0.2)))
     before = torch.get_rng_state()
-    with pytest.warns(MuskoxWarning, match="at random"):
-        first, second = (train(data=folder(transforms.RandomCrop(14))) for _ in range(2))
-    assert same(weights(first), weights(second))
+    with pytest.raises(MuskoxError, match="at random"):
+        train(data=folder(transforms.RandomCrop(14)))
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -193,12 +191,12 @@ def test_cifar100_is_read_from_its_binary_edition():
     folder, (x, y) = data_home() / "cifar-100-binary", blobs(6, side=32, channels=3)
     folder.mkdir(parents=True)
     (folder / "fine_label_names.txt").write_text("".join(f"kind{n}\n" for n in range(100)))
-    records = np.column_stack([np.full(6, 19), y + 40, x.reshape(6, -1)]).astype(np.uint8)
+    records = np.column_stack([np.full(6, 19), y * 40, x.reshape(6, -1)]).astype(np.uint8)
     for name in ("train.bin", "test.bin"):
         records.tofile(folder / name)
     pool = read("CIFAR-100")
     assert np.array_equal(pool.pixels[:6], x)
-    assert [pool.classes[n] for n in pool.labels[:3]] == ["kind40", "kind41", "kind42"]
+    assert [pool.classes[n] for n in pool.labels[:3]] == ["kind0", "kind40", "kind80"]
 
 
 def test_svhn_is_read_with_its_ten_as_zero(monkeypatch):

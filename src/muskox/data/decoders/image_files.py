@@ -1,29 +1,33 @@
 """Decoding one picture file into what a viewer shows. It needs no PyTorch."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from muskox import extras
-from muskox.data.decoders import deep_colour, dicom, windowing
-from muskox.data.decoders.windowing import Window
+from muskox.data.decoders import dicom, tiff, windowing
+from muskox.data.decoders.windowing import Extremes, Scan, Stored, Values, Window
 from muskox.errors import MuskoxError, first_line
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
-_BAND = 256  # rows
-_HEIC = {".heic", ".heif"}
-_SUFFIXES = ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp"
-SUFFIXES = {*_SUFFIXES.split(), *_HEIC}
+_BAND, _GAP = 256, 3  # rows; and how many times its final size a picture is first averaged to
+_SUFFIXES = "avif bmp gif heic heif j2k jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm tif tiff webp"
+SUFFIXES = {f".{suffix}" for suffix in _SUFFIXES.split()}
 # Pillow goes by content, not by suffix, and some of its other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
+# Sound files that are not read: JPEG XL, JPEG 2000, Photoshop, PDF, and 12-bit or lossless JPEG.
+_OTHER_FORMATS = re.compile(
+    rb"(?s)\xff[\x0a\x4f]|....(JXL|jP )|8BPS|%PDF|\xff\xd8.*\xff(\xc1\0.\x0c|[\xc3\xf7]\0)"
+)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,18 +48,16 @@ class Limits:
     whole: int
 
 
-@dataclass(frozen=True)
-class Tones:
-    window: Window | None = None  # without one, a deep picture spans all that its type can hold
-    on_fourth_band: Callable[[], object] | None = None  # without it, that band is transparency
-
-
 ROOMY = Limits(MAX_PIXELS, MAX_PIXELS)
-AS_VIEWED = Tones()
+Frame = Callable[[Image.Image], Image.Image]  # another maker's way to a model's size
 
 
 class UnreadableError(Exception):
     """A damaged file, which is skipped."""
+
+
+class UnsupportedError(MuskoxError):
+    """A sound file that cannot be read. To skip it would change the data."""
 
 
 @contextmanager
@@ -81,15 +83,61 @@ def _formats() -> list[str]:
 @contextmanager
 def _open(source: Path | BinaryIO, limits: Limits = ROOMY) -> Iterator[Image.Image]:
     name = source if isinstance(source, Path) else "The picture"
-    if isinstance(source, Path) and source.suffix.lower() in _HEIC and "HEIF" not in _formats():
-        raise MuskoxError(
-            f"{source} is a HEIC picture, which needs the 'heic' extra. Install it with: "
-            + extras.install_line("heic")
-        )
-    with _catch_damage(), Image.open(source, formats=_formats()) as image:
+    with _catch_damage(name), Image.open(source, formats=_formats()) as image:
         is_plain = image.format in {"JPEG", "MPO"} and not image.info.get("progressive")
         _refuse_large(name, image.size, limits.shrunk if is_plain else limits.whole)
         yield image
+
+
+@contextmanager
+def _open_file(path: Path) -> Iterator[Image.Image | Stored]:
+    """By its content: as a picture, or as values that only the file's tags turn into one."""
+    with _catch_damage(path), path.open("rb") as file:
+        head, stored = file.peek(), None
+        if dicom.SIGNATURE.match(head):
+            stored = dicom.open_dicom(path)
+        elif head.startswith(tiff.SIGNATURES):
+            stored = tiff.open_tiff(file)
+        elif head[4:8] == b"ftyp" and head[8:11] != b"avi":
+            extras.require("heic")
+        try:
+            found = stored or _check_picture(Image.open(file, formats=_formats()), path)
+            _refuse_large(path, found.size, MAX_PIXELS)
+            yield found
+        except OSError:
+            file.seek(0)
+            if head.startswith(tiff.SIGNATURES) or _OTHER_FORMATS.match(file.read(2**18)):
+                raise NotImplementedError("muskox has no decoder for its format") from None
+            raise
+
+
+def _check_picture(image: Image.Image, path: Path) -> Image.Image | Stored:
+    if image.format in {"GIF", "PNG", "WEBP", "AVIF"} and getattr(image, "is_animated", False):
+        raise NotImplementedError("it is an animation")
+    packing = image.tile[0].args if image.format == "PNG" else None  # type: ignore[attr-defined]
+    if packing in {"L;2", "L;4"} and "transparency" in image.info:  # Pillow scales only the pixels
+        top = 3 if packing == "L;2" else 15
+        image.info["transparency"] = (image.info["transparency"] & top) * 255 // top
+    if packing in {"LA;16B", "RGB;16B", "RGBA;16B"}:
+        return Stored(image.size, True, lambda: _read_deep_colour(image, path))
+    return Stored(image.size, True, lambda: _to_scan(image)) if is_deep(image) else image
+
+
+def _read_deep_colour(image: Image.Image, path: Path) -> Scan:
+    """Pillow keeps the high 8 bits. Here a transparent colour comes as alpha."""
+    import imagecodecs
+
+    bands = imagecodecs.png_decode(path.read_bytes())
+    values = bands[..., 0] if bands.shape[2] == 2 else bands[..., :3]
+    return _to_scan(image, values, None if bands.shape[2] == 3 else bands[..., -1])
+
+
+def _to_scan(image: Image.Image, values: Values | None = None, alpha: Values | None = None) -> Scan:
+    if values is None:
+        values, key = np.asarray(image), image.info.get("transparency")
+        alpha = None if key is None else values != key
+    profile = image.info.get("icc_profile")
+    return Scan(values, alpha=alpha, orientation=_read_orientation(image), profile=profile)
 
 
 def _refuse_large(name: object, extent: tuple[int, int], most: int) -> None:
@@ -101,11 +149,16 @@ def _refuse_large(name: object, extent: tuple[int, int], most: int) -> None:
 
 
 @contextmanager
-def _catch_damage() -> Iterator[None]:
+def _catch_damage(name: object) -> Iterator[None]:
     try:
         yield
     except (MuskoxError, MemoryError):
         raise
+    except (NotImplementedError, PermissionError) as error:
+        raise UnsupportedError(
+            f"{name} cannot be read: {first_line(error)}. Give one grey or RGB picture in each "
+            "file, as PNG for example, or remove it."
+        ) from error
     except UnidentifiedImageError as error:
         raise UnreadableError("it is empty or not a picture") from error
     except Exception as error:  # the parsers raise all kinds on damaged files
@@ -114,13 +167,8 @@ def _catch_damage() -> Iterator[None]:
 
 def header(path: Path) -> tuple[int, int, bool]:
     """The stored height and width, and whether it may have over 8 bits."""
-    if dicom.is_dicom(path):
-        with _catch_damage():
-            height, width = dicom.size(path)
-        _refuse_large(path, (width, height), MAX_PIXELS)
-        return height, width, True
-    with _open(path) as image:
-        return image.height, image.width, is_deep(image) or deep_colour.is_deep_colour(image)
+    with _open_file(path) as stored:
+        return stored.size[1], stored.size[0], isinstance(stored, Stored) and stored.is_deep
 
 
 def measure(path: Path) -> tuple[int, int]:
@@ -131,77 +179,25 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def extremes(path: Path) -> tuple[Window, Window] | None:
-    """A deep picture's lowest and highest value, and the window that suits it."""
-    with _catch_damage():
-        scan = _read_raw(path)
-        if scan.values.dtype == np.uint8:
-            return None
-        return windowing.span(scan.values), _own_window(scan)
+def extremes(path: Path) -> Extremes | None:
+    with _open_file(path) as stored:
+        return windowing.measure(stored.read()) if isinstance(stored, Stored) else None
 
 
 def decode(
-    path: Path, channels: int, size: tuple[int, int], tones: Tones = AS_VIEWED
+    source: Path | Image.Image,
+    channels: int,
+    size: tuple[int, int],
+    window: Window | None = None,
+    frame: Frame | None = None,
 ) -> NDArray[np.uint8]:
     """uint8 [C,H,W]: upright, in sRGB, on white, and stretched to `size`."""
-    turn = None
-    if not dicom.is_dicom(path):
-        with _open(path) as stored:
-            if not (tones.window and deep_colour.is_deep_colour(stored)):
-                stored.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
-                return decode_image(stored, channels, size, tones)
-            turn = _read_orientation(stored)
-            if tones.on_fourth_band and _has_fourth_band(stored):
-                tones.on_fourth_band()
-    with _catch_damage():
-        scan = _read_raw(path)
-        levels = scan.values
-        if levels.dtype != np.uint8:
-            levels = _levels(levels, tones.window or _own_window(scan))
-        image = Image.fromarray(255 - levels if scan.is_inverted else levels)
-        return fit(image if turn is None else image.transpose(turn), channels, size)
-
-
-def decode_image(
-    image: Image.Image, channels: int, size: tuple[int, int], tones: Tones
-) -> NDArray[np.uint8]:
-    if tones.on_fourth_band and _has_fourth_band(image):
-        tones.on_fourth_band()
-        image = image.convert("RGB")
-    return fit(_render(image, _turn(image), size[::-1], tones.window), channels, size)
-
-
-def _read_raw(path: Path) -> dicom.Scan:
-    if dicom.is_dicom(path):
-        header(path)  # it holds the file to the limit
-        return dicom.read(path)
-    with _open(path) as image:
-        is_colour = deep_colour.is_deep_colour(image)
-        values = deep_colour.read(path, image.format) if is_colour else np.asarray(image)
-    return dicom.Scan(values, None, is_inverted=False)
-
-
-def _own_window(scan: dicom.Scan) -> Window:
-    is_float = scan.values.dtype == np.float32  # a DICOM's rescaled values are float64
-    return scan.window or windowing.nominal(windowing.span(scan.values), is_float=is_float)
-
-
-def _levels(values: NDArray[Any], window: Window) -> NDArray[np.uint8]:
-    windowing.span(values)  # it refuses NaN
-    return np.rint(255 * windowing.to_unit(values, window)).astype(np.uint8)
-
-
-def _has_fourth_band(image: Image.Image) -> bool:
-    """Transparency is mostly all or nothing, or else even. A band of data is neither."""
-    if (
-        getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 0) > 3
-        and image.mode == "RGB"
-    ):
-        return True
-    if image.mode != "RGBA":
-        return False
-    partial = image.getchannel("A").histogram()[1:-1]
-    return 2 * sum(partial) > image.width * image.height and sum(map(bool, partial)) > 2
+    with _open_file(source) if isinstance(source, Path) else nullcontext(source) as image:
+        if isinstance(image, Stored):
+            image = windowing.to_image(image.read(), window)
+        elif isinstance(source, Path) and not frame:
+            image.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
+        return fit(_render(image, _turn(image), size[::-1], window, frame), channels, size)
 
 
 def upright(
@@ -229,7 +225,19 @@ def _scale(extent: tuple[int, int], factor: float) -> tuple[int, int]:
 
 
 def _resize(image: Image.Image, extent: tuple[int, int]) -> Image.Image:
-    return image.resize(extent, Image.Resampling.BILINEAR, reducing_gap=3)
+    """It also puts the picture on white."""
+    if not image.has_transparency_data:
+        image = image if image.mode in {"L", "RGB", "CMYK"} else image.convert("RGB")
+        return image.resize(extent, Image.Resampling.BILINEAR, reducing_gap=_GAP)
+    # The same two steps, with the first a band at a time, so that no full-size copy is made.
+    across, down = (int(a / b / _GAP) or 1 for a, b in zip(image.size, extent, strict=True))
+    small = Image.new("RGB", (-(-image.width // across), -(-image.height // down)))
+    for top in range(0, image.height, rows := down * max(1, _BAND // down)):
+        band = image.crop((0, top, image.width, min(image.height, top + rows))).convert("RGBA")
+        opaque = Image.alpha_composite(Image.new("RGBA", band.size, "white"), band).convert("RGB")
+        small.paste(opaque.reduce((across, down)), (0, top // down))
+    box = (0, 0, image.width / across, image.height / down)
+    return small.resize(extent, Image.Resampling.BILINEAR, box)
 
 
 def _render(
@@ -237,13 +245,13 @@ def _render(
     turn: Image.Transpose | None,
     extent: tuple[int, int],
     window: Window | None = None,
+    frame: Frame | None = None,
 ) -> Image.Image:
     """`extent` is the width and height to give."""
     profile = stored.info.get("icc_profile")
-    image = _flatten_on_white(
-        _to_eight_bit(stored if turn is None else stored.transpose(turn), window)
-    )
-    image = _resize(image, extent)
+    image = windowing.to_image(_to_scan(stored), window) if is_deep(stored) else stored
+    image = image if turn is None else image.transpose(turn)
+    image = _resize(frame(_resize(image, image.size).convert("RGB")) if frame else image, extent)
     if profile and (transform := _to_srgb(profile, image.mode)):
         return transform.apply(image)
     return image
@@ -252,42 +260,15 @@ def _render(
 def _turn(image: Image.Image) -> Image.Transpose | None:
     """The turn that is left to make. Pillow turns a TIFF as it loads."""
     image.load()
-    return _read_orientation(image)
+    return _TURNS.get(_read_orientation(image))
 
 
-def _read_orientation(image: Image.Image) -> Image.Transpose | None:
+def _read_orientation(image: Image.Image) -> int:
     """Pillow's `exif_transpose` also writes the tags back, and fails on any malformed one."""
     try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show a picture whose tags are damaged as it is stored
-        return None
-
-
-def _to_eight_bit(image: Image.Image, window: Window | None) -> Image.Image:
-    """Pillow's `convert` clips deep grey to 255 where a viewer scales it."""
-    if not is_deep(image):
-        return image
-    values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
-    if window:
-        grey = _levels(values, window)
-    elif 0 <= values.min() <= values.max() <= white:
-        grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    else:
-        raise ValueError(f"its values are outside 0 to {white:g}, so its white is unknown")
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _flatten_on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        opaque = Image.new("RGB", image.size)
-        for top in range(0, image.height, _BAND):  # whole, it would take three more copies
-            band = image.crop((0, top, image.width, min(image.height, top + _BAND))).convert("RGBA")
-            white = Image.new("RGBA", band.size, "white")
-            opaque.paste(Image.alpha_composite(white, band).convert("RGB"), (0, top))
-        return opaque
-    return image if image.mode in {"L", "RGB", "CMYK"} else image.convert("RGB")
+        return 1
 
 
 @lru_cache(maxsize=16)

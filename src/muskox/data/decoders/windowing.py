@@ -1,66 +1,147 @@
-"""Pictures of over 8 bits, and the window of values that becomes black to white."""
+"""From a file's own values to grey levels, through the window that becomes black to white."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
-from muskox.errors import counted
-from muskox.events import warn
+from muskox.config.values import OWN, Window
 
-Window = tuple[float, float]
-_DEPTHS = (8, 10, 12, 14, 16, 32)
+__all__ = ["Window"]
+Span = tuple[float, float]
+Values = NDArray[Any]
 _DIM = 1 / 8  # of the window, which leaves a picture 32 grey levels
 
 
-def from_setting(value: Sequence[float] | str) -> Window | None:
-    return None if isinstance(value, str) else (value[0], value[1])
+@dataclass(frozen=True)
+class Scan:
+    """A picture as it is stored, with what its file says about showing it."""
+
+    values: Values  # [H,W] or [H,W,3]
+    is_inverted: bool = False
+    window: Span | None = None
+    curve: Callable[[Values], Values] | None = None  # to 0..255, where that is no straight line
+    is_measured: bool = False  # in units that other files share, so its window suits them too
+    padding: Values | None = None  # True outside the picture
+    alpha: Values | None = None
+    is_premultiplied: bool = False
+    orientation: int = 1
+    profile: bytes | None = None
+
+
+class Stored(NamedTuple):
+    size: tuple[int, int]  # width and height
+    is_deep: bool
+    read: Callable[[], Scan]
+
+
+class Extremes(NamedTuple):
+    span: Span
+    window: Window  # the one that suits it
+    is_own: bool = False  # the file states that
+    is_measured: bool = False
+
+
+def from_setting(value: Sequence[float | str] | str) -> Window | None:
+    return None if isinstance(value, str) else cast(Window, tuple(value))
 
 
 def show(window: Window) -> str:
-    return f"{window[0]:g} to {window[1]:g}"
+    return "of each file, or else " * (OWN in window) + f"{window[0]:g} to {window[1]:g}"
 
 
-def span(values: NDArray[Any]) -> Window:
+def span(values: Values) -> Span:
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(high - low):
-        raise ValueError("it holds NaN or infinite values")
+        raise NotImplementedError("it holds NaN or infinite values")
     return low, high
 
 
-def nominal(values: Window, *, is_float: bool = False) -> Window:
+def nominal(values: Values) -> Span:
     """The range of the depth that holds these values, which the next picture will fit too."""
-    low, high = values
-    if is_float and 0 <= low <= high <= 1:
+    low, high = span(values)
+    if values.dtype.kind == "f" and 0 <= low <= high <= 1:
         return 0, 1
-    top = next((2**bits - 1 for bits in _DEPTHS if high < 2**bits), high)
+    top = next((2**bits - 1 for bits in range(8, 33, 2) if high < 2**bits), high)
     return (0 if low >= 0 else -(2 ** math.ceil(math.log2(-low)))), top
 
 
-def widest(windows: Iterable[Window | None]) -> Window | None:
+def widest(windows: Iterable[Window | None]) -> Span | None:
     found = [each for each in windows if each]
-    return (min(low for low, _ in found), max(high for _, high in found)) if found else None
+    return (min(each[0] for each in found), max(each[1] for each in found)) if found else None
 
 
-def to_unit(values: NDArray[Any], window: Window) -> NDArray[np.float32]:
-    low, high = window
+def measure(scan: Scan) -> Extremes | None:
+    if scan.values.dtype == np.uint8 and not scan.window:
+        return None
+    values, padding = scan.values, scan.padding
+    values = values if padding is None or padding.all() else values[~padding]
+    ends = scan.window or nominal(values)
+    window: Window = (*ends, OWN) if scan.window or padding is not None else ends
+    return Extremes(span(values), window, bool(scan.window), scan.is_measured)
+
+
+def choose(found: Sequence[Extremes]) -> Window | None:
+    """The set's window, which is for the files that have none of their own."""
+    shared = Counter(each.window for each in found if each.is_own and each.is_measured)
+    bare = [each.window for each in found if not each.is_own]
+    window = widest([*dict(shared.most_common(1))] or bare or [each.window for each in found])
+    return (*window, OWN) if window and any(OWN in each.window for each in found) else window
+
+
+def describe_flat(found: dict[str, Extremes], window: Window | None) -> str | None:
+    """What to say where the window takes the contrast out of many of these pictures."""
+    if not window:
+        return None
+    low, high = window[:2]
+    spans = {name: each.span for name, each in found.items() if not (each.is_own and OWN in window)}
+    flat = [n for n, (a, b) in spans.items() if min(b, high) - max(a, low) < _DIM * (high - low)]
+    if 4 * len(flat) <= len(found):
+        return None
+    brightest = max(spans, key=lambda name: spans[name][1])
+    a, b = min(spans[name][0] for name in flat), max(spans[name][1] for name in flat)
+    return (
+        f"{len(flat):,} of {len(found):,} deep pictures that were checked fill under an eighth of "
+        f"{low:g} to {high:g}. {flat[0]} runs from {show(spans[flat[0]])}, and the brightest, "
+        f"{brightest}, from {show(spans[brightest])}. Bring the pictures to one scale, or choose: "
+        f"--set data.window={a:g},{max(b, a + 1e-3):g} suits those, and --set data.window={low:g},"
+        f"{high:g} leaves them flat."
+    )
+
+
+def to_unit(values: Values, window: Window) -> NDArray[np.float32]:
     unit = values.astype(np.float32)
-    unit -= np.float32(low)
-    unit /= np.float32(high - low)
+    unit -= np.float32(window[0])
+    unit /= np.float32(window[1] - window[0])
     return unit.clip(0, 1, out=unit)
 
 
-def warn_of_flat(spans: dict[str, Window], window: Window) -> None:
-    """`spans` has the lowest and highest value of some deep pictures, by name."""
-    low, high = window
-    flat = [n for n, (a, b) in spans.items() if min(b, high) - max(a, low) < _DIM * (high - low)]
-    if 4 * len(flat) > len(spans):
-        brightest = max(spans, key=lambda name: spans[name][1])
-        warn(
-            f"{len(flat):,} of {counted(len(spans), 'deep picture')} that were checked fill under "
-            f"an eighth of the window, {show(window)}, and lose their contrast. {flat[0]} runs "
-            f"from {show(spans[flat[0]])}, and the brightest, {brightest}, from "
-            f"{show(spans[brightest])}. Set data.window, or bring the pictures to one scale."
+def to_image(scan: Scan, window: Window | None) -> Image.Image:
+    """A window without OWN overrules the file's."""
+    levels, is_own = scan.values, not window or OWN in window
+    if is_own and scan.curve:
+        levels = np.rint(scan.curve(levels)).clip(0, 255).astype(np.uint8)
+    elif levels.dtype != np.uint8 or (is_own and scan.window):
+        whole = nominal(levels)  # which also refuses NaN
+        whole = (
+            (0, 65535) if whole[0] == 0 and 1 < whole[1] < 65535 and not scan.is_measured else whole
         )
+        unit = to_unit(levels, (is_own and scan.window) or window or whole)
+        levels = np.rint(np.multiply(unit, 255, out=unit), out=unit).astype(np.uint8)
+    levels = 255 - levels if scan.is_inverted else levels
+    if is_own and scan.padding is not None:
+        levels = levels * ~scan.padding
+    if (alpha := scan.alpha) is not None:
+        top = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
+        levels = np.dstack([levels, np.rint(255 * to_unit(alpha, (0, top))).astype(np.uint8)])
+    image = Image.fromarray(levels)
+    if scan.is_premultiplied:
+        image = Image.merge(image.mode[:-1] + "a", image.split()).convert(image.mode)
+    image.info["icc_profile"] = scan.profile
+    image.getexif()[ExifTags.Base.Orientation] = scan.orientation
+    return image

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from muskox.data.class_names import ONE_LABEL
 from muskox.errors import MuskoxError, first_line
-from muskox.events import warn
 
 ROUNDING = 1e-6  # how far float pixels may stray from [0, 1]
 
@@ -35,12 +34,19 @@ def as_array(name: str, value: Any) -> Array:
 
 def channels_first(name: str, x: Array) -> Array:
     shape = list(x.shape)
-    if x.ndim == 2 and x.size and (side := math.isqrt(shape[1])) ** 2 == shape[1] > 9:
-        return x.reshape(len(x), 1, side, side)
-    if x.ndim not in (3, 4) or not x.size:
+    if x.ndim == 4 and (shape[1] == 4) != (shape[3] == 4) and min(shape[1:]) == 4:
+        bands = x if shape[1] == 4 else x.transpose(0, 3, 1, 2)
+        if (bands[:, 3] == (1 if x.dtype.kind == "f" else 255)).all():  # opaque, so it says nothing
+            return bands[:, :3]
+    if len(long := [n for n in shape[1:] if n not in (1, 3)]) == 1 and long[0] > 9 and x.size:
+        colours, side = x[0].size // long[0], math.isqrt(long[0])
+        if side**2 == long[0] and colours < 9:  # flattened, with or without an axis for the colours
+            flat = np.moveaxis(x, shape.index(long[0], 1), -1)
+            return flat.reshape(len(x), colours, side, side)
+    if x.ndim not in (3, 4) or not x.size or (len(long) == 1 and x[0].size // long[0] < 9):
         raise MuskoxError(
             f"{name} has shape {shape}. Give images as [N,H,W], [N,H,W,C] or [N,C,H,W]. A flat "
-            "row is read only as a grey square."
+            "row is read only as a square."
         )
     if x.ndim == 3:
         return x[:, None]
@@ -50,11 +56,11 @@ def channels_first(name: str, x: Array) -> Array:
             f"{name} has shape {shape}, which could be [N,C,H,W] or [N,H,W,C], since both "
             "candidates for C are 1 or 3. Resize the images so that their sides are above 3."
         )
-    if not first and not last and (shape[1] == 4) != (shape[3] == 4):
-        warn(f"{name} has a fourth band, which is left out. The first three are taken as colours.")
-        return x[:, :3] if shape[1] == 4 else x.transpose(0, 3, 1, 2)[:, :3]
     if not first and not last:
-        raise MuskoxError(f"{name} has shape {shape}. Images must have 1 or 3 channels.")
+        raise MuskoxError(
+            f"{name} has shape {shape}. Images must have 1 or 3 channels: pick the bands, as in "
+            "x[..., :3], or put transparent images on a background."
+        )
     return x if first else x.transpose(0, 3, 1, 2)
 
 

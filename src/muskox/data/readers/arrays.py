@@ -1,29 +1,23 @@
 """Images and labels that come as arrays: from a file, from Python, or from a named data set."""
 
-import hashlib
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from muskox.data import class_names, pixel_cache
 from muskox.data.decoders import windowing
+from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Indices, Part, Pool, Shape, Survey, encode_names
-from muskox.data.pixel_cache import IN_MEMORY_BYTES
+from muskox.data.images import Indices, Part, Pool, Survey, encode_names
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array, as_array, texts
 from muskox.data.readers.array_files import NAMES, SUFFIX_OF, canonical_name
 from muskox.data.readers.image_sets import Block, ImageSet
 from muskox.data.request import PLAIN, Request
 from muskox.errors import MuskoxError, some, suggestion
-from muskox.events import bar, warn
-
-_CACHE_FORMAT = 1
 
 
 class Arrays:
@@ -68,41 +62,18 @@ class Arrays:
     def labels(self) -> list[str]:
         return self._outline.classes
 
-    def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool:
-        count, shape = len(self._outline.labels), (channels, *size)
-        held = sum(image_set.pixels.held_bytes for image_set in self._image_sets)
-        # Arrays that do not grow are in memory already, and gain nothing from a file.
-        if count * math.prod(shape) <= max(IN_MEMORY_BYTES, held):
-            pixels = torch.empty(count, *shape, dtype=torch.uint8)
-            for start, chunk in self._fit(shape, window):
-                pixels[start : start + len(chunk)] = chunk
-            return replace(self._outline, pixels=pixels)
-        path = pixel_cache.path_for(self._cache_key(shape, window))
-        if not pixel_cache.is_complete(path, count, shape):
-            with (
-                pixel_cache.open_for_writing(path, count, shape) as file,
-                bar("Resizing", count) as advance,
-            ):
-                for start, chunk in self._fit(shape, window):
-                    file.write(chunk.contiguous().numpy().data)
-                    advance(start + len(chunk), "images")
-        pixels, release = pixel_cache.map_pixels(path, shape)
+    def load(
+        self,
+        channels: int,
+        size: tuple[int, int],
+        window: Window | None = None,
+        frame: Frame | None = None,
+    ) -> Pool:
+        every, shape = [image_set.pixels for image_set in self._image_sets], (channels, *size)
+        images = (image for each in every for image in each.fit(shape, window, frame))
+        held = sum(each.held_bytes for each in every)
+        pixels, release = pixel_cache.collect(images, len(self._outline.labels), shape, held)
         return replace(self._outline, pixels=pixels, release=release)
-
-    def _fit(self, shape: Shape, window: Window | None) -> Iterator[tuple[int, Tensor]]:
-        """With the position of each chunk's first image."""
-        start = 0
-        for image_set in self._image_sets:
-            for chunk in image_set.pixels.fit(shape, window):
-                yield start, chunk
-                start += len(chunk)
-
-    def _cache_key(self, shape: Shape, window: Window | None) -> str:
-        digest = hashlib.sha256(repr((_CACHE_FORMAT, shape, window)).encode())
-        for image_set in self._image_sets:
-            for content in image_set.pixels.content():
-                digest.update(content)
-        return digest.hexdigest()[:32]
 
 
 def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[ImageSet]:
@@ -192,14 +163,8 @@ def _encode_classes(
     given = [image_set.labels for image_set in image_sets if image_set.labels is not None]
     if len({y.dtype.kind for y in given}) > 1:
         raise MuskoxError("y_train and y_test must both be numbers, or both be text.")
-    if (
-        len(
-            lists := {
-                tuple(image_set.class_names) for image_set in image_sets if image_set.class_names
-            }
-        )
-        > 1
-    ):
+    lists = {tuple(each.class_names) for each in image_sets if each.class_names}
+    if len(lists) > 1:
         # Each ImageFolder numbers the classes that it has from 0.
         given = [_name_labels(image_set) for image_set in image_sets]
     names = list(lists.pop()) if len(lists) == 1 else None
@@ -214,7 +179,8 @@ def _encode_classes(
     values, positions = np.unique(y[kept], return_inverse=True)
     classes = [str(value) for value in values]
     if names is not None:
-        positions, classes = _match_names(values, names)[positions], names
+        from_zero = not any(isinstance(each.pixels, Block) for each in image_sets)  # data sets do
+        positions, classes = _match_names(values, names, from_zero)[positions], names
     elif values.dtype.kind == "U":
         found, classes = (
             classes,
@@ -234,7 +200,7 @@ def _name_labels(image_set: ImageSet) -> Array:
     return np.array([*image_set.class_names, ""])[image_set.labels]
 
 
-def _match_names(values: Array, names: list[str]) -> Indices:
+def _match_names(values: Array, names: list[str], from_zero: bool) -> Indices:
     """The position of each label among the names."""
     if len(set(names)) < len(names):
         raise MuskoxError("class_names holds a name twice. Give each class its own.")
@@ -244,11 +210,11 @@ def _match_names(values: Array, names: list[str]) -> Indices:
         return np.array([names.index(value) for value in values])
     if len(values) == len(names):
         return np.arange(len(names))
-    if values[0] >= 1 and values[-1] < len(names):
-        warn(
+    if not from_zero and values[0] >= 1 and values[-1] < len(names):
+        raise MuskoxError(
             f"The labels run from {values[0]} to {values[-1]} and class_names has {len(names)} "
-            f"names, so they could count from 0 or from 1. Counting from 0, label {values[0]} is "
-            f"'{names[values[0]]}'. If it is '{names[values[0] - 1]}', subtract 1 from the labels."
+            f"names, so {values[0]} could be '{names[values[0]]}' or '{names[values[0] - 1]}'. "
+            "Give the labels as text, or name only the classes that occur."
         )
     for first in (0, 1):
         if values[0] >= first and values[-1] < first + len(names):

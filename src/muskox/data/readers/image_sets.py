@@ -7,10 +7,11 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 
 from muskox.data import transforms
-from muskox.data.decoders import windowing
+from muskox.data.decoders import image_files, windowing
+from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
 from muskox.data.images import Part, Shape, at_once
 from muskox.data.readers import array_checks
@@ -25,11 +26,8 @@ class Pixels(Protocol):
 
     def __len__(self) -> int: ...
 
-    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
-        """uint8 of this shape, a few at a time."""
-
-    def content(self) -> Iterator[bytes]:
-        """All that tells them from others."""
+    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
+        """Each image, as uint8 of this shape."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +57,13 @@ class Block:
     def __len__(self) -> int:
         return len(self._x)
 
-    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
+    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
         step = at_once(max(shape, self.shape, key=math.prod), len(self))
         # A dark test part is as deep as its training part.
         is_deep = self.window or (window and may_be_deep(self._x))
+        window = (window or self.window) if is_deep else None
         for at in range(0, len(self), step):
-            yield fit(self._x[at : at + step], shape, (window or self.window) if is_deep else None)
-
-    def content(self) -> Iterator[bytes]:
-        yield repr((self._x.shape, self._x.dtype.str)).encode()
-        step = at_once(self.shape)
-        yield from (self._x[at : at + step].tobytes() for at in range(0, len(self), step))
+            yield from fit(self._x[at : at + step], shape, window, frame)
 
 
 def may_be_deep(x: Array) -> bool:
@@ -82,12 +76,20 @@ def find_window(x: Array, *, has_window: bool) -> Window | None:
         return None
     low, high = windowing.span(x)
     white = 1 + array_checks.ROUNDING if x.dtype.kind == "f" else 255
-    return windowing.nominal((low, high)) if low < -array_checks.ROUNDING or high > white else None
+    return windowing.nominal(x) if low < -array_checks.ROUNDING or high > white else None
 
 
-def fit(x: Array, shape: Shape, window: Window | None) -> Tensor:
+def fit(x: Array, shape: Shape, window: Window | None, frame: Frame | None = None) -> Array:
+    if frame:
+        full = fit(x, (3, x.shape[2], x.shape[3]), window).transpose(0, 2, 3, 1)
+        return np.stack(
+            [
+                image_files.decode(Image.fromarray(each), shape[0], shape[1:], None, frame)
+                for each in full
+            ]
+        )
     unit = torch.from_numpy(windowing.to_unit(x, window) if window else x.astype(np.float32))
     if x.dtype.kind in "iu" and not window:
         unit /= 255
     resized = transforms.resize(transforms.with_channels(unit, shape[0]), shape[1:])
-    return (resized * 255).round_().to(torch.uint8)
+    return (resized * 255).round_().to(torch.uint8).numpy()

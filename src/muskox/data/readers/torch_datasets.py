@@ -3,27 +3,25 @@
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 from torch.utils import data as torch_data
 
 from muskox import rng
 from muskox.data import class_names
 from muskox.data.decoders import image_files, windowing
+from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Part, Shape, at_once
+from muskox.data.images import Part, Shape
 from muskox.data.readers import array_checks, image_sets
 from muskox.data.readers.array_checks import Array, as_array
 from muskox.data.readers.image_sets import ImageSet
 from muskox.data.readers.tables import columns
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, some
-from muskox.events import warn
 
 Item = dict[str, Any]  # by role. "file" is the image
 
@@ -66,9 +64,7 @@ def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]
         for item in _items("x", dataset, Request()):
             image = item["file"]
             if isinstance(image, Image.Image):
-                image = image_files.decode_image(
-                    image, _channels(image), image.size[::-1], image_files.AS_VIEWED
-                )
+                image = image_files.decode(image, _channels(image), image.size[::-1])
             if "label" not in item:
                 raise MuskoxError("x gives images without labels. Give (image, label) pairs.")
             x.append(as_array("x", image))
@@ -113,36 +109,27 @@ class ItemReader:
         self._count, self.is_uniform = len(shapes), len(set(shapes)) == 1
         height, width = np.median(shapes, axis=0)[1:]
         self.shape: Shape = (max(shapes)[0], int(height), int(width))
-        self._warn_if_random()
+        self._refuse_random()
 
     def __len__(self) -> int:
         return self._count
 
-    def fit(self, shape: Shape, window: Window | None) -> Iterator[Tensor]:
-        with closing(self._items()) as items:  # which hands the random state back
-            yield from self._chunks(items, shape, window)
-
-    def _chunks(
-        self, items: Iterator[Item], shape: Shape, window: Window | None
-    ) -> Iterator[Tensor]:
-        done = 0
+    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
         window, labels = self.window and (window or self.window), self.columns.get("label", [])
-        while chunk := [
-            (self._fit(item["file"], shape, window), as_array("", item["label"]).tolist())
-            for item in islice(items, at_once(shape))
-        ]:
-            if [label for _, label in chunk] != labels[done : done + len(chunk)]:
-                break
-            done += len(chunk)
-            yield torch.cat([image for image, _ in chunk])
-        if done != self._count:
-            raise MuskoxError(
-                f"{self._name} gives other items each time that it is read. Switch its shuffling "
-                "off."
-            )
-
-    def content(self) -> Iterator[bytes]:
-        return (as_array("", item["file"]).tobytes() for item in self._items())
+        with closing(self._items()) as items:  # which hands the random state back
+            for item, label in zip_longest(items, labels):
+                if item is None or as_array("", item["label"]).tolist() != label:
+                    raise MuskoxError(
+                        f"{self._name} gives other items each time that it is read. Switch its "
+                        "shuffling off."
+                    )
+                if isinstance(image := item["file"], Image.Image):
+                    yield image_files.decode(image, shape[0], shape[1:], window, frame)
+                else:
+                    x = array_checks.channels_first(self._name, as_array("", image)[None])
+                    yield image_sets.fit(x, shape, None if x.dtype == np.uint8 else window, frame)[
+                        0
+                    ]
 
     def _items(self, seed: int = 0) -> Generator[Item, None, None]:
         """Seeded, so that random transforms give the same images each time."""
@@ -153,10 +140,7 @@ class ItemReader:
         name = f"An image of {self._name}"
         if isinstance(image, Image.Image):
             if image_files.is_deep(image):
-                own = windowing.nominal(
-                    windowing.span(np.asarray(image)), is_float=image.mode == "F"
-                )
-                self.window = windowing.widest([self.window, own])
+                self.window = windowing.widest([self.window, windowing.nominal(np.asarray(image))])
             return _channels(image), image.height, image.width
         x = array_checks.channels_first(name, as_array(name, image)[None])
         if window := image_sets.find_window(x, has_window=self._request.has_window):
@@ -165,21 +149,14 @@ class ItemReader:
             array_checks.check_range(name, x)
         return x.shape[1], x.shape[2], x.shape[3]
 
-    def _fit(self, image: Any, shape: Shape, window: Window | None) -> Tensor:
-        if isinstance(image, Image.Image):
-            pixels = image_files.decode_image(image, shape[0], shape[1:], image_files.Tones(window))
-            return torch.tensor(pixels)[None]
-        x = array_checks.channels_first(f"An image of {self._name}", as_array("", image)[None])
-        return image_sets.fit(x, shape, None if x.dtype == np.uint8 else window)
-
-    def _warn_if_random(self) -> None:
+    def _refuse_random(self) -> None:
         first, second = (
             [as_array("", item["file"]) for item in islice(self._items(seed), 8)] for seed in (0, 1)
         )
         if not all(map(np.array_equal, first, second)):
-            warn(
+            raise MuskoxError(
                 f"{self._name} gives its images at random, and muskox reads each once. Take random "
-                "transforms out, and augment with training.shift, flip and jitter."
+                "transforms and shuffling out, and augment with training.shift, flip and jitter."
             )
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 
 from muskox.config import recipes
 from muskox.config.settings import Settings
-from muskox.config.values import UNLABELLED
+from muskox.config.values import AUTO, OWN, UNLABELLED
 from muskox.data import class_names
 from muskox.data.decoders import windowing
 from muskox.data.images import Source, Survey
@@ -49,6 +49,8 @@ class Agreement:
         if self._stored and self._stored.federation and self._stored.federation.survey:
             return Survey(**dict(self._stored.federation.survey))
         self._surveys, self._is_closed = surveys.gather(self._sites, self._given, self._needed)
+        if self._given.data.window == AUTO:
+            _refuse_other_depths(self._surveys)
         return _combine_surveys(list(self._surveys.values()))
 
     def provide(self, layout: DataLayout) -> RunData:
@@ -151,10 +153,23 @@ def _list_peers(holdings: dict[str, Holdings]) -> dict[str, str]:
     return peers
 
 
+def _refuse_other_depths(found: dict[str, SurveyReply]) -> None:
+    """One window would show the site with the fewer bits at a quarter of its brightness."""
+    tops = {s.window[1]: site for site, s in found.items() if s.window and OWN not in s.window}
+    if len(tops) > 1:
+        low = min(each.window[0] for each in found.values() if each.window)
+        raise MuskoxError(
+            f"The values of the pictures go up to {min(tops):g} at {tops[min(tops)]}, and up to "
+            f"{max(tops):g} at {tops[max(tops)]}. Bring them to one scale. If they are on one "
+            f"already, give --set data.window={low:g},{max(tops):g}."
+        )
+
+
 def _combine_surveys(found: list[SurveyReply]) -> Survey:
     height, width = (int(statistics.median(s.size[axis] for s in found)) for axis in (0, 1))
     uniform = all(each.uniform and each.size == (height, width) for each in found)
-    window = windowing.widest(s.window for s in found if s.window and s.window[0] < s.window[1])
+    windows = [s.window for s in found if s.window and s.window[0] < s.window[1]]
+    window = windowing.choose([windowing.Extremes(w[:2], w, OWN in w, True) for w in windows])
     channels = max(each.channels for each in found)
     return Survey(channels, (height, width), uniform, len(found), window)
 

@@ -67,7 +67,7 @@ class SurveyReply(Header):
     channels: Literal[1, 3]
     size: tuple[Positive, Positive]
     uniform: bool
-    window: tuple[Level, Level] | None = None
+    window: tuple[Level, Level] | tuple[Level, Level, Literal["own"]] | None = None
     blinded: Annotated[list[Hex], Field(max_length=MOST_CLASSES)] = []  # see `set_intersection`
     names_its_classes: bool = False  # so it sends them, whatever the other sites have
 

@@ -1,8 +1,5 @@
 """A folder of pictures as a source. A large one is decoded once, into a memory-mapped cache."""
 
-import hashlib
-import io
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,26 +7,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from muskox import cpu, files
+from muskox import cpu
 from muskox.data import class_names, duplicates, pixel_cache
 from muskox.data.decoders import image_files, windowing
-from muskox.data.decoders.image_files import Tones, UnreadableError
-from muskox.data.decoders.windowing import Window
+from muskox.data.decoders.image_files import Frame, UnreadableError
+from muskox.data.decoders.windowing import Extremes, Window
 from muskox.data.images import Indices, Part, Pool, Shape, Survey, at_once
-from muskox.data.pixel_cache import IN_MEMORY_BYTES
 from muskox.data.readers.folder import file_tree, layout
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, counted, some
 from muskox.events import bar, warn
 
-_CACHE_FORMAT = 1
 _SURVEYED, _DEEP_SURVEYED = 48, 200
 _GREY_TOLERANCE = 4
 
@@ -42,7 +37,6 @@ class Folder:
         listing = file_tree.list_files(root, scans=True)
         self.index, self._files = layout.build_index(listing, request), listing.pictures
         self._skipped: dict[int, str] = {}
-        self._four_banded: list[int] = []
         self._headers = np.zeros((len(self._files), 3), np.int32)  # height, width, is deep
         # Headers come first, so that a file past the limit is refused before any long work.
         with (
@@ -64,7 +58,11 @@ class Folder:
 
     def survey(self) -> Survey:
         rows, colour = self._opened_rows, False
-        window = windowing.widest(window for _, window in self.extremes.values())
+        window = windowing.choose([*self.extremes.values()])
+        if not self._request.has_window and (
+            flat := windowing.describe_flat(self.extremes, window)
+        ):
+            raise MuskoxError(flat)
         with image_files.own_pixel_limit():
             for row in rows[:: max(1, len(rows) // _SURVEYED)].tolist():
                 small = self._decode(row, (3, 16, 16), window)
@@ -78,10 +76,10 @@ class Folder:
         return self.index.labels.among(self._opened_rows)
 
     @cached_property
-    def extremes(self) -> dict[str, tuple[Window, Window]]:
+    def extremes(self) -> dict[str, Extremes]:
         """For some deep pictures: the lowest and highest value, and the window that suits it."""
 
-        def measure(row: int) -> tuple[Window, Window] | None:
+        def measure(row: int) -> Extremes | None:
             with suppress(UnreadableError):  # it is reported when it is decoded
                 return image_files.extremes(self._path(row))
             return None
@@ -91,20 +89,27 @@ class Folder:
             found = zip(deep, _map_in_threads(measure, [deep]), strict=True)
             return {file_tree.normalise(self._files[row]): each for row, each in found if each}
 
-    def load(self, channels: int, size: tuple[int, int], window: Window | None = None) -> Pool:
-        with image_files.own_pixel_limit():
-            pixels, release = self._pixels(self._opened_rows, (channels, *size), window)
+    def load(
+        self,
+        channels: int,
+        size: tuple[int, int],
+        window: Window | None = None,
+        frame: Frame | None = None,
+    ) -> Pool:
+        pixels, release = self._pixels(self._opened_rows, (channels, *size), window, frame)
         pool = replace(self.outline(window), pixels=pixels, release=release)
         if self._request.labelled:
             pool = duplicates.drop_conflicts(pool)
         return pool
 
-    def sample(self, count: int, shape: Shape, window: Window | None) -> tuple[Indices, Tensor]:
+    def sample(
+        self, count: int, shape: Shape, window: Window | None, frame: Frame | None = None
+    ) -> tuple[Indices, Tensor]:
         """Some pictures from all over the folder, with their positions in the `outline`."""
-        memory, rows = io.BytesIO(), sample_evenly(self._opened_rows, count)
-        with image_files.own_pixel_limit():
-            self._decode_all(rows, shape, window, memory)
-        return np.flatnonzero(np.isin(self._readable(), rows)), _tensor(memory, shape)
+        pixels, _ = self._pixels(
+            rows := sample_evenly(self._opened_rows, count), shape, window, frame
+        )
+        return np.flatnonzero(np.isin(self._readable(), rows)), pixels
 
     def outline(self, window: Window | None) -> Pool:
         """All but the pixels."""
@@ -145,16 +150,8 @@ class Folder:
     def _warn_of_faults(self, skipped: list[str], window: Window | None) -> None:
         if skipped:
             warn(f"Skipped {counted(len(skipped), 'unreadable picture')}: {some(skipped, 20)}.")
-        if rows := sorted(set(self._four_banded)):
-            warn(
-                f"The fourth band of {counted(len(rows), 'picture')}, such as "
-                f"{self._files[rows[0]]}, looks like infrared or other data, and not like "
-                "transparency. It is left out, and the colours are kept."
-            )
-        if window and self.extremes:
-            windowing.warn_of_flat(
-                {name: span for name, (span, _) in self.extremes.items()}, window
-            )
+        if flat := windowing.describe_flat(self.extremes, window):
+            warn(flat)
 
     def _readable(self) -> Indices:
         used, sites = self.index.used, self.index.sites
@@ -173,46 +170,37 @@ class Folder:
             )
         return rows
 
-    def _decode(self, row: int, shape: Shape, window: Window | None) -> NDArray[np.uint8] | None:
-        tones = Tones(window, lambda: self._four_banded.append(row))
+    def _decode(
+        self, row: int, shape: Shape, window: Window | None, frame: Frame | None = None
+    ) -> NDArray[np.uint8] | None:
         try:
-            return image_files.decode(self._path(row), shape[0], shape[1:], tones)
+            return image_files.decode(self._path(row), shape[0], shape[1:], window, frame)
         except UnreadableError as error:
             self._skipped[row] = _escape_bytes(str(error))
             return None
 
     def _pixels(
-        self, rows: Indices, shape: Shape, window: Window | None
+        self, rows: Indices, shape: Shape, window: Window | None, frame: Frame | None
     ) -> tuple[Tensor, Callable[[], None]]:
-        if len(rows) * math.prod(shape) <= IN_MEMORY_BYTES:
-            self._decode_all(rows, shape, window, memory := io.BytesIO())
-            return _tensor(memory, shape), lambda: None
-        how = (shape, window)
-        cache = pixel_cache.path_for(_cache_key(map(self._path, rows.tolist()), how))
-        listing = cache.with_suffix(".json")
-        reasons = files.read_json(listing) if listing.exists() else None
-        if reasons is None or not pixel_cache.is_complete(cache, reasons.count(None), shape):
-            with pixel_cache.open_for_writing(cache, len(rows), shape) as file:
-                self._decode_all(rows, shape, window, file)
-            reasons = [self._skipped.get(row) for row in rows.tolist()]
-            files.write_json(listing, reasons)
-        self._skipped |= {row: why for row, why in zip(rows.tolist(), reasons, strict=True) if why}
-        self._readable()
-        return pixel_cache.map_pixels(cache, shape)
+        with image_files.own_pixel_limit():
+            return pixel_cache.collect(
+                self._decode_all(rows, shape, window, frame), len(rows), shape
+            )
 
     def _decode_all(
-        self, rows: Indices, shape: Shape, window: Window | None, out: BinaryIO
-    ) -> None:
+        self, rows: Indices, shape: Shape, window: Window | None, frame: Frame | None
+    ) -> Iterator[NDArray[np.uint8]]:
         step = at_once(shape)
         chunks = (rows[at : at + step].tolist() for at in range(0, len(rows), step))
-        images = _map_in_threads(lambda row: self._decode(row, shape, window), chunks)
+        images = _map_in_threads(lambda row: self._decode(row, shape, window, frame), chunks)
         with bar("Reading pictures", len(rows)) as advance:
             for done, (row, image) in enumerate(zip(map(int, rows), images, strict=True), 1):
                 if image is not None:
                     self._skipped.pop(row, None)  # the survey may have tried another window
-                    out.write(image.tobytes())
+                    yield image
                 if not done % step:
                     advance(done, "")
+        self._readable()
 
 
 def sample_evenly(rows: Indices, most: int) -> Indices:
@@ -226,21 +214,6 @@ def _map_in_threads(work: Callable[[int], T], chunks: Iterable[Sequence[int]]) -
             yield from pool.map(work, chunk)
 
 
-def _tensor(memory: io.BytesIO, shape: Shape) -> Tensor:
-    return torch.from_numpy(np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *shape))
-
-
 def _escape_bytes(name: str) -> str:
     """Spells out the bytes of a file name that are not UTF-8, which JSON could not hold."""
     return os.fsencode(name).decode(errors="backslashreplace")
-
-
-def _cache_key(paths: Iterable[Path], how: object) -> str:
-    digest = hashlib.sha256(repr((_CACHE_FORMAT, how)).encode())
-    for path in paths:
-        status = path.stat()
-        digest.update(
-            os.fsencode(path)
-            + repr((status.st_size, status.st_ctime_ns, status.st_mtime_ns)).encode()
-        )
-    return digest.hexdigest()[:32]
