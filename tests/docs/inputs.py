@@ -1,5 +1,6 @@
 """Small stand-ins for the files and variables that the manual expects a reader to have."""
 
+import runpy
 import shutil
 import struct
 from pathlib import Path
@@ -18,9 +19,11 @@ from tests.support.common import blobs, write_folder
 from tests.support.faces_support import foreign_model, portrait, saved
 
 NETS = """
+import torch
 from torch import nn
 
-model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 2))
+model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 2, bias=False))
+model[2].weight.data = torch.tensor([[1.0, 1, 0, 0] * 3, [0, 0, 1, 1] * 3])  # top, or bottom
 """
 
 
@@ -86,7 +89,7 @@ def _write_models(folder):
         torch.manual_seed(0)
         for path, classes in ((published, 1000), (folder / "tuned.safetensors", 2)):
             save_file(timm.create_model("resnet18", num_classes=classes).state_dict(), path)
-        classifier = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 2))
+    classifier = runpy.run_path(str(folder / "nets.py"))["model"]
     torch.onnx.export(
         classifier,
         (torch.zeros(1, 3, 16, 16),),

@@ -160,10 +160,12 @@ def test_the_same_model_and_images_keep_the_folder_that_release_e458da4_gave_the
 def test_outputs_are_matched_to_classes_and_mistakes_are_named(call, train):
     Path("nets.py").write_text(SOURCE)
     write_folder("d")
+    Path("fresh.py").write_text("import torch\nmake = lambda: torch.nn.Linear(16, 3)")
     save_file({"gain": torch.tensor(-1.0)}, "negated.safetensors")
     usual = ["evaluate", "nets:Bands", "--data", "d", "--suite", "none"]
     assert "33.3%" in call(*usual, "--set", "data.classes=bee,ant,cat").out
-    assert "accuracy   0.0%" in call(*usual, "--weights", "negated.safetensors", "--out", "o").out
+    negated = ["--weights", "negated.safetensors", "--set", "data.classes=ant,bee,cat"]
+    assert "accuracy   0.0%" in call(*usual, *negated, "--out", "o").out
     run = train(data="d").path
     call("report", "runs", "o", run)
     for arguments, message in [
@@ -171,6 +173,8 @@ def test_outputs_are_matched_to_classes_and_mistakes_are_named(call, train):
         ([*usual, "--out", run], "holds a run"),
         ([*usual[:3], write_folder("two", ["x", "y"])], "3 outputs, and the data has 2 classes"),
         (usual[:2], "--data"),
+        (["evaluate", "fresh:make", "--data", "d"], "random weights"),
+        ([*usual, "--crop", "0.01"], "from 0.25 to 1"),
         ([*usual, "--set", "rounds=3"], "belongs to training"),
         ([*usual, "--eps", "0,03"], "Write each size whole"),
         ([*usual, "--weights", "nets.py"], "unpickles nothing"),
@@ -246,29 +250,14 @@ def test_anyones_onnx_file_gets_the_gradients_of_its_network(name, dynamo):
     found = onnx_classifier.read(Path("m.onnx"))
     assert (found.channels, found.size) == (3, (32, 32))
     ours, theirs = (
-        torch.autograd.grad(m(x)[:, 0].sum(), x)[0] for m in (found.build((3, 32, 32), 3), network)
+        torch.autograd.grad(m(x)[:, 0].sum(), x)[0] for m in (found.build(x.detach(), 3), network)
     )
     assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
-
-
-def test_an_onnx_file_that_cannot_be_translated_is_scored_without_gradients(
-    call, train, monkeypatch
-):
-    def refuse(*_):
-        raise NotImplementedError("an odd operation")
-
-    run = train(data=write_folder("d")).path
-    call("export", run, "--out", "m.onnx")
-    direct = call("evaluate", "m.onnx", "--data", "d", "--json", "--suite", "none")
-    monkeypatch.setattr(onnx_classifier, "_translated", refuse)
-    said = call("evaluate", "m.onnx", "--data", "d", "--json")
-    assert "an odd operation" in said.err
-    assert json.loads(said.out)["clean"] == json.loads(direct.out)["clean"]
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_file_that_gives_its_label_first_is_scored_by_its_scores():
     model = Ending(lambda z: (z.argmax(1), z)).eval()
     torch.onnx.export(model, (X[:1] / 255,), "m.onnx", dynamo=False)
-    built = onnx_classifier.read(Path("m.onnx")).build((1, 16, 16), 2)
+    built = onnx_classifier.read(Path("m.onnx")).build(X / 255, 2)
     assert torch.allclose(built(X / 255), model(X / 255)[1], atol=1e-4)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -26,7 +26,8 @@ def evaluate(
         str,
         typer.Argument(
             metavar="RUN | MODEL",
-            help="A run folder; or an ONNX file, MODULE:ATTRIBUTE, or a timm name with --weights.",
+            help="A run folder; or an ONNX file, a transformers folder, MODULE:ATTRIBUTE, or a "
+            "timm name with --weights.",
         ),
     ],
     data: Annotated[
@@ -56,6 +57,14 @@ def evaluate(
             metavar="DIR", help="Where a MODEL's report goes. The default is under runs/."
         ),
     ] = None,
+    crop: Annotated[
+        str,
+        typer.Option(
+            metavar="SHARE",
+            help="For a MODEL: the middle of each picture, such as 224/256, or none.",
+        ),
+    ] = "auto",
+    bgr: Annotated[bool, typer.Option("--bgr", help="The MODEL takes blue first.")] = False,
     changes: Changes = None,
     as_json: Annotated[
         bool,
@@ -82,13 +91,14 @@ def evaluate(
             from muskox.evaluation.runs.stored_run import evaluate_run
             from muskox.training.simulation import train_other
 
-            if out or weights:
+            if out or weights or bgr or crop != "auto":
                 raise MuskoxError(
-                    "A run has its own weights and folder. Leave out --weights and --out."
+                    "A run has its own weights, folder and way to read pictures. Leave out "
+                    "--weights, --out, --crop and --bgr."
                 )
             folder, found = Path(run), evaluate_run(run, data, settings, train_other, sizes)
         else:
-            folder, found = _evaluate_external(run, weights, data, settings, sizes, out)
+            folder, found = _evaluate_external(run, weights, data, settings, sizes, out, crop, bgr)
     for message in dict.fromkeys(warning.message for each in found for warning in each.warnings):
         events.warn(message)
     plain = [each.plain() for each in found]
@@ -129,6 +139,8 @@ def _is_run(typed: str, weights: Path | None) -> bool:
             f"{typed} holds weights alone. Name the network, as MODULE:ATTRIBUTE or by its timm "
             "name, and give a safetensors file with --weights."
         )
+    if (path / "config.json").exists():
+        return False
     if weights or path.suffix.lower() == ".onnx" or (_plugin_path(typed) and not path.exists()):
         return False
     if path.exists() or len(path.parts) > 1:
@@ -145,10 +157,13 @@ def _evaluate_external(
     asked: "Flat",
     sizes: list[float],
     out: Path | None,
+    crop: str,
+    bgr: bool,
 ) -> tuple[Path, list["Evaluation"]]:
     from muskox import plugin_loader
     from muskox.config import recipes
-    from muskox.evaluation.external import loaders, scoring
+    from muskox.config.values import SomeShare, validated
+    from muskox.evaluation.external import loaders, scoring, transformers_folder
 
     if data is None:
         raise MuskoxError(f"{name} is not a run, so give the images to score with --data.")
@@ -156,18 +171,25 @@ def _evaluate_external(
         if not key.startswith(_OUTSIDE_KEYS) or key == "evaluation.alone":
             raise MuskoxError(f"{key} belongs to training, and {name} is only scored.")
     given, plugin = recipes.load(None, asked | {"data.source": data}), _plugin_path(name)
-    weights = weights and weights.expanduser()
+    weights, path = weights and weights.expanduser(), Path(name).expanduser()
+    share: Any = crop if crop in {"auto", "none"} else validated(SomeShare, crop)
+    if share not in {"auto", "none"} and share < 0.25:
+        raise MuskoxError(f"--crop is {crop}. Give the share that is kept, from 0.25 to 1.")
+    is_folder = (path / transformers_folder.CONFIG).exists()
+    if weights and (is_folder or path.suffix.lower() == ".onnx"):
+        raise MuskoxError(f"{name} holds its own weights. Leave out --weights.")
     with plugin_loader.permit([*plugin_loader.list_plugins(given), *filter(None, [plugin])]):
-        if name.lower().endswith(".onnx"):
-            if weights:
-                raise MuskoxError("An ONNX file holds its own weights. Leave out --weights.")
+        if is_folder:
+            model = transformers_folder.read(path)
+        elif name.lower().endswith(".onnx"):
             extras.require("onnx")
             from muskox.evaluation.external import onnx_classifier
 
-            model = onnx_classifier.read(Path(name).expanduser())
+            is_attacked = given.evaluation.suite != "none" or bool(given.evaluation.attacks)
+            model = onnx_classifier.read(path, is_attacked=is_attacked)
         elif plugin:
             model = loaders.load_plugin(plugin, weights, given.model.options)
         else:
             model = loaders.load_timm(name, weights)
-        folder, found = scoring.evaluate(model, given, sizes, out)
+        folder, found = scoring.evaluate(model, given, sizes, out, share, bgr)
     return folder.path, found

@@ -57,15 +57,20 @@ def normalisation(name: str, start: str | None) -> tuple[list[float], list[float
 
 
 def _architecture_entries(config: Any) -> dict[str, Any]:
-    """The architecture's own entries. The common ones can name code to fetch."""
-    from transformers import AutoConfig, PretrainedConfig
-
     kind = config.get("model_type") if isinstance(config, dict) else None
     if kind not in _KINDS:
         raise MuskoxError(
             f"This model is of the kind {kind!r}, and muskox takes {some(_KINDS, 9)} from the hub. "
             "Name its version in timm, or wrap it in a plug-in."
         )
+    return own_entries(config)
+
+
+def own_entries(config: Any) -> dict[str, Any]:
+    """The architecture's own entries. The common ones can name code to fetch."""
+    from transformers import AutoConfig, PretrainedConfig
+
+    kind = config["model_type"]
     own = AutoConfig.for_model(kind).to_dict().keys() - PretrainedConfig().to_dict().keys()
     return {k: v for k, v in config.items() if k in own and k[0] != "_"} | {"model_type": kind}
 
@@ -109,6 +114,16 @@ def build(described: str, shape: Sequence[int], classes: int, file: str | None) 
 
 
 def _load_pretrained(kind: Any, config: Any, file: str, options: dict[str, Any]) -> nn.Module:
+    backbone, lacking = from_weights(kind, config, load_file(file), **options)
+    if lacking:
+        raise MuskoxError(f"{file} lacks {some(lacking, 3)}, so it is not for this model.")
+    return backbone
+
+
+def from_weights(
+    kind: Any, config: Any, weights: dict[str, Tensor], **options: Any
+) -> tuple[nn.Module, list[str]]:
+    """The model, and the names of the weights that were not given."""
     from transformers.utils import logging
 
     # It would list the pretrained head, which is left out on purpose.
@@ -117,13 +132,11 @@ def _load_pretrained(kind: Any, config: Any, file: str, options: dict[str, Any])
     logging.disable_progress_bar()
     try:
         backbone, found = kind.from_pretrained(
-            None, config=config, state_dict=load_file(file), output_loading_info=True, **options
+            None, config=config, state_dict=weights, output_loading_info=True, **options
         )
     finally:
         logging.set_verbosity(level)
         if has_bar:
             logging.enable_progress_bar()
-    if lacking := sorted(k for k in found["missing_keys"] if "num_batches_tracked" not in k):
-        raise MuskoxError(f"{file} lacks {some(lacking, 3)}, so it is not for this model.")
-    network: nn.Module = backbone.float()
-    return network
+    lacking = sorted(k for k in found["missing_keys"] if "num_batches_tracked" not in k)
+    return backbone.float(), lacking

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter, signature
 from pathlib import Path
 
@@ -15,14 +15,12 @@ from muskox.attacks.gradient.loop import Network
 from muskox.config.options import Signature
 from muskox.data.decoders.windowing import Window
 from muskox.errors import MuskoxError
-from muskox.events import warn
+from muskox.evaluation.external.preprocessing import Crop, Preprocessing, Scaling
 from muskox.models import timm_models
 from muskox.state import Tensors
 from muskox.store import tensor_files
 
 _FILLED = ("shape", "classes", "num_classes")
-
-Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,42 +29,42 @@ class ExternalModel:
 
     name: str
     version: str  # tells it from another model of that name
-    build: Callable[[Shape, int], Network]  # for images of this shape, and the data's classes
+    build: Callable[[Tensor, int], Network]  # for inputs like these, and the data's classes
     channels: int | None = None
     size: tuple[int, int] | None = None
     largest: tuple[int, int] | None = None  # larger pictures are shrunk to this
     classes: Sequence[str] = ()
     window: Window | None = None
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
 
 def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> ExternalModel:
     """A module, a class or function that makes one, or a function from images to logits."""
-    found, weights = plugin_loader.load(name), _read_weights(file) if file else None
+    found, weights = plugin_loader.load(name), read_weights(file) if file else None
     if not callable(found):
         raise MuskoxError(f"{name} must be a module, a class or a function, not {found!r}.")
 
-    def build(shape: Shape, classes: int) -> Network:
-        made = found
+    def make(known: dict[str, object], seed: int) -> object:
+        takes = Signature(found)
+        asked = {key: value for key, value in known.items() if key in takes.named}
+        arguments = takes.bound(asked | options, "model", name)
+        try:
+            with rng.fork(seed):
+                return found(**arguments)
+        except Exception as error:  # it is the user's code, and may raise anything
+            reason = plugin_loader.describe_error(error)
+            raise MuskoxError(f"Cannot build {name}. {reason}") from error
+
+    def build(x: Tensor, classes: int) -> Network:
+        made, known = found, dict(zip(_FILLED, (tuple(x.shape[1:]), classes, classes), strict=True))
         if not isinstance(found, nn.Module) and (
             isinstance(found, type) or _is_factory(found, options)
         ):
-            takes = Signature(found)
-            known = dict(zip(_FILLED, (shape, classes, classes), strict=True))
-            asked = {key: value for key, value in known.items() if key in takes.named}
-            arguments = takes.bound(asked | options, "model", name)
-            try:
-                with rng.fork(0):
-                    made = found(**arguments)
-            except Exception as error:  # it is the user's code, and may raise anything
-                raise MuskoxError(
-                    f"Cannot build {name}. {plugin_loader.describe_error(error)}"
-                ) from error
+            made = make(known, 0)
         if weights is not None:
             _load_weights(made, weights, name)
-        elif made is not found:
-            warn(f"{name} is scored with the weights that it gives itself. --weights loads others.")
+        elif made is not found and _hash(made) != _hash(make(known, 1)):
+            raise MuskoxError(f"{name} starts with random weights. Give its own with --weights.")
         model: Network = made
         return model
 
@@ -80,6 +78,11 @@ def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> Ext
         size=(shape[1], shape[2]) if shape else None,
         classes=[*map(str, getattr(found, "class_names", ()))],
     )
+
+
+def _hash(model: object) -> str:
+    weights = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
+    return tensor_files.hash_weights({k: v.data for k, v in weights.items()})
 
 
 def _is_factory(function: Callable[..., object], options: dict[str, object]) -> bool:
@@ -99,7 +102,7 @@ def load_timm(typed: str, file: Path | None) -> ExternalModel:
     name = timm_models.canonical_name(typed)
     if file is None:
         raise MuskoxError(f"{name} is a timm model. Give its trained weights with --weights FILE.")
-    weights, config = _read_weights(file), timm.models.get_pretrained_cfg(name)
+    weights, config = read_weights(file), timm.models.get_pretrained_cfg(name)
     assert config is not None
     first, last = (
         weights.get(f"{layer if isinstance(layer, str) or not layer else layer[0]}.weight")
@@ -109,17 +112,18 @@ def load_timm(typed: str, file: Path | None) -> ExternalModel:
         raise MuskoxError(f"{file} has no {config.classifier}.weight, so it is not for {name}.")
     channels, size = 3 if first is None else first.shape[1], config.input_size[1:]
 
-    def build(shape: Shape, classes: int) -> Network:
-        sized = {"img_size": shape[1:]} if config.fixed_input_size else {}
+    def build(x: Tensor, classes: int) -> Network:
+        sized = {"img_size": tuple(x.shape[2:])} if config.fixed_input_size else {}
         with rng.fork(0):
             network = timm.create_model(name, num_classes=len(last), in_chans=channels, **sized)  # type: ignore[arg-type]
         _load_weights(network, weights, name)
         return network
 
     mean, std = (
-        list(each) if len(each) == channels else [sum(each) / len(each)]
+        tuple(each) if len(each) == channels else (sum(each) / len(each),)
         for each in (config.mean, config.std)
     )
+    crop = Crop(config.crop_pct, config.interpolation, config.crop_mode != "squash")
     return ExternalModel(
         name=f"{name} from {file.name}",
         version=tensor_files.hash_weights(weights),
@@ -127,12 +131,11 @@ def load_timm(typed: str, file: Path | None) -> ExternalModel:
         channels=channels,
         size=size if config.fixed_input_size else None,
         largest=size,
-        mean=mean,
-        std=std,
+        preprocessing=Preprocessing(Scaling(mean, std), crop),
     )
 
 
-def _read_weights(file: Path) -> Tensors:
+def read_weights(file: Path) -> Tensors:
     if not file.is_file():
         raise MuskoxError(f"--weights is {file}, which is not a file.")
     try:

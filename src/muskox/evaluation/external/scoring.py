@@ -3,9 +3,11 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,15 +24,24 @@ from muskox.config.settings import (
     replace,
 )
 from muskox.config.values import AUTO, MAX_SIDE
-from muskox.data import class_names, transforms
+from muskox.data import class_names, splits, transforms
 from muskox.data.decoders import windowing
-from muskox.data.images import Survey
+from muskox.data.images import Images, Pool, Source, Survey
 from muskox.data.readers import builtin_datasets
+from muskox.data.readers.folder.reader import Folder
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.documents import digest
 from muskox.errors import MuskoxError, counted, some
 from muskox.evaluation.external.loaders import ExternalModel
+from muskox.evaluation.external.preprocessing import (
+    Crop,
+    Framing,
+    Preprocessing,
+    Scaling,
+    Size,
+    refuse_doubt,
+)
 from muskox.evaluation.runs import scorer
 from muskox.evaluation.runs.held_out import select_unseen
 from muskox.evaluation.target import Target
@@ -42,6 +53,7 @@ from muskox.store.run_folder import RunFolder
 
 T = TypeVar("T")
 
+_SAMPLED = 100  # images on which other ways to run the model are tried
 _FINGERPRINTED = {  # a later setting must not rename a stored folder
     *("name", "pretrained", "start", "enlarge", "patch", "stages", "freeze", "head", "widths"),
     *("small_stem", "mean", "std", "config", "options"),
@@ -73,33 +85,46 @@ class _Preprocessed(nn.Module):
 
     class_names: list[str]
 
-    def __init__(self, model: Network, settings: Resolved, size: tuple[int, int]) -> None:
+    def __init__(self, model: Network, scaling: Scaling, size: Size) -> None:
         super().__init__()
-        self.model, self._size = model, size
-        self.register_buffer("mean", torch.tensor(settings.model.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(settings.model.std).view(-1, 1, 1))
+        self.model, self._scaling, self._size = model, scaling, size
 
     def forward(self, x: Tensor) -> Tensor:
-        seen = transforms.resize(x, self._size)
-        return self.model(((seen - self.get_buffer("mean")) / self.get_buffer("std")).to(x.dtype))
+        return self.model(self._scaling(transforms.resize(x.float(), self._size)).to(x.dtype))
 
 
 def evaluate(
-    model: ExternalModel, given: Settings, sizes: Sequence[float], out: Path | None
+    model: ExternalModel,
+    given: Settings,
+    sizes: Sequence[float],
+    out: Path | None,
+    crop: float | Literal["auto", "none"] = AUTO,
+    is_bgr: bool = False,
 ) -> tuple[RunFolder, list[Evaluation]]:
     request = dataclasses.replace(Request.from_settings(given), group="none")
     source = open_source(given.data.source, request)
     settings = _resolve(model, given, source.survey())
     every, (channels, height, width) = scorer.with_each_eps(settings, sizes), settings.input_shape
-    pool = source.load(channels, (height, width), windowing.from_setting(settings.data.window))
     inner = round(height * settings.model.enlarge), round(width * settings.model.enlarge)
-    wrapped = _Preprocessed(model.build((channels, *inner), len(pool.classes)), settings, inner)
-    probe = torch.rand(2, channels, height, width, generator=torch.Generator().manual_seed(0))
-    outputs = Target(wrapped, probe.to(machine.device(settings.device))).classes
+    way = _choose_preprocessing(model, given, settings, inner, crop, is_bgr)
+    way = way if isinstance(source, Folder) else dataclasses.replace(way, knows_framing=True)
+    window = windowing.from_setting(settings.data.window)
+    frame = way.framing and partial(way.framing, size=inner)
+    pool = source.load(channels, (height, width), window, frame)
+    resize = partial(transforms.resize, size=inner)
+    probe = way.scaling(resize(pool.pixels[:2].float() / 255))
+    network = model.build(probe, len(pool.classes))
+    target = Target(network, probe.to(machine.device(settings.device)))
     stated = class_names.strip_aliases(given.data.classes) or list(model.classes)
-    wrapped.class_names = classes = _name_outputs(stated, pool.classes, outputs)
+    classes = _name_outputs(stated, pool.classes, target.classes)
+    sample = cache(partial(_sample, source, pool.relabelled(classes), settings, inner))
+    refuse_doubt(target, way, sample, resize, [] if stated else classes)
+    del target  # which holds a copy of the weights
+    wrapped = _Preprocessed(network, way.scaling, inner)
+    wrapped.class_names = classes
 
     reading = [settings.model.model_dump(include=_FINGERPRINTED), classes, pool.fingerprint()]
+    reading += ["bgr"] * way.scaling.is_bgr
     fingerprint = digest([model.name, model.version, *reading])
     label = re.sub(r"[^\w.-]+", "-", model.name)[:60]
     folder = RunFolder(out.expanduser() if out else Path("runs", f"{label}-{fingerprint[:6]}"))
@@ -150,7 +175,8 @@ def _resolve(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
         window = model.window or survey.window
         data = replace(data, window=list(window) if window else "none")
     channels = _fill(data.channels, model.channels or survey.channels)
-    mean, std = _fill(asked.mean, [*model.mean]), _fill(asked.std, [*model.std])
+    own = model.preprocessing.scaling
+    mean, std = _fill(asked.mean, [*own.mean]), _fill(asked.std, [*own.std])
     if {len(mean), len(std)} - {1, channels}:
         raise MuskoxError(f"model.mean and model.std take 1 value or {channels}.")
     eps = builtin_datasets.usual_eps(builtin_datasets.CONVENTIONS.get(data.source), max(image_size))
@@ -165,14 +191,52 @@ def _resolve(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
         evaluation=given.evaluation,
         report=given.report,
     )
-    is_plain = not any(mean) and set(std) == {1}
-    scaling = "from 0 to 1" if is_plain else f"less {mean} and over {std}"
+    return keys.to_resolved(settings)
+
+
+def _choose_preprocessing(
+    model: ExternalModel,
+    given: Settings,
+    settings: Resolved,
+    inner: Size,
+    crop: float | Literal["auto", "none"],
+    is_bgr: bool,
+) -> Preprocessing:
+    """What the user gives goes before what the model says."""
+    own, (channels, height, width) = model.preprocessing, settings.input_shape
+    is_small = model.largest and min(inner) < min(model.largest)  # so not made for timm's crop
+    framing = None if is_small else own.framing
+    way = Preprocessing(
+        Scaling(
+            tuple(settings.model.mean), tuple(settings.model.std), is_bgr or own.scaling.is_bgr
+        ),
+        framing if crop == AUTO else None if crop == "none" else Crop(crop),
+        own.knows_scaling or (given.model.mean, given.model.std) != (AUTO, AUTO),
+        own.knows_framing or crop != AUTO,
+    )
+    colours = "grey" if channels == 1 else "BGR" if way.scaling.is_bgr else "RGB"
     note(
-        f"The model gets {'grey' if channels == 1 else 'RGB'} images of {image_size[0]}x"
-        f"{image_size[1]}, with pixels {scaling}. image_size, data.channels, model.mean and "
+        f"The model gets {colours} images of {height}x{width}, {way.describe()}, with pixels "
+        f"{way.scaling.describe()}. image_size, data.channels, --crop, --bgr, model.mean and "
         "model.std change that."
     )
-    return keys.to_resolved(settings)
+    return way
+
+
+def _sample(
+    source: Source, pool: Pool, settings: Resolved, inner: Size, framing: Framing | None
+) -> Images:
+    """The same few images each time. Only a folder's can be framed in another way."""
+    if isinstance(source, Folder):
+        window, frame = (
+            windowing.from_setting(settings.data.window),
+            framing and partial(framing, size=inner),
+        )
+        rows, pixels = source.sample(_SAMPLED, settings.input_shape, window, frame)
+        images = Images(pixels, torch.arange(len(rows)), torch.from_numpy(pool.labels[rows]))
+    else:
+        images = pool.select(splits.shuffled(np.arange(len(pool.labels)))[:_SAMPLED])
+    return images.take(images.labels >= 0)
 
 
 def _fill(given: T | Literal["auto"], otherwise: T) -> T:
