@@ -55,6 +55,8 @@ def dicom(path, values, kind="MONOCHROME2", bits=12, syntax=None, is_bare=False,
     data.update(tags)
     if syntax == uid.RLELossless:
         data.compress(syntax)
+    elif syntax == uid.ExplicitVRBigEndian:  # for bytes, which have no order
+        data.file_meta.TransferSyntaxUID = syntax
     elif syntax:
         encode = ENCODERS.get(syntax, lambda x, bits: x.tobytes())
         data.PixelData = encapsulate([bytes(encode(np.ascontiguousarray(values), bits))])

@@ -56,7 +56,7 @@ def require_crops(folder: Path) -> None:
     found = file_tree.pictures_in(folder) if folder.is_dir() else []
     for _, path in found[:: max(1, len(found) // _CHECKED)]:
         with suppress(image_files.UnreadableError):
-            if image_files.measure(path) != (alignment.SIDE, alignment.SIDE):
+            if image_files.header(path)[:2] != (alignment.SIDE, alignment.SIDE):
                 raise MuskoxError(
                     f"{path} is not an aligned crop. Make crops with: muskox faces prepare PHOTOS "
                     "--out crops"

@@ -154,6 +154,7 @@ SCANNER_FORMS = {
         path, (x + 1024).astype(np.uint16), WindowCenter=128, WindowWidth=256, **CT
     ),
     "16.dcm": radiograph(16),
+    "16.png": GREY_FORMS["16.png"],
 }
 COLOUR_FORMS = {
     **{f"8.{suffix}": pillow for suffix in ("png", "bmp", "tif", "ppm")},
@@ -227,6 +228,22 @@ def test_a_sigmoid_window_follows_the_standards_formula():
     assert not differing(found, expected, by=0.5)
 
 
+@pytest.mark.parametrize("order", "<>")
+def test_a_palette_is_read_in_its_files_byte_order(order):
+    def write(path, levels):
+        tags = {}
+        for colour, table in zip(("Red", "Green", "Blue"), colours.T, strict=True):
+            tags[f"{colour}PaletteColorLookupTableDescriptor"] = [256, 0, 16]
+            tags[f"{colour}PaletteColorLookupTableData"] = (
+                (table << 8).astype(f"{order}u2").tobytes()
+            )
+        syntax = uid.ExplicitVRBigEndian if order == ">" else None
+        dicom(path, deep(levels, 8), "PALETTE COLOR", 8, syntax, **tags)
+
+    colours = picture(0, 256, 3)
+    assert not differing(shown({"x.dcm": write}, RAMP), colours[RAMP])
+
+
 def test_a_ct_slice_without_a_window_takes_the_commonest_and_its_padding_is_black():
     def padded(path, values, **tags):
         values = np.where(RAMP == 0, 4000, values).astype(np.uint16)
@@ -281,6 +298,16 @@ SOUND = {
     "nodata.tif": (partial(tiff, data=np.where(RAMP, RAMP, np.nan)), "NaN"),
     "film.dcm": (partial(dicom, values=STACK >> 4), "3 frames"),
     "video.dcm": (partial(dicom, values=STACK[0] >> 4, syntax=uid.MPEG2MPML), "MPEG2"),
+    "hsv.dcm": (
+        partial(
+            dicom,
+            values=deep(np.dstack([RAMP] * 3), 8),
+            kind="RGB",
+            bits=8,
+            PhotometricInterpretation="HSV",
+        ),
+        "HSV",
+    ),
     **{f"moving.{suffix}": (animation, "animation") for suffix in ("gif", "png", "webp")},
     "12-bit.jpg": (written(partial(imagecodecs.jpeg8_encode, bitspersample=12)), "no decoder"),
     "ls.jpg": (written(imagecodecs.jpegls_encode), "no decoder"),

@@ -142,7 +142,7 @@ def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     path.write_bytes(content)
     with pytest.raises(MuskoxError, match=r"huge\.png.*250,000,000"), image_files.own_pixel_limit():
-        image_files.measure(path)
+        image_files.header(path)
     assert Image.MAX_IMAGE_PIXELS is not None
 
 

@@ -15,6 +15,7 @@ from muskox.data.decoders.windowing import Scan, Span, Stored, Values
 # After the preamble; or, without one, the first element, which is of group 2 or 8.
 SIGNATURE = re.compile(rb"(?s).{128}DICM|[\x02\x08]\0.\0|\0\x08\0")
 _SUFFIXES = {".dcm", ".dicom", ".ima"}
+_KINDS = {"MONOCHROME1", "MONOCHROME2", "RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT"}
 _MEASURED = {"CT", "MR", "NM", "PT"}  # whose values fill no set share of their bits
 
 
@@ -61,10 +62,8 @@ def decode_jpeg(frame: bytes, runner: Any) -> bytes:
     else:  # pydicom converts the colours
         space = "RGB" if runner.samples_per_pixel == 3 else None
         values = imagecodecs.jpeg8_decode(frame, colorspace=space, outcolorspace=space)
-    runner.set_options(bits_allocated=8 * values.itemsize)
-    runner.set_option(
-        "planar_configuration", int(values.shape[:2] != (runner.rows, runner.columns))
-    )
+    is_planar = values.shape[:2] != (runner.rows, runner.columns)
+    runner.set_options(bits_allocated=8 * values.itemsize, planar_configuration=int(is_planar))
     return values.tobytes()
 
 
@@ -113,6 +112,8 @@ def _to_scan(data: Any, stored: Values) -> Scan:
         if not data.original_encoding[1] and "RedPaletteColorLookupTableData" in data:
             colours = colours.byteswap()  # pydicom takes a plain table for little-endian
         return Scan((colours >> 8 * (colours.itemsize - 1)).astype(np.uint8))
+    if kind not in _KINDS:
+        raise NotImplementedError(f"pydicom does not convert {kind} colours")
     for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for macro in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
             data.update(((data.get(groups) or [{}])[0].get(macro) or [{}])[0])
@@ -134,25 +135,18 @@ def _to_scan(data: Any, stored: Values) -> Scan:
 
 def _find_window(data: Any) -> tuple[Span | None, Any]:
     """The values that the file's first VOI spans, and its curve unless that is a line."""
-    from pydicom import Dataset
-    from pydicom.pixels.processing import apply_voi, apply_windowing
+    from pydicom.pixels.processing import apply_voi
 
     if (table := (data.get("VOILUTSequence") or [{}])[0]).get("LUTData") is not None:
         count, first, bits = table.LUTDescriptor
         table.LUTDescriptor = [count, first, 16]  # pydicom indexes a table of 8 bits with 8 bits
         ends, gain = (first, first + (count or 2**16) - 1), 255 / (2**bits - 1)
-        return (
-            ends,
-            lambda x: gain * apply_voi(np.rint(x.astype(float)).clip(*ends).astype(int), data),
-        )
+        return ends, lambda x: gain * apply_voi(np.rint(1.0 * x).clip(*ends).astype(int), data)
     if data.get("WindowCenter") is None or data.get("WindowWidth") is None:
         return None, None
     centre, width = (float(np.ravel(each)[0]) for each in (data.WindowCenter, data.WindowWidth))
     function = data.get("VOILUTFunction") or "LINEAR"
     low, high = centre - width / 2, centre + width / 2 - (function == "LINEAR")
-    if low >= high or function != "SIGMOID":
-        return (low, high) if low < high else None, None
-    tags = Dataset()  # pydicom's output spans the bits that these give
-    tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
-    tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = "MONOCHROME2", 8, 0
-    return (low, high), partial(apply_windowing, ds=tags)
+    if function == "SIGMOID" and width > 0:
+        return (low, high), lambda x: 127.5 * (1 + np.tanh(2 * (x - centre) / width))
+    return (low, high) if low < high else None, None

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from muskox import extras
 from muskox.data.decoders import dicom, tiff, windowing
-from muskox.data.decoders.windowing import Extremes, Scan, Stored, Values, Window
+from muskox.data.decoders.windowing import Extremes, Scan, Stored, Window
 from muskox.errors import MuskoxError, first_line
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
@@ -28,15 +28,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 _OTHER_FORMATS = re.compile(
     rb"(?s)\xff[\x0a\x4f]|....(JXL|jP )|8BPS|%PDF|\xff\xd8.*\xff(\xc1\0.\x0c|[\xc3\xf7]\0)"
 )
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_BY_TAG = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TURNS = {tag: Image.Transpose[name] for tag, name in enumerate(_BY_TAG.split(), 2)}
 _SIDEWAYS = {turn for tag, turn in _TURNS.items() if tag > 4}
 
 
@@ -118,22 +111,18 @@ def _check_picture(image: Image.Image, path: Path) -> Image.Image | Stored:
     if packing in {"L;2", "L;4"} and "transparency" in image.info:  # Pillow scales only the pixels
         top = 3 if packing == "L;2" else 15
         image.info["transparency"] = (image.info["transparency"] & top) * 255 // top
-    if packing in {"LA;16B", "RGB;16B", "RGBA;16B"}:
-        return Stored(image.size, True, lambda: _read_deep_colour(image, path))
-    return Stored(image.size, True, lambda: _to_scan(image)) if is_deep(image) else image
+    png = path if packing in {"LA;16B", "RGB;16B", "RGBA;16B"} else None
+    return Stored(image.size, True, lambda: _scan(image, png)) if png or is_deep(image) else image
 
 
-def _read_deep_colour(image: Image.Image, path: Path) -> Scan:
-    """Pillow keeps the high 8 bits. Here a transparent colour comes as alpha."""
-    import imagecodecs
+def _scan(image: Image.Image, colour_png: Path | None = None) -> Scan:
+    if colour_png:  # Pillow keeps the high 8 bits. Here a transparent colour comes as alpha
+        from imagecodecs import png_decode
 
-    bands = imagecodecs.png_decode(path.read_bytes())
-    values = bands[..., 0] if bands.shape[2] == 2 else bands[..., :3]
-    return _to_scan(image, values, None if bands.shape[2] == 3 else bands[..., -1])
-
-
-def _to_scan(image: Image.Image, values: Values | None = None, alpha: Values | None = None) -> Scan:
-    if values is None:
+        bands = png_decode(colour_png.read_bytes())
+        values = bands[..., 0] if bands.shape[2] == 2 else bands[..., :3]
+        alpha = None if bands.shape[2] == 3 else bands[..., -1]
+    else:
         values, key = np.asarray(image), image.info.get("transparency")
         alpha = None if key is None else values != key
     profile = image.info.get("icc_profile")
@@ -169,10 +158,6 @@ def header(path: Path) -> tuple[int, int, bool]:
     """The stored height and width, and whether it may have over 8 bits."""
     with _open_file(path) as stored:
         return stored.size[1], stored.size[0], isinstance(stored, Stored) and stored.is_deep
-
-
-def measure(path: Path) -> tuple[int, int]:
-    return header(path)[:2]
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -249,7 +234,7 @@ def _render(
 ) -> Image.Image:
     """`extent` is the width and height to give."""
     profile = stored.info.get("icc_profile")
-    image = windowing.to_image(_to_scan(stored), window) if is_deep(stored) else stored
+    image = windowing.to_image(_scan(stored), window) if is_deep(stored) else stored
     image = image if turn is None else image.transpose(turn)
     image = _resize(frame(_resize(image, image.size).convert("RGB")) if frame else image, extent)
     if profile and (transform := _to_srgb(profile, image.mode)):
@@ -274,12 +259,7 @@ def _read_orientation(image: Image.Image) -> int:
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
-        return ImageCms.buildTransform(
-            io.BytesIO(profile),
-            ImageCms.createProfile("sRGB"),
-            mode,
-            "RGB",
-            flags=ImageCms.Flags.NOCACHE,
-        )
+        ends = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(*ends, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
     except ImageCms.PyCMSError:  # viewers ignore a profile that does not fit
         return None

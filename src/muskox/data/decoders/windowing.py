@@ -43,8 +43,8 @@ class Stored(NamedTuple):
 class Extremes(NamedTuple):
     span: Span
     window: Window  # the one that suits it
-    is_own: bool = False  # the file states that
-    is_measured: bool = False
+    is_own: bool  # the file states that
+    is_measured: bool
 
 
 def from_setting(value: Sequence[float | str] | str) -> Window | None:
@@ -89,28 +89,27 @@ def measure(scan: Scan) -> Extremes | None:
 def choose(found: Sequence[Extremes]) -> Window | None:
     """The set's window, which is for the files that have none of their own."""
     shared = Counter(each.window for each in found if each.is_own and each.is_measured)
-    bare = [each.window for each in found if not each.is_own]
-    window = widest([*dict(shared.most_common(1))] or bare or [each.window for each in found])
+    bare = [each for each in found if not each.is_own]
+    is_shared = shared and all(each.is_measured for each in bare)  # a PNG has no such units
+    window = widest(dict(shared.most_common(1)) if is_shared else (e.window for e in bare or found))
     return (*window, OWN) if window and any(OWN in each.window for each in found) else window
 
 
 def describe_flat(found: dict[str, Extremes], window: Window | None) -> str | None:
     """What to say where the window takes the contrast out of many of these pictures."""
-    if not window:
-        return None
-    low, high = window[:2]
-    spans = {name: each.span for name, each in found.items() if not (each.is_own and OWN in window)}
+    low, high = (window or (0, 0))[:2]
+    is_own = window and OWN in window
+    spans = {name: each.span for name, each in found.items() if not (each.is_own and is_own)}
     flat = [n for n, (a, b) in spans.items() if min(b, high) - max(a, low) < _DIM * (high - low)]
-    if 4 * len(flat) <= len(found):
+    if not window or 4 * len(flat) <= len(found):
         return None
-    brightest = max(spans, key=lambda name: spans[name][1])
+    top = max(spans, key=lambda name: spans[name][1])
     a, b = min(spans[name][0] for name in flat), max(spans[name][1] for name in flat)
     return (
         f"{len(flat):,} of {len(found):,} deep pictures that were checked fill under an eighth of "
-        f"{low:g} to {high:g}. {flat[0]} runs from {show(spans[flat[0]])}, and the brightest, "
-        f"{brightest}, from {show(spans[brightest])}. Bring the pictures to one scale, or choose: "
-        f"--set data.window={a:g},{max(b, a + 1e-3):g} suits those, and --set data.window={low:g},"
-        f"{high:g} leaves them flat."
+        f"{low:g} to {high:g}, such as {flat[0]}. The brightest is {top}. "
+        f"Bring them to one scale, or choose: --set data.window={a:g},{max(b, a + 1e-3):g} suits "
+        f"those, and --set data.window={low:g},{high:g} leaves them flat."
     )
 
 
@@ -127,11 +126,9 @@ def to_image(scan: Scan, window: Window | None) -> Image.Image:
     if is_own and scan.curve:
         levels = np.rint(scan.curve(levels)).clip(0, 255).astype(np.uint8)
     elif levels.dtype != np.uint8 or (is_own and scan.window):
-        whole = nominal(levels)  # which also refuses NaN
-        whole = (
-            (0, 65535) if whole[0] == 0 and 1 < whole[1] < 65535 and not scan.is_measured else whole
-        )
-        unit = to_unit(levels, (is_own and scan.window) or window or whole)
+        low, high = nominal(levels)  # which also refuses NaN
+        high = 65535 if low == 0 and 1 < high < 65535 and not scan.is_measured else high
+        unit = to_unit(levels, (is_own and scan.window) or window or (low, high))
         levels = np.rint(np.multiply(unit, 255, out=unit), out=unit).astype(np.uint8)
     levels = 255 - levels if scan.is_inverted else levels
     if is_own and scan.padding is not None:
