@@ -39,3 +39,8 @@ def printable(text: str) -> str:
     return "".join(
         ascii(c)[1:-1] if unicodedata.category(c) in {"Cc", "Cs"} and c != "\n" else c for c in text
     )
+
+
+def one_line(text: str) -> str:
+    """For a cell of a table, which a name's line break would end."""
+    return "".join(ascii(c)[1:-1] if c in "\n\u2028\u2029" else c for c in printable(text))

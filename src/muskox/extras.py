@@ -15,6 +15,7 @@ _MODULES = {
     "hub": ("transformers",),
     "medmnist": ("medmnist",),
     "onnx": ("onnx", "onnxruntime", "onnx2torch"),
+    "parquet": ("pyarrow",),
     "privacy": ("opacus",),
     "slurm": ("submitit",),
     "tensorboard": ("tensorboard",),

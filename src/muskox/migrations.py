@@ -44,6 +44,8 @@ def run_record(content: Content, version: int) -> Content:
         stored |= {
             k: "none" for k in ("data.labels", "data.group") if stored.get(k, "auto") == "auto"
         }
+    elif stored.get("data.group") == "auto" and content["data"].get("groups") is None:
+        stored["data.group"] = "none"  # it found no patients, and today's readers may
     return content | {"settings": stored, "read_by_first_release": is_first or None}
 
 

@@ -241,12 +241,12 @@ def test_a_site_decodes_its_pictures_once_and_names_a_broken_one_only_to_itself(
     assert not any(b"broken" in content for content in snapshot("run").values())
 
 
-def test_classes_are_agreed_by_name_and_near_misses_are_flagged(network):
+def test_classes_are_agreed_by_name_and_look_alikes_stop_the_run(network):
     write_folder("sites/a", ("Zoë", "red fox"))
     write_folder("sites/b", ("Zoe\u0308", "Red_Fox"))
     network.join("a", "b")
-    with pytest.warns(MuskoxWarning, match="different classes: 'Red_Fox' and 'red fox'"):
-        assert network.serve(SETTINGS)["classes"] == ["Red_Fox", "Zoë", "red fox"]
+    with pytest.raises(MuskoxError, match=r"(?s)'Red_Fox' and 'red fox' look.*Red_Fox\|red fox"):
+        network.serve(SETTINGS)
 
 
 def test_sites_may_hold_one_class_each_but_not_between_them(network):

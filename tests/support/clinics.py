@@ -1,11 +1,15 @@
 """Pictures as clinics hold them: several views of each patient, deep, and labelled in a table."""
 
 import csv
+import shlex
+import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from muskox import MuskoxError
 from muskox.config import recipes
 from muskox.data import splits
 from muskox.data.request import Request
@@ -48,6 +52,32 @@ def table(path, rows, columns=("file", "label"), headers=None, **options):
         file.write(options.pop("before", ""))
         writer = csv.writer(file, **options)
         writer.writerows([headers or columns, *([row[c] for c in columns] for row in rows)])
+
+
+def workbook(path, sheets, merged=()):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append([*row])
+        for cells in merged:
+            sheet.merge_cells(cells)
+    book.save(path)
+
+
+def choices(source, cause, **data):
+    """Reading must stop. Gives what each printed choice reads, by its flags."""
+    with pytest.raises(MuskoxError, match=cause) as caught:
+        read(source, **data)
+    found = {}
+    for line in str(caught.value).splitlines()[1::2]:
+        typed = recipes.parse_assignments(shlex.split(line)[1::2])
+        flags = " ".join(shlex.split(line)[1::2]).replace(f"{Path.cwd()}/", "")
+        with warnings.catch_warnings(action="ignore"):
+            found[flags] = read(source, **data | {k[5:]: value for k, value in typed.items()})
+    return found
 
 
 def read(source, **data):

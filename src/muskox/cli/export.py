@@ -9,7 +9,7 @@ import typer
 
 from muskox import extras
 from muskox.cli.flags import Plugins
-from muskox.errors import MuskoxError, printable
+from muskox.errors import MuskoxError, one_line, printable
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="RUN_OR_ONNX", help="A run folder, or its exported file.")
@@ -106,4 +106,4 @@ def print_results(
 
 def format_row(*cells: str) -> str:
     """Tab-separated. A tab or a line break in a name is spelt out, so it cannot forge a row."""
-    return "\t".join(printable(cell).replace("\n", "\\n") for cell in cells)
+    return "\t".join(map(one_line, cells))

@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 from tabulate import tabulate
 
-from muskox.errors import counted, printable
+from muskox.errors import counted, one_line, printable
 from muskox.report import phrases
 from muskox.report.data_sheet import DataSheet
 from muskox.report.phrases import percent
@@ -28,11 +28,11 @@ def format_run(path: Path, summary: Summary) -> str:
 
 
 def format_data(sheet: DataSheet, page: Path) -> str:
-    lines = [f"{name:<9}{text}" for name, text in sheet.facts.items()]
+    lines = [f"{name:<9}{one_line(text)}" for name, text in sheet.facts.items()]
     columns, shown = sheet.columns, sheet.classes[:_MOST_CLASSES]
-    rows = [[printable(n), *(f"{c[n]:,}" for c in columns.values())] for n in shown]
+    rows = [[one_line(n), *(f"{c[n]:,}" for c in columns.values())] for n in shown]
     table = tabulate(
-        [["Class", *map(printable, columns)], *rows],
+        [["Class", *map(one_line, columns)], *rows],
         tablefmt="plain",
         colalign=["left", *["right"] * len(columns)],
         disable_numparse=True,
@@ -54,7 +54,7 @@ def format_evaluations(path: Path, evaluations: list[Evaluation]) -> str:
 
 
 def _join_with_report(lines: list[str], path: Path) -> str:
-    return printable("\n".join([*lines, f"Report           {path / 'report.html'}"]))
+    return "\n".join(map(one_line, [*lines, f"Report           {path / 'report.html'}"]))
 
 
 def _format_by_attack(evaluation: Evaluation) -> list[str]:
@@ -76,9 +76,10 @@ def _format_by_attack(evaluation: Evaluation) -> list[str]:
 
 
 def _format_by_site(rows: list[SiteRow]) -> list[str]:
-    width = max((cell_len(row.site) for row in rows), default=0)
+    width = max((cell_len(one_line(row.site)) for row in rows), default=0)
     lines = [
-        f"  {set_cell_size(r.site, max(13, width))}  {_format_site(r)}" for r in rows[:_MOST_SITES]
+        f"  {set_cell_size(one_line(r.site), max(13, width))}  {_format_site(r)}"
+        for r in rows[:_MOST_SITES]
     ]
     if len(rows) > _MOST_SITES:
         lines.append(f"  and {len(rows) - _MOST_SITES:,} more sites")

@@ -83,7 +83,7 @@ class DataSettings(Section):
     source: str = "sample"
     """A data set's name, a folder of images, an .npz file or a CSV."""
     labels: Text = AUTO
-    """A CSV of files and labels, or none. auto looks for one beside the pictures."""
+    """The table that gives the labels, or none. auto looks beside the pictures."""
     columns: Annotated[list[str], read(column_roles)] = Field(default=[])
     """Its columns, where their headers do not tell: file, label, site, part or group=HEADER."""
     group: Annotated[str, Field(max_length=200), read(lambda value: str(value).strip())] = AUTO

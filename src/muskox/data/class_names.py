@@ -1,18 +1,29 @@
 """Which labels are one class, and the order of the classes. It needs no PyTorch."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from difflib import SequenceMatcher
+from itertools import combinations
 
+from muskox.data.request import PLAIN, list_choices
 from muskox.errors import MuskoxError, counted, some, suggestion
 from muskox.events import note, warn
 
 ONE_LABEL = "An image has one label here"
 _NO_LABEL = {"", "-1", "unknown", "unlabeled", "unlabelled"}
+_GRADE = r"\d+|\+|-$|(?<![^\W_])(?:[^\W_]|[ivxIVX]+)(?![^\W_])"  # as in type a, stage II or HER2+
+
+
+def tidy(name: str) -> str:
+    """Spaces of any kind and number are one, and an invisible one is none."""
+    return " ".join((name if name.isascii() else re.sub("[\u200b\ufeff]", "", name)).split())
 
 
 def fold_case(name: str) -> str:
     """The same for every spelling of a class. In a set of letters, A and a are two."""
-    name = name.strip()
+    name = tidy(name)
     return name.casefold() if len(name) > 1 else name
 
 
@@ -23,7 +34,42 @@ def merge_spellings(names: Iterable[str]) -> dict[str, str]:
         kinds.setdefault(fold_case(name), []).append(name)
     if alike := [" and ".join(map(repr, each)) for each in kinds.values() if len(each) > 1]:
         note(f"Read as one class: {some(alike)}.")
-    return {name: max(n.strip() for n in each) for each in kinds.values() for name in each}
+    return {n: max(map(tidy, e)) if e[1:] else n.strip() for e in kinds.values() for n in e}
+
+
+def find_look_alikes(holdings: Collection[Counter[str]]) -> list[tuple[str, str]]:
+    """Pairs such as bag and bags. `holdings` count the names at each site, or in each part."""
+    total, first = sum(holdings, Counter[str]()), dict[str, str]()
+    names = sorted({fold_case(n): n for n in sorted(total)}.values(), key=lambda n: (-total[n], n))
+    pairs = [(first.setdefault(_outline(name), name), name) for name in names]
+    # A slip of a letter or two, where the names never meet or one is rare. Not normal and abnormal.
+    for a, b in combinations(names if len(names) <= 100 else [], 2):
+        is_odd = total[b] <= min(3, total[a] / 10) or not any(a in h and b in h for h in holdings)
+        if is_odd and len(b) > 4 and re.findall(_GRADE, a) == re.findall(_GRADE, b):
+            x, y = a.casefold(), b.casefold()
+            pairs += [(a, b)] * (x[0] == y[0] and SequenceMatcher(None, x, y).ratio() > 0.82)
+    return [(a, b) for a, b in dict.fromkeys(pairs) if a != b]
+
+
+def _outline(name: str) -> str:
+    """Without accents, plurals and punctuation, but with the signs of HER2-, -1 and 1.5."""
+    plain = re.sub("ies$", "y", unicodedata.normalize("NFKD", fold_case(name)))
+    marks = r"[\u0300-\u036f _'?!]|(?<!\d)[.,]|[.,](?!\d)|(?<=[^\W\d])-(?=\w)|(?<=\w\wo)u(?=r)"
+    singular = re.sub(r"(?<=\w\w[sxzh])es?$|(?<=\w\w[^\Ws\d])s$", "", re.sub(marks, "", plain))
+    return singular if singular and name[1:] else name
+
+
+def refuse_look_alikes(holdings: Collection[Counter[str]]) -> None:
+    if pairs := find_look_alikes(holdings):
+        names = sort_classes(merge_spellings(name for each in holdings for name in each).values())
+        owner = {fold_case(b): fold_case(a) for a, b in reversed(pairs)}
+        entries: dict[str, list[str]] = {}
+        for name in sorted(names, key=lambda name: fold_case(name) in owner):
+            entries.setdefault(owner.get(fold_case(name), fold_case(name)), []).append(name)
+        lists = {"Each pair is one class": [*map("|".join, entries.values())], "They differ": names}
+        choices = {PLAIN.changed(classes=v).spell_changes(PLAIN): k for k, v in lists.items()}
+        alike = some([f"'{a}' and '{b}'" for a, b in pairs])
+        raise MuskoxError(list_choices(f"The classes {alike} look alike.", choices))
 
 
 def sort_classes(names: Iterable[str]) -> list[str]:

@@ -1,15 +1,17 @@
 """From what the user gave as data to the reader for it."""
 
-from dataclasses import replace
+from collections import Counter
 from pathlib import Path
 
 from muskox.config.recipes import DATA_SETS, NO_DATA, data_set_name
+from muskox.data import class_names
 from muskox.data.images import Source
 from muskox.data.readers import array_files, builtin_datasets
 from muskox.data.readers.arrays import Arrays
+from muskox.data.readers.folder.file_tree import TABLES
 from muskox.data.readers.folder.reader import Folder
 from muskox.data.readers.image_sets import ImageSet
-from muskox.data.request import Request
+from muskox.data.request import TOGETHER, Request
 from muskox.errors import MuskoxError, suggestion
 from muskox.events import warn
 from muskox.files import data_home
@@ -26,29 +28,33 @@ def open_source(source: str | list[ImageSet], request: Request) -> Source:
     if request.labels not in {"auto", "none"}:
         raise MuskoxError("data.labels is set, so the data must be the folder of its pictures.")
     if not isinstance(source, str):
-        return Arrays(source, request)
-    if path is None:
+        arrays = Arrays(source, request)
+    elif path is None:
         _warn_of_same_name(source)
         return Arrays(builtin_datasets.read(source), request)
-    check_exists(path)
-    if path.suffix.lower() == ".npz":
-        return Arrays(array_files.read_npz(path), request)
-    if path.suffix.lower() not in {".csv", ".tsv"}:
+    elif check_exists(path).suffix.lower() == ".npz":
+        arrays = Arrays(array_files.read_npz(path), request)
+    elif path.suffix.lower() not in {*TABLES, ".txt"}:
         raise MuskoxError(
-            f"{source} is not a folder, an .npz file or a CSV. If it is an archive, unpack it."
+            f"{source} is no folder, .npz file or table. Unpack it, if it is an archive."
         )
-    if array_files.holds_pixels(path):
-        return Arrays(array_files.read_pixel_csv(path), request)
-    return Folder(path.parent, replace(request, labels=source))
+    elif array_files.holds_pixels(path):
+        arrays = Arrays(array_files.read_pixel_csv(path), request)
+    else:
+        return Folder(path.parent, request.changed(labels=source))
+    if request.split != TOGETHER and not request.classes:
+        class_names.refuse_look_alikes([Counter(arrays.labels())])
+    return arrays
 
 
-def check_exists(path: Path) -> None:
+def check_exists(path: Path) -> Path:
     if not path.exists():
         raise MuskoxError(
             f"{path} does not exist, and is not the name of a data set. "
             f"{suggestion(path.name, DATA_SETS)} For any other data, give --data a folder laid out "
             "as CLASS/picture, or with a CSV of labels, or an .npz file with x_train and y_train."
         )
+    return path
 
 
 def _warn_of_same_name(name: str) -> None:

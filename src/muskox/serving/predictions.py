@@ -39,8 +39,8 @@ def find_pictures(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
         if path.is_dir():
             listing = file_tree.list_files(path, scans=scans)
             found += [path / picture for picture in listing.pictures]
-            if others := sorted(listing.tables + listing.first_others):
-                count = counted(len(listing.tables) + listing.others.total(), "file")
+            if others := listing.others:
+                count = counted(len(others), "file")
                 warn(f"Skipped {count} in {path} of other kinds than pictures: {some(others, 20)}.")
         elif path.is_file():
             found.append(path)

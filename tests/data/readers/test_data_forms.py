@@ -288,3 +288,21 @@ def test_tensorboard_has_each_round_once_after_a_resume(train):
     assert [(p.step, p.value) for p in points] == [
         (n["round"], pytest.approx(n["loss"])) for n in lines
     ]
+
+
+def test_a_line_break_in_a_name_stays_in_its_cell(capsys):
+    for seed, site in enumerate(("ea\nst", "west")):
+        write_folder(f"d/{site}", ("a\nnt", "bee"), seed=seed)
+    lines = command(capsys, "data", "d", "--set", "data.split=folders").out.splitlines()
+    header, first, second = lines[lines.index("") + 1 :][:3]
+    assert ("ea\\nst" in header, first.split()[0], second.split()[0]) == (True, "a\\nnt", "bee")
+    assert len(header) == len(first) == len(second)
+
+
+def test_look_alikes_and_rival_columns_stop_data_from_python_too(train):
+    x, y = blobs(30)
+    with pytest.raises(MuskoxError, match="'bag' and 'bags' look alike"):
+        train(data=(x, np.array(["bag", "bags", "hat"])[y]))
+    items = [{"image": image, "Diagnosis": n % 2, "Category": n % 3} for n, image in enumerate(x)]
+    with pytest.raises(MuskoxError, match="Diagnosis, Category"):
+        train(data=torch.utils.data.Subset(items, range(30)))

@@ -1,10 +1,13 @@
+import itertools
 import json
 import os
 import shutil
 import sys
 import unicodedata
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from muskox import MuskoxError, MuskoxWarning
@@ -14,6 +17,7 @@ from muskox.data.images import Part
 from muskox.data.readers.folder import reader
 from muskox.data.request import PLAIN, Request
 from muskox.data.sources import open_source
+from tests.support import clinics
 from tests.support.common import write_folder
 
 
@@ -78,12 +82,36 @@ def test_a_test_folder_that_lacks_classes_is_matched_by_name(tmp_path):
     }  # fmt: skip
 
 
-def test_a_class_may_be_called_train(tmp_path):
-    assert load(write_folder(tmp_path / "d", ["bus", "test", "train"])).classes == [
-        "bus",
-        "test",
-        "train",
-    ]
+def test_a_class_may_be_called_train_but_a_folder_called_test_is_asked_about():
+    assert load(write_folder("d", ["bus", "train", "valid"])).classes == ["bus", "train", "valid"]
+    found = clinics.choices(write_folder("e", ["cat", "dog", "test"]), "could be a class")
+    assert [pool.classes for pool in found.values()] == [["cat", "dog"], ["cat", "dog", "test"]]
+    assert len(clinics.choices(write_folder("f", ["cat", "dog", "dog_mask"]), "dog_mask")) == 2
+
+
+@pytest.mark.parametrize(
+    "place", ["{part}_set/{label}", "{part}set/{part}set/{label}", "{label}/{part}"]
+)
+def test_a_part_is_known_by_its_name_at_any_level(place):
+    for n, (part, label) in enumerate(itertools.product(["training", "test"], ["ant", "bee"])):
+        clinics.save(f"d/{place.format(part=part, label=label)}/1.png", np.full((4, 4), n))
+    assert {*census(load(Path("d")))} == {*itertools.product(["TRAIN", "TEST"], ["ant", "bee"])}
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [("{}.png", "{}_mask.png"), ("{}.png", "{}_mask_1.png"), ("images/{}.jpg", "masks/{}.png")],
+)
+def test_masks_are_left_out_and_counted_but_a_class_may_be_called_mask(picture, mask):
+    for n in range(8):
+        for name in (picture, mask):
+            clinics.save(f"d/{('ant', 'bee')[n % 2]}/{name.format(n)}", np.full((4, 4), 9 * n))
+        clinics.save(f"e/{('mask', 'no_mask')[n % 2]}/{n // 2}.png", np.full((4, 4), n))
+    with pytest.warns(MuskoxWarning, match="8 masks"):
+        assert [file for file in load(Path("d")).files if "mask" not in file] == load(
+            Path("d")
+        ).files
+    assert len(load(Path("e")).files) == 8
 
 
 @pytest.mark.parametrize(
@@ -110,14 +138,13 @@ def test_each_site_is_a_client_with_labels_matched_by_name(tmp_path, train, home
     assert data["class_counts"] == [[0, at_clinic, at_clinic], [at_home, at_home, 0]]
 
 
-def test_sites_are_never_mistaken_for_classes(tmp_path):
+@pytest.mark.parametrize("split", ["auto", "iid"])
+def test_sites_are_never_mistaken_for_classes(split):
     for seed, site in enumerate(("home", "clinic")):
-        write_folder(tmp_path / "d" / site, each=1, seed=seed)
-    with pytest.raises(MuskoxError, match=r"data\.split=folders"):
-        load(tmp_path / "d")
-    for split in ("iid", "dirichlet"):
-        with pytest.warns(MuskoxWarning, match=r"clinic, home are read as the classes.*=folders"):
-            assert load(tmp_path / "d", split).classes == ["clinic", "home"]
+        write_folder(f"d/{site}", each=1, seed=seed)
+    found = clinics.choices("d", "could be sites, patients or classes", split=split)
+    assert [len(pool.classes) for pool in found.values()] == [3, 3, 2, 2]
+    assert found["data.split=folders"].site_names == ["clinic", "home"]
 
 
 def test_sites_of_one_class_each_are_noticed_but_packaging_is_not(tmp_path, recwarn):
@@ -126,7 +153,7 @@ def test_sites_of_one_class_each_are_noticed_but_packaging_is_not(tmp_path, recw
         write_folder(tmp_path / "classes" / f"class{number}", ["images"], 1, seed=number)
     assert len(load(tmp_path / "classes", "iid").classes) == 3
     assert not recwarn
-    with pytest.warns(MuskoxWarning, match="If they are sites"):
+    with pytest.raises(MuskoxError, match="could be sites"):
         load(tmp_path / "sites", "iid")
 
 
@@ -176,6 +203,9 @@ def test_pictures_outside_any_class_are_reported(root):
     shutil.copy(next(root.rglob("*.png")), root / "stray.png")
     with pytest.warns(MuskoxWarning, match=r"stray\.png"):
         assert len(load(root).labels) == 24
+    for number in range(3):
+        shutil.copy(root / "stray.png", root / f"{number}.png")
+    assert [*clinics.choices(root, "4 pictures without a label")] == ["data.labels=none"]
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")

@@ -1,6 +1,8 @@
 """Patients stay on one side of every split, and the classes of a folder are the ones meant."""
 
+import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,15 @@ from hypothesis import strategies as st
 
 from muskox import MuskoxError, MuskoxWarning
 from muskox.config import keys
-from muskox.data import partitions, splits
+from muskox.data import class_names, partitions, splits
+from muskox.data.decoders import dicom
 from muskox.data.images import Pool
+from muskox.data.readers.folder import file_tree, readings
+from muskox.data.request import Request
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.training.simulation import train_other
 from tests.support import clinics
-from tests.support.clinics import are_apart, divide, read, sides
+from tests.support.clinics import are_apart, choices, divide, read, sides
 from tests.support.common import blobs, write_folder
 
 BY_NAME = "{label}/{patient}_{view}.png"
@@ -26,13 +31,59 @@ def patient(file):
     return Path(file).name[:4]
 
 
+@pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
 @pytest.mark.parametrize("place", [BY_NAME, "{label}/{patient}x_{view}.png"])
-def test_names_that_suggest_patients_give_a_warning_whose_advice_separates_them(place):
+def test_names_that_show_patients_keep_them_apart_unasked(place):
     clinics.write("d", place, views=4)
-    with pytest.warns(MuskoxWarning, match="such as E000x? each begin several files") as caught:
-        assert not are_apart(divide("d", patient))
-    advice = str(caught[0].message).split("data.group='")[1].split("'")[0]
-    assert are_apart(divide("d", patient, group=advice))
+    assert are_apart(divide("d", patient))
+    assert not are_apart(divide("d", patient, group="none"))
+
+
+def test_an_earlier_release_s_run_that_found_no_patients_goes_on_without_them(train):
+    clinics.write("d", BY_NAME)
+    first = train({"data.group": "none"}, data="d")
+    record = json.loads((first.path / "run.json").read_text())
+    record["settings"] |= {"data.group": "auto", "edition": 2}
+    (first.path / "run.json").write_text(json.dumps(record | {"format": 1}))
+    split = first.split()
+    assert train({"rounds": 3}, data="d", out=first.path).split() == split
+
+
+@pytest.mark.parametrize("placeholder", ["Anonymous", "12345"])
+def test_one_id_for_a_whole_site_is_no_patient(monkeypatch, placeholder):
+    clinics.write("d", "{site}/{label}/{patient}v{view}.png")
+    monkeypatch.setattr(dicom, "may_be", lambda name: True)
+    monkeypatch.setattr(
+        dicom, "patient", lambda path: placeholder if "north" in path.parts else path.name[:4]
+    )
+    with pytest.warns(MuskoxWarning, match="no group for 24 pictures"):
+        index = readings.decide(file_tree.list_files(Path("d"), scans=False), Request("folders"))
+    assert len(index.group_names) == 22
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ("bag", "bags"),
+        ("dress", "Dresses"),
+        ("normal", "normal."),
+        ("tumour", "tumor"),
+        ("benign", "bening"),
+    ],
+)
+def test_a_site_s_look_alike_class_stops_the_run_until_the_user_says(usual, odd):
+    for seed, (site, name) in enumerate({"east": usual, "north": odd, "west": usual}.items()):
+        write_folder(f"d/{site}", [name, "cat"], 2, seed)
+    merged, apart = choices("d", f"'{usual}' and '{odd}' look alike", split="folders").values()
+    assert np.bincount(merged.labels).tolist() == [6, 6]
+    assert (sorted(merged.classes), len(apart.classes)) == (sorted([usual, "cat"]), 3)
+
+
+def test_classes_that_differ_by_a_sign_a_number_or_a_prefix_are_no_look_alikes():
+    names = (
+        "HER2+,HER2-,HER2,1.5,15,-1,1,A,a,normal,abnormal,grade 1,grade 2,type a,type b,can,cane"
+    )
+    assert not class_names.find_look_alikes([Counter([name]) for name in names.split(",")])
 
 
 @pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
@@ -55,7 +106,7 @@ def test_a_group_comes_from_a_pattern_or_a_folder_level(place, group):
     ("group", "message"),
     [
         ("patient", "no table of labels has such a column"),
-        ("(", "not a regular"),
+        ("(", "or a regular"),
         ("Z(.)", "gives no group"),
     ],
 )
@@ -66,10 +117,23 @@ def test_a_group_that_cannot_be_found_is_refused(group, message):
 
 
 @pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
-@pytest.mark.parametrize("name", ["IMG_{n}", "n0{c}_{n}", "{n}", "Ann Lee{n}_{n}"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "IMG_{n}",
+        "n0{c}_{n}",
+        "{n}",
+        "Ann Lee{n}_{n}",
+        "IMG_2026010{d}_{n}",
+        "{d}_class{c}",
+        "{d}_100",
+    ],
+)
 def test_ordinary_names_suggest_no_groups(name):
     for n in range(40):
-        clinics.save(f"d/class{n % 5}/{name.format(n=n, c=n % 5)}.png", np.full((8, 8), n))
+        clinics.save(
+            f"d/class{n % 5}/{name.format(n=n, c=n % 5, d=n // 5)}.png", np.full((8, 8), n)
+        )
     assert read("d").groups is None
 
 

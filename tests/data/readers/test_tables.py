@@ -7,19 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import muskox
 from muskox import MuskoxError, MuskoxWarning
 from muskox.data.images import Part
-from muskox.data.readers.folder import file_tree, layout
+from muskox.data.readers.folder import file_tree, readings
 from muskox.data.request import PLAIN
 from muskox.evaluation.runs.stored_run import evaluate_run
 from muskox.training.simulation import train_other
 from tests.support import clinics
-from tests.support.clinics import labels, read, table
-from tests.support.common import write_folder
+from tests.support.clinics import choices, labels, read, table
+from tests.support.common import metrics, write_folder
 
 FLAT = "{patient}v{view}.png"
 pytestmark = pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
@@ -51,24 +49,6 @@ def test_flat_parts_take_their_labels_from_tables_and_are_never_classes():
     assert np.bincount(pool.parts).tolist() == [18, 0, 3]
 
 
-@pytest.mark.parametrize(
-    "spelling",
-    [
-        lambda row: row["file"],
-        lambda row: Path(row["file"]).name,
-        lambda row: Path(row["file"]).stem,
-        lambda row: row["file"].removesuffix(".png"),
-        lambda row: "C:\\Export\\" + row["file"].replace("/", "\\").upper(),
-        lambda row: f" ./{row['file'].replace('.png', '.dcm')} ",
-    ],
-)
-def test_patients_folders_get_the_tables_labels_and_stay_on_one_side(spelling):
-    rows = clinics.write("d", "{patient}/" + FLAT)
-    table("d/labels.csv", [row | {"file": spelling(row)} for row in rows])
-    assert labels(read("d")) == truth(rows)
-    assert clinics.are_apart(clinics.divide("d", lambda file: file[:4]))
-
-
 @pytest.mark.parametrize("columns", [("file", "patient", "label"), ("patient", "label")])
 def test_files_of_one_name_are_told_apart_by_their_patient(columns):
     rows = clinics.write("d", "{patient}/{view}.png")
@@ -90,30 +70,6 @@ def test_a_name_that_could_be_several_files_is_refused_and_another_patients_is_n
     assert "1 picture without a label in labels.csv: E000/extra.png" in str(caught[1].message)
 
 
-@given(
-    delimiter=st.sampled_from(",;\t"),
-    before=st.sampled_from(["", "Scans, all sites; 2026\r\n\r\n", "sep=;\n", ";;;\n,,\n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "cp1252"]),
-    headers=st.sampled_from(
-        [("file", "label"), ("FILE NAME", " Diagnosis "), ("Image_ID", "Class")]
-    ),
-    ending=st.sampled_from(["\n", "\r\n", "\r"]),
-    order=st.permutations(range(3)),
-)
-def test_a_table_as_people_save_it_gives_the_same_data(
-    delimiter, before, encoding, headers, ending, order
-):
-    rows = clinics.write("d", FLAT, {"east": 3})
-    noted = [row | {"note": 'café, "left"; see\nabove'} for row in rows]
-    noted.insert(4, dict.fromkeys(noted[0], ""))
-    columns, headers = (
-        [each[n] for n in order] for each in (("file", "label", "note"), (*headers, "Note"))
-    )
-    options = {"delimiter": delimiter, "lineterminator": ending, "quoting": 1}
-    table("d/labels.csv", noted, columns, headers, before=before, encoding=encoding, **options)
-    assert labels(read("d")) == truth(rows)
-
-
 def test_a_table_without_a_header_and_numbers_that_a_spreadsheet_rewrote():
     for number in range(12):
         clinics.save(f"d/{number:05}.png", np.full((16, 16), number))
@@ -131,7 +87,7 @@ def test_columns_give_the_site_the_part_and_the_group(rows, train):
         row["part"] = "Test" if row["patient"].endswith(("0", "1")) else "training"
     columns = ("file", "label", "site", "part", "patient")
     table("elsewhere.csv", rows, columns, ("Bild", "Befund", "Haus", "Teil", "Nummer"))
-    with pytest.raises(MuskoxError, match=r"data.columns=label=NAME"):
+    with pytest.raises(MuskoxError, match="columns=label=Befund"):
         read("d", labels="elsewhere.csv")
     asked = {
         "labels": "elsewhere.csv",
@@ -144,19 +100,6 @@ def test_columns_give_the_site_the_part_and_the_group(rows, train):
     assert clinics.are_apart(clinics.sides(run, lambda file: file[:4]))
     with pytest.warns(MuskoxWarning, match="own sites are mixed"):
         assert read("d", split="iid", **asked).sites is None
-
-
-def test_each_site_may_keep_its_own_table_and_its_own_spelling():
-    rows = clinics.write("d", "{site}/images/" + FLAT)
-    for site, spell in zip(clinics.SITES, (str.lower, str.title, str.upper), strict=True):
-        own = [
-            r | {"file": Path(r["file"]).name, "label": spell(r["label"])}
-            for r in rows
-            if r["site"] == site
-        ]
-        table(f"d/{site}/labels.csv", own)
-    pool = read("d", split="folders")
-    assert (labels(pool), pool.site_names) == (truth(rows), list(clinics.SITES))
 
 
 def test_a_column_for_each_class_is_read_and_the_table_may_be_given_as_the_data(rows):
@@ -173,17 +116,18 @@ def test_a_column_for_each_class_is_read_and_the_table_may_be_given_as_the_data(
         ("file,label\nE000v0,a\nE000v0,b\n", "An image has one label here"),
         ("file,label\nE000v0,mass|effusion\n", "An image has one label here"),
         ("file,label\nE000v0,aa\nE000v1,bb\nE000v2,aa;bb\n", "An image has one label here"),
-        ("file,mass,effusion\nE000v0,1,1\n", "An image has one label here"),
-        ("file,label\nE000v0,a\nE000v1,b\n", "That is most of them"),
+        ("file,mass,effusion\nE000v0,1,1\nE000v1,0,1\nE000v2,0,0\n", "label=effusion"),
+        ("file,label\nE000v0,a\nE000v1,b\n", "88 pictures without a label"),
         ("file,label,split\nE000v0,a,train\nE000v1,b,holdout\n", "train, val or test"),
-        ("file,grade,size\nE000v0,a,3\n", "which column is the label"),
-        ("file,label\nE000v0,b\xe9nin\n".encode("cp1252"), "not UTF-8"),
-        ("file,label\nE000v0,a\n".encode("utf-16"), "not UTF-8"),
-        pytest.param("a," * 2**22, "limit", id="long"),
+        ("file,grade,size\nE000v0,a,3\n", "data.columns=label=NAME"),
+        ('file,label\nE000v0,a\nE000v1,"b\nE000v2,a\n', "line 3 has a stray quote"),
+        ('file,label,note\nE000v0,a,"\nE000v1,b,\nE000v2,a,"\n', "line 2 has a stray quote"),
+        ("file,note,label\nE000v0,,a\nE000v1,left, upper,b\nE000v2,,a\n", "more cells than"),
+        ("file,label\nother.png,a\n", "No column of .* names pictures"),
     ],
 )
 def test_a_table_that_cannot_be_used_says_why(rows, text, message):
-    Path("d/labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    Path("d/labels.csv").write_text(text)
     with pytest.raises(MuskoxError, match=message):
         read("d")
 
@@ -251,17 +195,19 @@ def peak_memory(count):
     listing = file_tree.Listing(
         Path("d"), [f"P{n // 4:07}/{n % 4}.png" for n in range(count)], ["labels.csv"]
     )
-    rows = (f"{n % 4}.png,P{n // 4:07},{n // 4 % 2},{'long notes ' * 100}\n" for n in range(count))
+    rows = (
+        f"{n % 4}.png,P{n // 4:07},{n // 4 % 2},{'long notes ' * 100}{n}\n" for n in range(count)
+    )
     Path("d/labels.csv").write_text("file,patient,label,notes\n" + "".join(rows))
     tracemalloc.start()
-    assert len(layout.build_index(listing, PLAIN).used) == count
+    assert len(readings.decide(listing, PLAIN).used) == count
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
 
 
 def test_a_manifest_costs_memory_for_its_index_alone(monkeypatch):
-    monkeypatch.setattr("muskox.data.readers.tables.label_table._SAMPLED", 100)
+    monkeypatch.setattr("muskox.data.readers.tables.table._SAMPLED", 100)
     assert (peak_memory(3000) - peak_memory(500)) / 2500 < 400  # a row of the file has 1,100 bytes
 
 
@@ -289,7 +235,7 @@ def test_a_column_of_row_numbers_or_of_places_is_not_the_file_or_the_label():
 def test_another_column_of_a_test_table_never_passes_for_its_labels(rows):
     table("d/train.csv", rows[:60], ("file", "view", "label"))
     table("d/test.csv", rows[60:], ("file", "view"))
-    with pytest.warns(MuskoxWarning, match="30 .* without a label"):
+    with pytest.warns(MuskoxWarning, match="30 test images without a label"):
         assert labels(read("d")) == truth(rows[:60])
 
 
@@ -310,13 +256,116 @@ def test_a_test_part_in_class_folders_needs_no_table():
     assert labels(read("d"))["test/Tumour/a.png"] == "tumour"
 
 
-def test_a_stray_table_does_not_overrule_class_folders():
-    write_folder("d")
-    Path("d/metadata.csv").write_text(
-        "file,category\n" + "".join(f"{n}.png,in{n % 2}\n" for n in range(24))
+@pytest.mark.parametrize("header", ["category", "Befund"])
+def test_folders_are_not_the_classes_while_a_table_may_hold_them(header):
+    rows = clinics.write("d", "{site}/" + FLAT)
+    table("d/metadata.csv", rows, ("file", "patient", "label"), ("file", "patient", header))
+    found = choices("d", "which column is the label")
+    assert {flags: (pool.classes, pool.group_count) for flags, pool in found.items()} == {
+        "data.columns=label=none": ([*clinics.SITES], 30),
+        f"data.columns=label={header}": (["normal", "tumour"], 30),
+    }
+
+
+@pytest.mark.parametrize("name", ["export.json", "export.xml", "labels.mat", "a.xlsx"])
+def test_a_file_that_may_hold_labels_and_cannot_be_read_stops_the_run(name):
+    rows = clinics.write("d", "{site}/" + FLAT)
+    Path("d", name).write_text(json.dumps({"images": rows}))
+    with pytest.raises(MuskoxError, match=rf"(?s){name}.*data.labels=none"):
+        read("d")
+    assert read("d", labels="none").classes == [*clinics.SITES]
+
+
+def test_rival_columns_are_asked_about_at_once_unless_they_agree(rows):
+    rows = [r | {"ward": "ab"[r["view"] % 2], "code": int(r["label"] == "tumour")} for r in rows]
+    headers = ("file", "Diagnosis", "Category", "Hospital", "Site")
+    table("d/labels.csv", rows, ("file", "label", "view", "site", "ward"), headers)
+    found = choices("d", "could each be the label")
+    assert len({pool.fingerprint() for pool in found.values()}) == 4
+    pool = found["data.columns=label=Diagnosis, site=Hospital"]
+    assert (labels(pool), pool.site_names) == (truth(rows), [*clinics.SITES])
+    table("d/labels.csv", rows, ("file", "label", "code", "site", "site"), headers)
+    assert labels(read("d")) == truth(rows)
+
+
+def test_tables_or_folders_that_disagree_are_asked_about():
+    rows = clinics.write("d", "{label}/" + FLAT)
+    table("d/second.csv", changed := [rows[0] | {"label": "normal"}, *rows[1:]])
+    found = {flags: labels(pool) for flags, pool in choices("d", "disagree").items()}
+    assert found == {"data.labels=d/second.csv": truth(changed), "data.labels=none": truth(rows)}
+    table("d/first.csv", rows)
+    assert [*choices("d", "'tumour' and 'normal'")] == [
+        "data.labels=d/first.csv",
+        "data.labels=d/second.csv",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("image", "first", "cause"),
+    [
+        ("/data/upload/1/0a1b2c3d-{}.png", 1, None),
+        ("/data/local-files/?d=scans%2F{}.png", 1, None),
+        ("renamed{}.png", 1, "No column"),
+        ("", 2, "only number the rows"),
+    ],
+)
+def test_a_row_s_number_is_never_taken_for_its_file_unasked(image, first, cause):
+    rows = [{"id": first + n, "name": 20 - n, "choice": "ab"[n % 2]} for n in range(20)]
+    for row in rows:
+        clinics.save(f"d/{row['name']}.png", np.full((4, 4), row["name"]))
+        row["image"] = image.format(row["name"])
+    table("d/project-1.csv", rows, ("choice", "id", *["image"] * bool(image)))
+    if cause:
+        assert [*choices("d", cause)] == ["data.columns=file=id"]
+    else:
+        assert labels(read("d")) == {f"{row['name']}.png": row["choice"] for row in rows}
+
+
+@pytest.mark.parametrize("missing", ["", "N/A", "-", "?", "#VALUE!"])
+def test_a_missing_value_is_no_label_patient_or_site(rows, missing):
+    rows[0] |= {"label": missing}
+    rows[3:9] = [
+        row | {"patient": (missing, "Anonymous")[n % 2]} for n, row in enumerate(rows[3:9])
+    ]
+    rows[9] |= {"view": "long " * 40_000}
+    table("d/labels.csv", rows, ("file", "label", "patient", "view"))
+    with pytest.warns(MuskoxWarning, match=r"1 picture without a label|no group for 6 pictures"):
+        pool = read("d")
+    assert (labels(pool), pool.group_count) == (truth(rows[1:]), 28)
+    table("d/labels.csv", [rows[1] | {"site": missing}, *rows[2:]], ("file", "label", "site"))
+    with pytest.raises(MuskoxError, match=r"E000v1\.png belong to no site"):
+        read("d")
+
+
+def test_a_named_table_gives_the_labels_and_another_still_gives_the_lesions(rows):
+    table("d/truth.csv", rows)
+    table("d/about.csv", rows, ("file", "view", "patient"), ("image", "diagnosis", "lesion_id"))
+    pool = read("d", labels="d/truth.csv")
+    assert (labels(pool), pool.group_count) == (truth(rows), 30)
+
+
+def test_a_workbook_s_sheets_may_be_the_parts_and_a_merged_cell_is_in_each_row(rows):
+    cells = [[row["patient"], row["file"], row["label"]] for row in rows[:6] + rows[36:42]]
+    for path in {*Path("d").iterdir()} - {Path("d", row[1]) for row in cells}:
+        path.unlink()
+    header = ["Patient", "File", "Class"]
+    sheets = {"Train": [header, *cells[:6]], "Test": [header, *cells[6:]]}
+    clinics.workbook("d/scans.xlsx", sheets, merged=["A2:A4", "A5:A7"])
+    pool = read("d")
+    assert (np.bincount(pool.parts).tolist(), np.bincount(pool.groups).tolist()) == (
+        [6, 0, 6],
+        [3] * 4,
     )
-    with pytest.warns(MuskoxWarning, match="The folders are used"):
-        assert read("d").classes == ["ant", "bee", "cat"]
+
+
+def test_an_earlier_run_on_a_table_that_is_now_asked_about_goes_on_with_the_answer(rows, train):
+    table("d/labels.csv", rows)
+    first = train(data="d")
+    table("d/labels.csv", rows, ("file", "label", "view"), ("file", "Diagnosis", "Category"))
+    with pytest.raises(MuskoxError, match="the data differs"):
+        train({"rounds": 3, "data.columns": "label=Category"}, data="d", out=first.path)
+    train({"rounds": 3, "data.columns": "label=Diagnosis"}, data="d", out=first.path)
+    assert len(metrics(first.path)) == 3
 
 
 def test_a_site_with_a_parts_word_in_its_name_is_a_site_whatever_its_case():
@@ -338,5 +387,5 @@ def test_patients_are_found_above_their_studies_and_under_an_unknown_header():
     table(
         "e.csv", clinics.write("e", FLAT), ("file", "patient", "label"), ("file", "Akte", "label")
     )
-    with pytest.warns(MuskoxWarning, match="data.group='Akte'"):
-        read("e", labels="e.csv")
+    found = choices("e", "Akte may name patients", labels="e.csv")
+    assert [pool.group_count for pool in found.values()] == [30, None]

@@ -11,7 +11,8 @@ import numpy as np
 
 from muskox.data.images import Part
 from muskox.data.readers.array_checks import Array
-from muskox.data.readers.tables import columns, csv_file
+from muskox.data.readers.tables import columns, table_files
+from muskox.data.request import PLAIN
 from muskox.errors import MuskoxError, first_line, some, suggestion
 from muskox.events import warn
 
@@ -74,13 +75,13 @@ def _choose_arrays(stored: list[str]) -> list[str]:
 
 
 def holds_pixels(path: Path) -> bool:
-    return any(len(row) > _FEWEST_PIXELS for row in islice(csv_file.rows(path), 5))
+    return any(len(row) > _FEWEST_PIXELS for row in islice(table_files.read_rows(path), 5))
 
 
 def read_pixel_csv(path: Path) -> dict[str, Array]:
     headers: list[str] = []
     ends, rows = list[tuple[str, str]](), list[Array]()
-    for number, cells in enumerate(csv_file.rows(path), 1):
+    for number, cells in enumerate(table_files.read_rows(path), 1):
         try:
             inner = np.array(cells[1:-1], np.float32)
         except ValueError:
@@ -127,8 +128,8 @@ def _is_number(text: str) -> bool:
 
 
 def _label_is_first(headers: list[str], first: Array, last: Array) -> bool:
-    if named := columns.candidates("label", [*headers[:1], *headers[-1:]]):
-        return named[0] == 0
+    if named := columns.find("label", [*headers[:1], *headers[-1:]], PLAIN, 2):
+        return named[0] == headers[0]
 
     def suits(column: Array) -> bool:
         """Labels are words, or a run of whole numbers. A corner's pixels are neither."""

@@ -47,7 +47,7 @@ def read(data: Any, request: Request, name: str = "data") -> Iterator[ImageSet]:
 
 def _by_key(data: Mapping[Any, Any], request: Request, name: str) -> Iterator[ImageSet]:
     """The keys are parts, or else clients."""
-    parts = {key: columns.PARTS.get(str(key).lower()) for key in data}
+    parts = {key: columns.parse_part(str(key), [*map(str, data)]) for key in data}
     are_parts = Part.TRAIN in parts.values()
     for key, value in data.items():
         if are_parts and parts[key] is None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -203,20 +204,25 @@ def _unshuffle(loader: Any) -> Iterable[Any]:
 
 def _split_item(name: str, item: Any, request: Request) -> Item:
     if isinstance(item, Mapping):
-        headers = [*map(str, item)]
-        found = columns.assign_roles(headers, request, name)
-        images = [n for n in columns.candidates("file", headers) if not _is_plain(item[headers[n]])]
-        if not images and "file" not in columns.find_named(headers, request, name):
+        values, found = {str(k): v for k, v in item.items()}, _find_roles(name, (*item,), request)
+        if not (images := [values[key] for key in found["file"] if not _is_plain(values[key])]):
             raise MuskoxError(
-                f"No column of {name} is known to hold images. It has {some(headers, 12)}. Name "
+                f"No column of {name} is known to hold images. It has {some([*values], 12)}. Name "
                 "one with data.columns=file=NAME."
             )
-        if images and _is_plain(item[headers[found["file"]]]):
-            found["file"] = images[0]
-        return {role: item[headers[n]] for role, n in found.items() if role != "part"}
+        return {role: values[keys[0]] for role, keys in found.items() if keys} | {"file": images[0]}
     if isinstance(item, tuple | list):
         return dict(zip(("file", "label"), item, strict=False))
     return {"file": item}
+
+
+@lru_cache(16)
+def _find_roles(name: str, keys: tuple[Any, ...], request: Request) -> dict[str, list[str]]:
+    columns.check_named(headers := [*map(str, keys)], request, name)
+    for role in ("label", "site"):
+        if len(rivals := columns.find(role, headers, request)) > 1 and rivals[0] != "label":
+            raise MuskoxError(f"{name} has {some(rivals)}. Name one with data.columns={role}=NAME.")
+    return {r: columns.find(r, headers, request, 2) for r in ("file", "label", "site", "group")}
 
 
 def _is_plain(value: object) -> bool:
@@ -237,7 +243,7 @@ def _find_class_names(dataset: Any, request: Request) -> list[str] | None:
         return first
     names = getattr(dataset, "classes", None)
     if isinstance(features := getattr(dataset, "features", None), Mapping):
-        column = columns.assign_roles(list(features), request, "The data set").get("label")
-        names = None if column is None else getattr([*features.values()][column], "names", None)
+        found = columns.find("label", features, request, 2)
+        names = getattr(features[found[0]], "names", None) if found else None
     is_relabelled = getattr(dataset, "target_transform", None) is not None
     return [*map(str, names)] if isinstance(names, list | tuple) and not is_relabelled else None

@@ -16,7 +16,7 @@ from muskox.config.values import AUTO
 from muskox.data import class_names, splits
 from muskox.data.decoders import windowing
 from muskox.data.images import Pool
-from muskox.data.request import TOGETHER, Request
+from muskox.data.request import READING, TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs import rescoring, scorer
@@ -29,7 +29,7 @@ from muskox.store.records import RunRecord
 from muskox.store.run_folder import RunFolder
 from muskox.store.saved_model import load_model
 
-_CHANGEABLE = ("device", "evaluation.", "report.", "data.labels", "data.columns", "data.group")
+_CHANGEABLE = ("device", "evaluation.", "report.", *READING)
 
 
 def evaluate_run(
@@ -130,7 +130,7 @@ def _move_data(data: ResolvedData, typed: str) -> ResolvedData:
     if not table.is_absolute() or now == before:
         return replace(data, source=source)
     moved = now / table.relative_to(before) if table.is_relative_to(before) else None
-    return replace(data, source=source, labels=str(moved) if moved and moved.is_file() else AUTO)
+    return replace(data, source=source, labels=str(moved) if moved and moved.exists() else AUTO)
 
 
 def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool:

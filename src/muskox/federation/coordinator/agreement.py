@@ -5,6 +5,7 @@ It gives the settings that a simulation of the same folders would arrive at.
 
 import secrets
 import statistics
+from collections import Counter
 from dataclasses import asdict, replace
 
 from muskox.config import recipes
@@ -18,7 +19,7 @@ from muskox.data.sources import open_source
 from muskox.documents import digest
 from muskox.errors import MuskoxError, some
 from muskox.evaluation.runs.held_out import select_unseen
-from muskox.events import note, warn
+from muskox.events import note
 from muskox.federation.coordinator import reply_checks, surveys
 from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool, majority
 from muskox.federation.protocol import messages, run_config
@@ -189,12 +190,6 @@ def _agree_on_classes(holdings: dict[str, Holdings], layout: DataLayout) -> list
         raise MuskoxError(
             f"The sites hold {len(classes):,} classes, and the limit is {messages.MOST_CLASSES:,}."
         )
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault("".join(filter(str.isalnum, name.casefold())), []).append(name)
-    if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
-        warn(
-            f"These count as different classes: {some(alike)}. If they are the same, rename the "
-            "folders at the sites, and start a run with another --out."
-        )
+    if not layout.settings.data.classes:
+        class_names.refuse_look_alikes([Counter(each.classes) for each in holdings.values()])
     return classes

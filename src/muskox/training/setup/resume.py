@@ -12,6 +12,7 @@ from muskox.config import keys, names, recipes
 from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
 from muskox.config.values import AUTO
+from muskox.data.request import READING
 from muskox.documents import digest
 from muskox.errors import MuskoxError, some
 from muskox.evaluation.runs import rescoring
@@ -109,7 +110,9 @@ def _refuse_changes(
         for key in _fixed(recipe.typed)
         if recipe.typed[key] == AUTO and key in stored.typed
     }
-    changed = [key for key in after if before.get(key) != after[key]]
+    # These may answer a question that an earlier release did not ask. The data is compared later.
+    free = () if stored.federation else READING
+    changed = [key for key in after if before.get(key) != after[key] and key not in free]
     if idle.intersection(changed):  # in a new run, `attack.steps` would have picked another attack
         idle &= registry.build_methods(recipe.settings, loss).idle
     if differences := [

@@ -16,26 +16,17 @@ from muskox.events import note, warn
 
 MAX_FILES = 5_000_000
 MAX_DEPTH = 32
-_CLUTTER = {
-    "@eadir",
-    "__macosx",
-    "__pycache__",
-    "$recycle.bin",
-    "#recycle",
-    "@recycle",
-    "lost+found",
-    "@__thumb",
-    "system volume information",
-    "thumbs.db",
-    "desktop.ini",
-}
-
-_HIDDEN_LITTER = re.compile(
-    r"\.([@_]|appledouble|cache|dvc|git|hg$|ipynb|picasa|spotlight|stversions|svn|sync|temp|thumb"
-    r"|trash|venv)"
+_CLUTTER = re.compile(
+    r"(@eadir|__macosx|__pycache__|[$#@]recycle(\.bin)?|lost\+found|@__thumb|thumbs\.db|desktop\.ini"
+    r"|system volume information)$|~\$|\.([@_]|appledouble|cache|dvc|git|hg$|ipynb|picasa|spotlight"
+    r"|stversions|svn|sync|temp|thumb|trash|venv)"
 )
-_NAMED = 1000
-_TABLES, _TABLE_DEPTH = {".csv", ".tsv"}, 3
+SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", *SPREADSHEETS}
+_TEXTS = {".txt", ".tab", ".json", ".xml", ".yaml", ".yml"}  # they may name the pictures
+_MASK = r"masks?|seg|segmentations?|gt|ground.?truth|labels?|annotations?|superpixels"
+_MASK_WORDS = re.compile(rf"(?<![a-z])({_MASK})(?![a-z])[^/]*$|(^|/)({_MASK})/")
+_ROLE_WORDS = re.compile(rf"(?<![a-z])({_MASK}|images?|imgs?)(?![a-z])|\.\w+$|[\W_]")
 
 Names = tuple[str, ...]
 
@@ -46,9 +37,23 @@ class Listing:
 
     root: Path
     pictures: list[str] = field(default_factory=list)  # in an order that is the same anywhere
-    tables: list[str] = field(default_factory=list)
-    others: Counter[str] = field(default_factory=Counter)  # by suffix
-    first_others: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+    def list_tables(self) -> list[str]:
+        """The files near the top that may be tables. A picture's own notes are none."""
+        near = [Path(path) for path in self.others if path.count("/") < 3]
+        near = [p for p in near if p.suffix.lower() in TABLES | _TEXTS or "label" in p.name.lower()]
+        stems = {Path(picture).stem for picture in self.pictures} if near else set()
+        return [str(p) for p in near if p.suffix.lower() in TABLES or p.stem not in stems]
+
+    def drop_masks(self) -> list[str]:
+        """Takes out a_mask.png where there is an a.png, and masks/a.png beside images/a.png."""
+        masks = {path for path in self.pictures if _MASK_WORDS.search(path.lower())}
+        own = {_ROLE_WORDS.sub("", p.lower()) for p in self.pictures if masks and p not in masks}
+        forms = {path: (path, re.sub(r"(?i)(?<=mask)_\d+", "", path)) for path in masks}
+        masks = {p for p in masks if any(_ROLE_WORDS.sub("", f.lower()) in own for f in forms[p])}
+        self.pictures = [path for path in self.pictures if path not in masks]
+        return sorted(masks)
 
     def names(self, row: int) -> Names:
         return tuple(normalise(self.pictures[row]).split("/"))
@@ -80,34 +85,26 @@ def list_files(root: Path, *, scans: bool) -> Listing:
     found, hidden = Listing(root), list[str]()
     for count, path in enumerate(_walk(root, "", frozenset(), hidden)):
         if count == MAX_FILES:
-            raise MuskoxError(
-                f"{root} holds over {MAX_FILES:,} files, the limit. Use a part of it."
-            )
-        if _suffix(path) in SUFFIXES or (scans and dicom.is_dicom(root / path)):
-            found.pictures.append(path)
-        elif _suffix(path) in _TABLES and path.count("/") < _TABLE_DEPTH:
-            found.tables.append(path)
-        else:
-            found.others[_suffix(path) or "no suffix"] += 1
-            found.first_others += [path] * (len(found.first_others) < _NAMED)
+            raise MuskoxError(f"{root} is past the limit of {MAX_FILES:,} files. Use a part of it.")
+        is_picture = _suffix(path) in SUFFIXES or (scans and dicom.is_dicom(root / path))
+        (found.pictures if is_picture else found.others).append(path)
     if hidden:
         warn(
             f"Left out {some(sorted(hidden))} in {root}: a folder whose name starts with a dot is "
             "hidden. Rename it to use its pictures."
         )
-    ignored = some([f"{count:,} {suffix}" for suffix, count in found.others.most_common()])
+    found.others.sort()
     if not found.pictures:
-        others = f", only other files ({ignored})" if ignored else ""
-        table = f" If {min(found.tables)} holds pixels, give that file." if found.tables else ""
+        others = f", only {some(found.others, 3)}" * bool(found.others)
         raise MuskoxError(
             f"{root} holds no pictures{others}. Give a folder with one subfolder of JPEG or PNG "
-            f"files for each class.{table}"
+            "files for each class, or a CSV that holds pixels."
         )
-    if ignored:
-        note(f"Ignored files that are not pictures: {ignored}.")
+    kinds = Counter(_suffix(path) or "no suffix" for path in found.others).most_common()
+    if ignored := [f"{count:,} {kind}" for kind, count in kinds if kind not in TABLES | {".txt"}]:
+        note(f"Ignored files that are not pictures: {some(ignored)}.")
     found.pictures.sort(key=lambda path: path.replace("/", "\0"))
     found.pictures.sort(key=sort_key)
-    found.tables.sort()
     return found
 
 
@@ -124,7 +121,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path], hidden: list[str]) 
         with os.scandir(folder) as children:
             for child in children:
                 name = child.name
-                if name.lower() in _CLUTTER or _HIDDEN_LITTER.match(name.lower()):
+                if _CLUTTER.match(name.lower()):
                     continue
                 if name.startswith("."):
                     if child.is_dir() and _holds_pictures(Path(child)):
@@ -134,9 +131,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path], hidden: list[str]) 
                 elif child.is_file() or not Path(child).exists():  # a broken link is reported later
                     yield prefix + name
     except OSError as error:
-        raise MuskoxError(
-            f"Cannot list {folder}: {error.strerror}. Check its permissions."
-        ) from None
+        raise MuskoxError(f"Cannot list {folder}: {error.strerror}. Allow access.") from None
 
 
 def _holds_pictures(folder: Path) -> bool:

@@ -2,152 +2,156 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 
 from muskox.config.values import AUTO
 from muskox.data import class_names
 from muskox.data.decoders import dicom
+from muskox.data.images import Indices
 from muskox.data.readers.folder.file_tree import Names
-from muskox.data.readers.folder.index import Column, Index
-from muskox.data.readers.tables import manifest
-from muskox.data.request import Request
+from muskox.data.readers.folder.index import Index, Texts, convert, list_names
+from muskox.data.readers.folder.layout import Layout, Place
+from muskox.data.readers.tables import columns
+from muskox.data.readers.tables.join import Joined
+from muskox.data.request import OpenQuestion, Request
 from muskox.errors import MuskoxError, counted
-from muskox.events import note, warn
 
-# P001_left.png and person12_virus_3.jpeg; then ann_0.png. Each with how many names, for each class,
-# it takes to suggest groups: the second also finds train_cat_1.png.
-_USUAL = {r"^(.*?\d+)[-_ ]": 1, r"^(.*)[-_ ]": 3}
-_FEWEST = 4
-
-
-def is_by_folder(setting: str) -> bool:
-    return setting.isdecimal() or setting.lower() == "folder"
-
-
-def assign(index: Index, request: Request) -> None:
-    if request.group == "none" or index.grouped_by:
-        pass
-    elif request.group != AUTO:
-        _fill(index, *_parse_rule(request.group))
-    else:
-        _guess(index)
-    if index.grouped_by:
-        _report(index)
+NOBODY = re.compile(
+    r"(?i)anon(ym[a-z]*)?(.patient)?|unk(nown)?|none|null|n/?a|missing|removed|redacted|xx+|\W*"
+)
+_UNDATED = r"^(?!\D*(?:19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d\D)"  # cameras name photos by their time
+# Each with how many such names a class must have: the last also finds train_cat_1.png.
+_IN_NAMES = {
+    r"(?i)(?<![a-z])((?:patient|subject|person|case|sub|pat|pt|p)[-_ ]?\d+)[^\d.]": 1,
+    _UNDATED + r"(.*?\d+)[-_ ]": 2,
+    _UNDATED + r"(.*)[-_ ]": 3,
+}
+_FEWEST, _MANY = 4, 10
+Evidence = Iterator[tuple[str, Indices, Texts]]  # in words; some pictures; their groups
 
 
-def _guess(index: Index) -> None:
-    if _group_by_dicom_tags(index):
-        return
-    level, count = _find_group_level(index)
-    if count and index.tables:
-        for row in index.used.tolist():
-            index.groups[row] = next(iter(_inner_folders(index, row)[level:]), None)
-        index.grouped_by = f"folders such as {index.groups.names[0]}"
-    elif count:
-        _warn(f"{count:,} folders within the classes hold the pictures", "folder")
-    elif column := index.likely_groups:
-        _warn(f"Many values of the column {column} each come several times", f"'{column}'")
-    else:
-        _warn_if_names_suggest_groups(index)
+def assign(index: Index, layout: Layout, joined: Joined, request: Request) -> None:
+    """Each kind of evidence gives groups to the pictures that still have none."""
+    codes, sources = dict[str, int](), list[str]()
+
+    def encode(name: str) -> int:
+        if NOBODY.fullmatch(name):
+            return -1
+        # A spreadsheet drops the zeros of 001.
+        if (key := re.sub(r"(?<!\d)0+(?=\d)", "", class_names.tidy(name).casefold())) not in codes:
+            codes[key] = len(codes)
+            index.group_names.append(name)
+        return codes[key]
+
+    for words, rows, names in _gather(index, layout, joined, request):
+        is_open = (index.labels[rows] != "") & (index.groups[rows] < 0)
+        index.groups[rows[is_open]] = found = convert(names[is_open], encode, np.int64)
+        sources += [words] * bool((found >= 0).any())
+    index.grouped_by = " and ".join(sources) or None
+    if len(lone := index.ungrouped) and (sources or request.group not in {AUTO, "none"}):
+        text = f"no group for {counted(len(lone), 'picture')}: {index.list_pictures(lone)}."
+        if not sources:
+            raise MuskoxError(f"data.group gives {text} Change it, or set none.")
+        index.warnings.append(f"The data names {text} Each of those stands alone.")
+    for header in () if sources or request.names("group") else joined.list_spare():
+        if _keeps_to_labels(joined.columns[header], index.labels):
+            cause = f"The column {header} may name patients: each of its values has one label."
+            raise OpenQuestion(cause, [request.naming("group", h) for h in (header, "none")])
 
 
-def _group_by_dicom_tags(index: Index) -> bool:
-    """Anonymising often gives every file one id, or none."""
-    patients, root = Column(len(index.parts)), index.listing.root
-    for row in index.used.tolist():
-        if dicom.may_be(path := index.listing.pictures[row]):
-            patients[row] = dicom.patient(root / path)
-    if len(patients.names) >= max(_FEWEST, 1 + len(index.labels.names)):
-        index.groups, index.grouped_by = patients, "DICOM's PatientID"
-    return bool(index.grouped_by)
+def _gather(index: Index, layout: Layout, joined: Joined, request: Request) -> Evidence:
+    joined.take("group", joined.find("group"))
+    for header in (headers := joined.find("group", 2)):
+        names = convert(joined.columns[header][joined.order], str.casefold)
+        yield f"the column {header}", joined.order, names
+    if request.group not in {AUTO, "none"} and not headers:
+        words, group_of = _parse_rule(request.group)
+        yield words, index.used, np.array([*map(group_of, index.listing)], object)[index.used]
+    for find in (_find_in_dicom, _find_in_folders, _find_in_names):
+        if not request.names("group") and len(rows := index.ungrouped):
+            yield from islice(find(index, layout, rows), 1)
 
 
-def _parse_rule(setting: str) -> tuple[str, Callable[[Names], str | None]]:
+def _find_in_dicom(index: Index, _: Layout, rows: Indices) -> Evidence:
+    """Anonymising often gives all of a site's files one id."""
+    root, paths = index.listing.root, [index.listing.pictures[row] for row in rows.tolist()]
+    ids = np.array([(dicom.may_be(p) and dicom.patient(root / p)) or "" for p in paths], object)
+    for here in (index.sites[rows] == site for site in {*index.sites[rows[ids != ""]]}):
+        if len({*ids[here]}) == 1 and len({*index.labels[rows[here]]}) > 1:
+            ids[here] = ""
+    if len(list_names(ids)) >= max(_FEWEST, 1 + len(list_names(index.labels))):
+        yield "DICOM's PatientID", rows, ids
+
+
+def _find_in_folders(index: Index, layout: Layout, rows: Indices) -> Evidence:
+    """The outermost level that has many folders, apart from classes and sites."""
+    taken, labels = {*map(class_names.fold_case, {*index.labels, *index.sites})}, index.labels[rows]
+
+    def name_folder(place: Place) -> str:
+        names = [name for name in place.inner if class_names.fold_case(name) not in taken]
+        names = [name for name in names if name.isdecimal() or not columns.FILLERS.fullmatch(name)]
+        return names[level] if names[level:] else ""
+
+    for level in range(3):  # noqa: B007
+        folders = list_names(names := layout.spread(name_folder)[rows])
+        is_mixed = len({*zip(names, labels, strict=True)}) > len({*names})  # a few may be sites
+        fewest = max(_MANY if is_mixed else _FEWEST, 1 + len({*labels}))
+        if len(folders) >= fewest and np.mean(names != "") > 0.5:
+            yield f"folders such as {folders[0]}", rows, names
+
+
+def _find_in_names(index: Index, _: Layout, rows: Indices) -> Evidence:
+    """What many files' names share, apart from a site."""
+    labels, sites = index.labels[rows], {*map(str.casefold, {*index.sites})}
+    files = [index.listing.names(row)[-1] for row in rows.tolist()]
+    # Where each class has a 1_0.png, or a 1_CLASS.png, it numbers its own from the start.
+    named = zip(files, labels, strict=True)
+    bare = {
+        (file.replace(f"_{label}.", ".") if label[1:] else file, label) for file, label in named
+    }
+    by_class = len({file for file, _ in bare}) < 0.9 * len(bare)
+    for pattern, for_each_class in _IN_NAMES.items():
+        found = (match[1] if match else "" for match in map(re.compile(pattern).search, files))
+        names = np.array([name * (name.casefold() not in sites) for name in found], object)
+        if by_class and for_each_class > 1:
+            names = np.where(names == "", "", labels + "/" + names)
+        shared = {name: size for name, size in Counter(names).items() if name and size > 1}
+        pairs = {pair for pair in zip(names, labels, strict=True) if pair[0] in shared}
+        is_many = len(shared) >= _FEWEST and len(pairs) > for_each_class * len({*labels})
+        if is_many and 5 * sum(shared.values()) >= len(rows):
+            yield f"file names such as {min(shared)}", rows, names
+
+
+def _keeps_to_labels(values: Texts, labels: Texts) -> bool:
+    """Whether each of many values has one label, far beyond chance."""
+    values, labels = (each[(values != "") & (labels != "")] for each in (values, labels))
+    last = dict(zip(values, labels, strict=True))
+    chance = 1 - sum((count / len(labels)) ** 2 for count in Counter(labels).values())
+    odd = max(1, int((convert(values, last.get) != labels).sum()))
+    is_many = len(last) >= max(_MANY, 2 * len({*labels}))
+    return is_many and chance * (len(values) - len(last)) > 5 * odd
+
+
+def _parse_rule(setting: str) -> tuple[str, Callable[[Names], str]]:
     if setting.lower() == "folder":
-        return "each picture's folder", lambda names: names[-2] if len(names) > 1 else None
+        return "each picture's folder", lambda names: names[-2] if len(names) > 1 else ""
     if setting.isdecimal() and (level := int(setting)):
-        return f"folder level {level}", lambda n: n[level - 1] if len(n) > level else None
-    if re.fullmatch(r"[\w -]*", setting):
-        raise MuskoxError(
-            f"data.group is '{setting}', and no table of labels has such a column. Give a column, "
-            "'folder', a folder level counted from 1, or a pattern such as '(P\\d+)_'."
-        )
+        return f"folder level {level}", lambda n: n[level - 1] if len(n) > level else ""
     try:
         pattern = re.compile(setting)
+        if re.fullmatch(r"[\w -]*", setting):
+            raise re.error("no table of labels has such a column")
     except (re.error, OverflowError) as error:
         raise MuskoxError(
-            f"data.group is not a regular expression: {error}. Write it like '(P\\d+)_'."
+            f"data.group is '{setting}': {error}. Give a column, 'folder', a folder level counted "
+            "from 1, or a regular expression such as '(P\\d+)_'."
         ) from None
 
-    def matched(names: Names) -> str | None:
+    def matched(names: Names) -> str:
         found = pattern.search("/".join(names) if "/" in setting else names[-1])
-        return found[min(1, pattern.groups)] if found else None
+        return (found and found[min(1, pattern.groups)]) or ""
 
     return f"the pattern {setting}", matched
-
-
-def _fill(index: Index, words: str, group_of: Callable[[Names], str | None]) -> None:
-    for row in index.used.tolist():
-        index.groups[row] = group_of(index.listing.names(row))
-    index.grouped_by = words
-
-
-def _report(index: Index) -> None:
-    used = index.used
-    if len(lone := used[index.groups.codes[used] < 0]):
-        example = "/".join(index.listing.names(int(lone[0])))
-        text = f"{index.grouped_by} gives no group for {counted(len(lone), 'picture')}"
-        if len(lone) == len(used):
-            raise MuskoxError(f"data.group: {text}, such as {example}. Change it, or set none.")
-        warn(f"data.group: {text}, such as {example}. Each of those stands alone.")
-    count = len(index.groups.among(used))
-    note(f"Found {counted(count, 'group')}, by {index.grouped_by}. A split keeps each on one side.")
-
-
-def _inner_folders(index: Index, row: int) -> list[str]:
-    """Those that name no part, site or class."""
-    taken = {class_names.fold_case(name or "") for name in (index.labels[row], index.sites[row])}
-    folders = manifest.split_off_part(index.listing.names(row)[:-1])[1]
-    return [name for name in folders if class_names.fold_case(name) not in taken]
-
-
-def _find_group_level(index: Index) -> tuple[int, int]:
-    """The outermost of those that looks like patients, and how many it has. A study lies within."""
-    levels: dict[int, dict[str, int]] = {}  # each folder's label, or -1 for several
-    inside: Counter[int] = Counter()
-    for row in index.used.tolist():
-        label = int(index.labels.codes[row])
-        for level, name in enumerate(_inner_folders(index, row)):
-            labels = levels.setdefault(level, {})
-            labels[name] = label if labels.get(name, label) == label else -1
-            inside[level] += 1
-    for level, labels in levels.items():
-        fewest = manifest.MANY_FOLDERS if -1 in labels.values() else _FEWEST
-        is_many = len(labels) >= max(fewest, 1 + len(index.labels.names))
-        if is_many and 2 * inside[level] > len(index.used):
-            return level, len(labels)
-    return 0, 0
-
-
-def _warn_if_names_suggest_groups(index: Index) -> None:
-    used = index.used
-    classes = len(np.unique(index.labels.codes[used]))
-    for pattern, for_each_class in _USUAL.items():
-        group_of = _parse_rule(pattern)[1]
-        sizes = Counter(group_of(index.listing.names(row)) for row in used.tolist())
-        shared = {name: size for name, size in sizes.items() if name and size > 1}
-        is_many = len(shared) >= max(_FEWEST, 1 + for_each_class * classes)
-        if is_many and 2 * sum(shared.values()) >= len(used):
-            sign = f"{len(shared):,} names such as {min(shared)} each begin several files"
-            _warn(sign, f"'{pattern}'")
-            return
-
-
-def _warn(sign: str, setting: str) -> None:
-    warn(
-        f"{sign}. If each is a patient or a person, the test images will share them with training, "
-        f"and the figures will be too high. Set data.group={setting} to keep each on one side, or "
-        "data.group=none if they are unrelated."
-    )

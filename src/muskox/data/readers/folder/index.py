@@ -1,36 +1,18 @@
-"""What is known about each picture of a folder, before any is read."""
+"""What one reading of a folder says about each picture, before any is opened."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from muskox.data.images import Indices, Part
-from muskox.data.readers.folder.file_tree import Listing
+from muskox.data.readers.folder.file_tree import Listing, normalise
+from muskox.errors import counted, some
 
-
-class Column:
-    """A name, or none, for each picture. Each name is held once."""
-
-    def __init__(self, rows: int) -> None:
-        self.codes: NDArray[np.int32] = np.full(rows, -1, np.int32)
-        self.names: list[str] = []
-        self._known: dict[str, int] = {}
-
-    def __getitem__(self, row: int) -> str | None:
-        return self.names[code] if (code := self.codes[row]) >= 0 else None
-
-    def __setitem__(self, row: int, name: str | None) -> None:
-        if name is not None and name not in self._known:
-            self._known[name] = len(self.names)
-            self.names.append(name)
-        self.codes[row] = -1 if name is None else self._known[name]
-
-    def among(self, rows: Indices | NDArray[np.bool_]) -> list[str]:
-        return sorted(self.names[code] for code in np.unique(self.codes[rows]) if code >= 0)
-
-    def positions(self, rows: Indices, position: dict[str, int]) -> Indices:
-        return np.array([*(position.get(name, -1) for name in self.names), -1])[self.codes[rows]]
+Texts = NDArray[np.object_]  # a name for each picture, or "" for none
 
 
 @dataclass
@@ -39,15 +21,62 @@ class Index:
 
     listing: Listing
     tables: list[str] = field(default_factory=list)  # those that gave labels
+    sources: list[str] = field(default_factory=list)  # in words
+    warnings: list[str] = field(default_factory=list)  # given only if this reading is taken
+    unlabelled_tests: int = 0
     grouped_by: str | None = None  # in words
-    likely_groups: str | None = None  # a column that may name them
-    spellings: dict[str, str] = field(default_factory=dict)  # the first of each site's
+    group_names: list[str] = field(default_factory=list)
+    classes: Sequence[str] = ()  # those to keep, where that is set
 
     def __post_init__(self) -> None:
         rows = len(self.listing.pictures)
-        self.labels, self.sites, self.groups = Column(rows), Column(rows), Column(rows)
-        self.parts = np.full(rows, Part.TRAIN, np.int8)
+        self.labels: Texts = np.full(rows, "", object)
+        self.sites: Texts = np.full(rows, "", object)
+        self.has_row = np.zeros(rows, bool)  # in a table of labels, though its cell may be empty
+        self.groups: Indices = np.full(rows, -1)
+        self.parts: Indices = np.full(rows, Part.TRAIN, np.int64)
 
     @property
     def used(self) -> Indices:
-        return np.flatnonzero(self.labels.codes >= 0)
+        return np.flatnonzero(self.labels != "")
+
+    @property
+    def ungrouped(self) -> Indices:
+        return np.flatnonzero((self.labels != "") & (self.groups < 0))
+
+    def list_pictures(self, rows: Indices) -> str:
+        return some([normalise(self.listing.pictures[row]) for row in rows.tolist()])
+
+    def count_holdings(self) -> list[Counter[str]]:
+        """The labels in each part of each site."""
+        found = defaultdict[tuple[str, int], Counter[str]](Counter)
+        for site, part, label in zip(self.sites, self.parts.tolist(), self.labels, strict=True):
+            found[site, part][label] += bool(label)
+        return [+each for each in found.values()]
+
+    def matches(self, other: object) -> bool:
+        """A class may be 1 in one reading and dog in the other, but not cat and dog."""
+        if not isinstance(other, Index) or self.classes != other.classes:
+            return False
+        for ours, theirs in ((self.labels, other.labels), (self.sites, other.sites)):
+            pairs, names = {*zip(ours, theirs, strict=True)}, {*theirs, ""}
+            is_swapped = any(a != b and (a in names or not b) for a, b in pairs)
+            if is_swapped or not len(pairs) == len({*ours}) == len({*theirs}):
+                return False
+        return np.array_equal((self.parts, self.groups), (other.parts, other.groups))
+
+    def __str__(self) -> str:
+        classes, sites = [*self.classes] or list_names(self.labels), list_names(self.sites)
+        lists = {"classes": classes, "sites": sites, "groups": self.group_names}
+        facts = (f"{kind} {some(names, 4)}" for kind, names in lists.items() if names)
+        return "; ".join([counted(len(self.used), "picture"), *facts])
+
+
+def list_names(values: Texts) -> list[str]:
+    return sorted({*values} - {""})
+
+
+def convert(values: Texts, change: Callable[[str], Any], kind: type = object) -> NDArray[Any]:
+    """Each name is changed once, however many pictures have it."""
+    changed = {name: change(name) for name in dict.fromkeys(values)}
+    return np.array([changed[name] for name in values], kind)

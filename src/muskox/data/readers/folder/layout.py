@@ -1,163 +1,93 @@
-"""Working out which class, part and site each file in a folder belongs to."""
+"""What the folders say: `[SITE/][train|val|test/]CLASS/...`, with the parts at any level."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from muskox.config.values import UNLABELLED
-from muskox.data import class_names
-from muskox.data.images import Part
-from muskox.data.readers.folder import groups
-from muskox.data.readers.folder.file_tree import Listing, Names
-from muskox.data.readers.folder.index import Index
-from muskox.data.readers.tables import columns, csv_file, manifest
-from muskox.data.readers.tables.columns import PARTS
-from muskox.data.request import Request
+from muskox.config.values import AUTO
+from muskox.data.images import Part, encode_names
+from muskox.data.readers.folder.file_tree import Listing, Names, normalise
+from muskox.data.readers.folder.index import Texts
+from muskox.data.readers.tables import columns
+from muskox.data.request import TOGETHER, OpenQuestion, Request
 from muskox.errors import MuskoxError, some
-from muskox.events import warn
-
-_TINY_IMAGENET = "val/val_annotations.txt"
 
 
-def build_index(listing: Listing, request: Request) -> Index:
-    if not request.labelled:
-        return _index_unlabelled(listing, request.split == "folders")
-    index = manifest.read(listing, request) or _index_by_folders(listing, request)
-    _drop_placeholders(index)
-    groups.assign(index, request)
-    return index
+class Place(NamedTuple):
+    """A folder that holds pictures."""
+
+    path: Names
+    part: Part
+    site: str
+    inner: Names  # those of its names that are no part, site or packaging
 
 
-def _index_by_folders(listing: Listing, request: Request) -> Index:
-    """Reads `[SITE/][train|val|test/]CLASS/...`."""
-    index, by_site, root = Index(listing), request.split == "folders", listing.root
-    level = int(request.group) if request.group.isdecimal() else 0
+class Layout:
+    def __init__(self, listing: Listing, request: Request, *, has_labels: bool) -> None:
+        """Unless a table `has_labels`, a folder of pictures that is called train may be a class."""
+        self._codes, folders = encode_names(path.rpartition("/")[0] for path in listing.pictures)
+        self._root, self._request, self._has_labels = listing.root, request, has_labels
+        paths = [tuple(filter(None, normalise(folder).split("/"))) for folder in folders]
+        children, self.parts = dict[Names, set[str]](), dict[Names, dict[str, Part]]()
+        for path in paths:
+            for depth, name in enumerate(path[:4]):
+                children.setdefault(path[:depth], set()).add(name)
+        for folder, names in children.items():
+            parts = {n: p for n in names if (p := columns.parse_part(n, names)) is not None}
+            # On its own, valid may stand beside invalid, and train beside bus.
+            is_sure = len({*parts.values()}) > 1 or Part.TEST in parts.values()
+            is_sure |= request.split == "folders" and not folder
+            is_above = has_labels or any((*folder, name) in children for name in parts)
+            if len(parts) == len(names) or (is_sure and is_above):
+                self.parts[folder] = parts
+        self._places = [*map(self._locate, paths)]
 
-    def ungrouped(names: Names) -> Names:
-        """A patient's folder may lie above the classes' folders."""
-        return names[: level - 1] + names[level:] if 0 < level < len(names) - 1 else names
+    def _locate(self, path: Names) -> Place:
+        by_site, part, inner = self._request.split == "folders", None, list[str]()
+        for depth, name in enumerate(path):
+            parts = self.parts.get(path[:depth], {}) if part is None else {}
+            is_site = by_site and not inner
+            # Archives unpack as seg_train/seg_train, and a patient's folder may lie above a class.
+            is_packaging = name.lower() == "images" or (not inner and name in path[:depth])
+            is_packaging |= str(depth + 1) == self._request.group and not is_site
+            if name in parts:
+                part = parts[name]
+            elif Part.TRAIN in parts.values() and not (is_site or self._has_labels):
+                return Place(path, Part.TRAIN, "", ())  # beside train and test, and in neither
+            elif depth == len(path) - 1 or not is_packaging:
+                inner.append(name)
+        # A test folder beside the sites may hold classes directly.
+        site = inner.pop(0) if by_site and inner and (not part or inner[1:]) else ""
+        return Place(path, part or Part.TRAIN, site, tuple(inner))
 
-    with_parts, loose = _find_divided(map(ungrouped, listing), by_site), []
-    for row, names in enumerate(listing):
-        if placed := _locate(ungrouped(names), by_site, with_parts):
-            index.labels[row], index.parts[row], index.sites[row] = placed
-        else:
-            loose.append("/".join(names))
-    layout = "SITE/CLASS/picture" if by_site else "CLASS/picture or train/CLASS/picture"
-    are_parts = all(columns.parse_part(name) is not None for name in index.labels.names)
-    if not index.labels.names or are_parts:
-        found = f" {some(index.labels.names)} are parts, not classes." * bool(index.labels.names)
-        raise MuskoxError(
-            f"No picture in {root} is in a class folder.{found} Arrange them as {layout}, or put a "
-            "CSV with the columns file and label beside them."
-        )
-    if loose:
-        warn(f"Left out {len(loose):,} pictures that are not laid out as {layout}: {some(loose)}.")
-    if (root / _TINY_IMAGENET).is_file():
-        _label_tiny_imagenet(index)
-    elif not by_site and not groups.is_by_folder(request.group):
-        _check_nesting(listing, with_parts, request.split)
-    return index
+    def spread(self, value: Callable[[Place], Any]) -> Texts:
+        """For each picture, the value of its place."""
+        return np.array([*map(value, self._places)], object)[self._codes]
 
-
-def _index_unlabelled(listing: Listing, by_site: bool) -> Index:
-    """Reads `[SITE/]...`. Nothing of the other folders' names is kept."""
-    if by_site and (loose := [names[0] for names in listing if len(names) == 1]):
-        raise MuskoxError(
-            f"In {listing.root}, {some(loose)} are in no site's folder. Move them into one."
-        )
-    index = Index(listing)
-    for row, names in enumerate(listing):
-        index.labels[row], index.sites[row] = UNLABELLED, names[0] if by_site else None
-    return index
-
-
-def _label_tiny_imagenet(index: Index) -> None:
-    """Its validation labels are in a table with no header, and its test images have none."""
-    labels = {
-        row[0]: row[1] for row in csv_file.rows(index.listing.root / _TINY_IMAGENET) if row[1:]
-    }
-    for row in np.flatnonzero(index.parts != Part.TRAIN).tolist():
-        if index.labels[row] == "images":
-            is_listed = index.parts[row] == Part.VALIDATION
-            index.labels[row] = labels.get(index.listing.names(row)[-1], "") if is_listed else ""
-
-
-def _drop_placeholders(index: Index) -> None:
-    is_held = index.parts != Part.TRAIN
-    trained, held = index.labels.among(~is_held), index.labels.among(is_held)
-    blank = class_names.find_placeholders(held, trained)
-    # test/images beside train/CLASS is packaging too.
-    blank |= {"images"} & set(held) - set(trained) if trained else set()
-    codes = [code for code, name in enumerate(index.labels.names) if name in blank]
-    if count := int((dropped := np.isin(index.labels.codes, codes)).sum()):
-        index.labels.codes[dropped] = -1
-        class_names.warn_of_unlabelled(count)
-
-
-def _find_divided(files: Iterable[Names], by_site: bool) -> set[Names]:
-    """The folders that are divided into train and test. A class may be called "train" too."""
-    children: dict[Names, set[str]] = {}
-    divided = set()
-    for names in files:
-        for depth in range(min(1 + by_site, len(names) - 1)):
-            children.setdefault(names[:depth], set()).add(names[depth].lower())
-            if names[depth].lower() in PARTS and len(names) > depth + 2:
-                divided.add(names[:depth])
-    return {
-        folder
-        for folder in divided
-        if len({PARTS[name] for name in children[folder] if name in PARTS}) > 1
-        or children[folder] <= PARTS.keys()
-        or (by_site and not folder)
-    }
-
-
-def _locate(
-    names: Names, by_site: bool, with_parts: set[Names]
-) -> tuple[str, Part, str | None] | None:
-    folders, part, site = list(names[:-1]), Part.TRAIN, None
-    if () in with_parts and folders:
-        if folders[0].lower() in PARTS:
-            part = PARTS[folders.pop(0).lower()]
-        elif not by_site:
-            return None
-    # A test folder beside the sites may hold classes directly.
-    if by_site and folders and (part == Part.TRAIN or len(folders) > 1):
-        site = folders.pop(0)
-        if (site,) in with_parts and folders:
-            if folders[0].lower() not in PARTS:
-                return None
-            part = PARTS[folders.pop(0).lower()]
-    return (folders[0], part, site) if folders else None
-
-
-def _check_nesting(listing: Listing, with_parts: set[Names], split: str) -> None:
-    """Sites read as classes would train without complaint, and learn the wrong thing."""
-    root, has_parts = listing.root, bool(with_parts)
-    counts = Counter(
-        names[has_parts:-1][:2]
-        for names in listing
-        if len(names) > 1 and (not has_parts or PARTS.get(names[0].lower()) == Part.TRAIN)
-    )
-    pairs = {folders for folders in counts if len(folders) == 2}
-    if not pairs or 2 * sum(counts[pair] for pair in pairs) < counts.total():
-        return
-    outer, inner = sorted({first for first, _ in pairs}), sorted({second for _, second in pairs})
-    if split == "auto" and len({folders[:1] for folders in counts}) == 1 and not with_parts:
-        raise MuskoxError(f"{root} holds just one folder. Did you mean --data {root / outer[0]}?")
-    # One subfolder each is only packaging, unless some share its name and others do not.
-    if len(pairs) == len(outer) and len(inner) in (1, len(outer)):
-        return
-    if split == "auto":
-        raise MuskoxError(
-            f"In {root}, the folders {some(outer, 3)} hold further folders, so they could be sites "
-            "or classes. Set data.split=folders if each is a site, data.group=1 if each is a "
-            "patient, data.group=2 if each is a class with a folder for each patient, "
-            "or else data.split=dirichlet (or iid)."
-        )
-    warn(
-        f"In {root}, the folders {some(outer, 3)} are read as the classes, though they hold "
-        f"further folders ({some(inner, 3)}). If they are sites, set data.split=folders."
-    )
+    def check_nesting(self) -> None:
+        """Sites or patients read as classes would train, and learn the wrong thing."""
+        request, root, counts = self._request, self._root, Counter[Names]()
+        for place, count in zip(self._places, np.bincount(self._codes).tolist(), strict=True):
+            counts[place.inner[:2]] += count * (place.part == Part.TRAIN and bool(place.inner))
+        pairs = {names for names, count in counts.items() if len(names) == 2 and count}
+        is_settled = request.group.isdecimal() or request.group.lower() == "folder"
+        if is_settled or not pairs or 2 * sum(counts[pair] for pair in pairs) < counts.total():
+            return
+        outer, inner = (sorted({pair[n] for pair in pairs}) for n in (0, 1))
+        if request.split == AUTO and {p.path[0] for p in self._places if p.path} == {outer[0]}:
+            raise MuskoxError(f"{root} holds one folder. Did you mean --data {root / outer[0]}?")
+        # One subfolder each is only packaging, unless some share its name and others do not.
+        if len(pairs) == len(outer) and len(inner) in (1, len(outer)):
+            return
+        if request.split == AUTO or (request.group == AUTO and len(pairs) > len(inner)):
+            place = next(place for place in self._places if place.inner[:2] in pairs)
+            levels = [str(place.path.index(name) + 1) for name in place.inner[:2]]
+            groups = [*levels, "none"] if request.group == AUTO else [request.group]
+            split = "dirichlet" if request.split == AUTO else request.split
+            options = [request.changed(split="folders")] * (split not in {TOGETHER, "folders"})
+            options += [request.changed(group=level) for level in groups[:-1]]
+            options += [request.changed(split=split, group=groups[-1])]
+            cause = f"In {root}, the folders {some(outer, 3)} could be sites, patients or classes."
+            raise OpenQuestion(cause, options, must_ask=True)

@@ -1,34 +1,34 @@
-"""What a column gives, by its header; and which part a word names."""
+"""What a column gives, by its header; and which part a name stands for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 
-from muskox.config.values import AUTO
 from muskox.data.images import Part
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, suggestion
 
 PARTS = {
     **dict.fromkeys(("train", "training"), Part.TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), Part.VALIDATION),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), Part.VALIDATION),
     **dict.fromkeys(("test", "testing"), Part.TEST),
 }
-_FILLERS = "annotations data dicom files image images img imgs input jpg label labels list meta "
-_FILLERS += "metadata part photos pictures png scans set split truth"
-# For each role, from the surest header to the least sure.
+_PART = re.compile(rf"(?<![^\W\d_])({'|'.join(PARTS)})(?:set|data|images)?(?![^\W\d_])")
+FILLERS = re.compile(
+    r"(annotations?|batch|data|dicom|files|ground|images?|imgs?|input|jpg|labels?|list|meta|part"
+    r"|photos|pictures|png|scans|set|split|truth|[\W\d_])*"
+)
+_TAG = "(id|identifier|no|nr|num|number|code|name)?"
+# For each role: the headers that say so, and those that only may.
 _HEADERS = {
-    "file": "file filename filepath path imagepath imagefile imagename image img imageid imgid "
-    "imageindex picture photo pixelvalues idcode id name x",
-    "label": "label labels finelabel class classname classlabel category diagnosis dx target "
-    "finding findings findinglabels classid y",
-    "site": "site siteid clinic hospital centre center institution client clientid",
-    "part": "part split subset partition set usage",
-    "group": " ".join(
-        f"{who}{tag}"
-        for who in ("patient", "subject", "participant", "person")
-        for tag in ("", "id", "no", "nr", "num", "number", "code", "name")
-    )
-    + " mrn pid caseid lesionid groupid",
+    "file": (f"(file|path|image|img|picture|photo)(file)?(path|index|{_TAG})", "pixelvalues|x"),
+    "label": (
+        r"(fine|class|finding)?labels?\d*|(class|label)(id|name)?|category|diagnosis\d*|dx|target"
+        "|findings?|choice|onehot",
+        "y",
+    ),
+    "site": (f"(site|clinic|hospital|centre|center|institution|client){_TAG}",),
+    "part": ("part|split|subset|partition|set|usage",),
+    "group": (f"(patient|subject|participant|person){_TAG}|mrn|pid", "(case|lesion|group)id"),
 }
 
 
@@ -36,45 +36,34 @@ def normalise(header: str) -> str:
     return re.sub(r"[\W_]", "", header).casefold()
 
 
-def is_known(header: str, request: Request) -> bool:
-    named = [request.group, *(each.partition("=")[2] for each in request.columns)]
-    return normalise(header) in {
-        *" ".join(_HEADERS.values()).split(),
-        *filter(None, map(normalise, named)),
-    }
-
-
-def candidates(role: str, headers: Sequence[str]) -> list[int]:
-    plains = [normalise(header) for header in headers]
-    return [plains.index(name) for name in _HEADERS[role].split() if name in plains]
-
-
-def find_named(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
-    """The columns that the user named."""
-    plains, found = [normalise(header) for header in headers], {}
-    for role, _, header in (each.partition("=") for each in request.columns):
-        if normalise(header) not in plains:
-            raise MuskoxError(
-                f"data.columns: {where} has no column '{header}'. {suggestion(header, headers)}"
-            )
-        found[role] = plains.index(normalise(header))
-    if request.group not in {AUTO, "none"} and normalise(request.group) in filter(None, plains):
-        found["group"] = plains.index(normalise(request.group))
-    return found
-
-
-def assign_roles(headers: Sequence[str], request: Request, where: object) -> dict[str, int]:
-    found = {role: each[0] for role in _HEADERS if (each := candidates(role, headers))}
-    named = find_named(headers, request, where)
-    if request.group != AUTO:
-        found.pop("group", None)
+def find(role: str, headers: Collection[str], request: Request, tiers: int = 1) -> list[str]:
+    """The headers that the user named for a role, or else those that suggest it."""
+    if named := [*map(normalise, request.names(role))]:
+        return [header for header in headers if normalise(header) in filter(None, named)]
     # A column of people can be the label, and is then no group.
-    return {k: v for k, v in found.items() if v not in named.values() or k == "file"} | named
+    taken = {normalise(name) for other in _HEADERS for name in request.names(other)}
+    plains = {header: plain for header in headers if (plain := normalise(header)) not in taken}
+    ranked = sorted(plains, key=lambda header: plains[header].removesuffix("s") != role)
+    return [h for tier in _HEADERS[role][:tiers] for h in ranked if re.fullmatch(tier, plains[h])]
 
 
-def parse_part(name: str) -> Part | None:
-    """Of names such as train, Test_images and ISIC_2019_Training, but not Val de Grace."""
-    words = re.findall(r"[^\W\d_]+", name.lower())
-    found = {PARTS[word] for word in words if word in PARTS}
-    is_plain = {*words} <= {*PARTS, *_FILLERS.split()} or any(map(str.isdecimal, name))
-    return found.pop() if len(found) == 1 and is_plain else None
+def check_named(headers: Collection[str], request: Request, where: object) -> None:
+    for _, _, name in (each.partition("=") for each in request.columns):
+        if normalise(name) not in {"none", *map(normalise, headers)}:
+            hint = suggestion(name, headers)
+            raise MuskoxError(f"data.columns: {where} has no column '{name}'. {hint}")
+
+
+def parse_part(name: str, siblings: Collection[str] = ()) -> Part | None:
+    """Of train, Test_images, ISIC_2019_Training, or seg_test beside seg_train. Not Val de Grace."""
+    part, rest = _split_part(name)
+    if part is None or FILLERS.fullmatch(rest) or re.search(r"\d{4}", rest):
+        return part
+    others = {each for each, like in map(_split_part, siblings) if like == rest}
+    return part if others - {part, None} else None
+
+
+def _split_part(name: str) -> tuple[Part | None, str]:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    found = {PARTS[word] for word in _PART.findall(words)}
+    return found.pop() if len(found) == 1 else None, _PART.sub("", words)
