@@ -79,14 +79,22 @@ def test_class_names_follow_the_labels(y, names, expected):
 
 
 def test_labels_that_could_count_from_0_or_1_are_refused():
-    with pytest.raises(MuskoxError, match="1 could be 'b' or 'a'"):
+    with pytest.raises(MuskoxError, match="could count from 0 or from 1"):
         pool(y=Y + 1, class_names=list("abcd"))
 
 
 def test_arrays_that_are_ignored_are_named(tmp_path):
-    np.savez(tmp_path / "a.npz", x_train=GREY, y_train=Y, xtest=GREY, ytest=Y)
-    with pytest.warns(MuskoxWarning, match="Ignored the arrays xtest, ytest.*'x_test'"):
-        assert len(load(open_source(str(tmp_path / "a.npz"), PLAIN)).labels) == 12
+    np.savez(tmp_path / "a.npz", trainX=GREY, trainY=Y, xtest=GREY, ytest=Y, notes=Y)
+    with pytest.warns(MuskoxWarning, match="Ignored the arrays notes in"):
+        parts = load(open_source(str(tmp_path / "a.npz"), PLAIN)).parts
+    assert parts.tolist() == [0] * 12 + [2] * 12
+
+
+def test_a_csv_in_which_either_end_could_be_the_label_is_refused(tmp_path):
+    rows = np.column_stack([Y, GREY.reshape(12, -1)[:, 1:], Y[::-1]])
+    np.savetxt(tmp_path / "a.csv", rows, "%d", ",")
+    with pytest.raises(MuskoxError, match="Either end"):
+        open_source(str(tmp_path / "a.csv"), PLAIN)
 
 
 def test_a_test_set_that_lacks_a_class_keeps_its_labels():

@@ -52,7 +52,7 @@ def from_setting(value: Sequence[float | str] | str) -> Window | None:
 
 
 def show(window: Window) -> str:
-    return "of each file, or else " * (OWN in window) + f"{window[0]:g} to {window[1]:g}"
+    return f"{window[0]:g} to {window[1]:g}" + " (or each file's own)" * (OWN in window)
 
 
 def span(values: Values) -> Span:

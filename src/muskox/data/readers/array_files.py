@@ -21,16 +21,17 @@ SUFFIX_OF = {Part.TRAIN: "train", Part.VALIDATION: "val", Part.TEST: "test"}
 _KINDS = {
     **dict.fromkeys(("x", "image", "images", "imgs", "data"), "x"),
     **dict.fromkeys(("y", "label", "labels", "target", "targets"), "y"),
-    **dict.fromkeys(("client", "clients", "site", "sites"), "client"),
-    **dict.fromkeys(("group", "groups", "patient", "patients"), "group"),
+    **dict.fromkeys(("client", "clients", "site", "sites", "hospital", "hospitals"), "client"),
+    **dict.fromkeys(("group", "groups", "patient", "patients", "subject", "subjects"), "group"),
 }
 NAMES = [*(f"{kind}_{part}" for part in SUFFIX_OF.values() for kind in "xy"), "class_names"]
-_FEWEST_PIXELS = 64
+_FEWEST_PIXELS, _WORDS = 64, 3
 
 
 def canonical_name(typed: str) -> str | None:
     """x_train for train_images, X_Train or x. None where it is not known."""
-    words = [word for word in re.split(r"[\W_]+", typed.lower()) if word not in {"id", "ids"}]
+    spaced = re.sub(r"^[xy](?=[tv])|(?<=[ntl])[xy]$", r" \g<0> ", typed.lower())  # xtest, trainX
+    words = [word for word in re.findall(r"[^\W_]+", spaced) if word not in {"id", "ids"}]
     parts = [columns.PARTS[word] for word in words if word in columns.PARTS] or [Part.TRAIN]
     rest = [word for word in words if word not in columns.PARTS]
     if len(parts) == len(rest) == 1 and rest[0] in _KINDS:
@@ -100,21 +101,16 @@ def read_pixel_csv(path: Path) -> dict[str, Array]:
             f"Each row of {path} must be one label and the pixels of a grey square, such as 784. "
             "If it has no labels, give the file that does."
         )
-    first, last = np.array(ends).T
-    is_first = _label_is_first(headers, first, last)
-    y, edge = (first, last) if is_first else (last, first)
-    if not all(map(_is_number, np.unique(edge))):
-        raise MuskoxError(
-            f"Both the first and the last column of {path} hold text. Keep one label."
-        )
-    x = np.column_stack([np.stack(rows), edge.astype(np.float32)][:: 1 if is_first else -1])
-    is_whole = x.max() > 1 and np.array_equal(x, x.round())
-    return {
-        "x_train": x.astype(np.uint8 if 0 <= x.min() <= x.max() < 256 else np.int32)
-        if is_whole
-        else x,
-        "y_train": y.astype(float) if all(map(_is_number, np.unique(y))) else y,
-    }
+    first, last = (np.array(each) for each in zip(*ends, strict=True))
+    named = columns.find("label", [*headers[:1], *headers[-1:]], PLAIN, 2)
+    lead = (1 if named[0] == headers[0] else -1) if named else _rank(first) - _rank(last)
+    y, edge = (first, last) if lead > 0 else (last, first)
+    if not lead or _rank(edge) == _WORDS:
+        raise MuskoxError(f"Either end of {path} could be the label. Keep one, headed 'label'.")
+    x = np.insert(np.stack(rows), 0 if lead < 0 else count - 1, edge.astype(np.float32), 1)
+    if x.max() > 1 and np.array_equal(x, x.round()):
+        x = x.astype(np.uint8 if 0 <= x.min() <= x.max() < 256 else np.int32)
+    return {"x_train": x, "y_train": y if _rank(y) == _WORDS else y.astype(float)}
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -123,19 +119,10 @@ def _is_header(cells: list[str]) -> bool:
     return any(cells[1:-1] == [*map(str, range(start, start + count))] for start in (0, 1, 2))
 
 
-def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text))
-
-
-def _label_is_first(headers: list[str], first: Array, last: Array) -> bool:
-    if named := columns.find("label", [*headers[:1], *headers[-1:]], PLAIN, 2):
-        return named[0] == headers[0]
-
-    def suits(column: Array) -> bool:
-        """Labels are words, or a run of whole numbers. A corner's pixels are neither."""
-        values = np.unique(column)
-        if not all(map(_is_number, values)):
-            return True
-        return 1 < len(values) == np.ptp(values.astype(float)) + 1
-
-    return suits(first) or not suits(last)
+def _rank(column: Array) -> int:
+    """Labels are words, or a run of whole numbers, or at least not all alike, as corners are."""
+    try:
+        values = np.unique(column.astype(float))
+    except ValueError:
+        return _WORDS
+    return 0 if len(values) == 1 else 1 + int(len(values) == np.ptp(values) + 1)

@@ -1,6 +1,6 @@
 """Images and labels that come as arrays: from a file, from Python, or from a named data set."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,7 @@ class Arrays:
         image_sets = list(read_named(given, request) if isinstance(given, Mapping) else given)
         self._image_sets = image_sets = _drop_unlabelled(image_sets)
         parts = np.repeat([int(p.part) for p in image_sets], [len(p.pixels) for p in image_sets])
-        labels, classes = _encode_classes(image_sets, parts, request)
+        labels, classes = _encode_classes(image_sets, parts)
         sites, site_names = _encode_sites(image_sets, parts, request)
         grouped = any(p.groups is not None for p in image_sets) and request.group != "none"
         if request.group not in {"auto", "none"} and not grouped:
@@ -42,9 +42,7 @@ class Arrays:
             classes=classes,
             sites=sites,
             site_names=site_names,
-            groups=encode_names(_column_values(image_sets, lambda p: p.groups))[0]
-            if grouped
-            else None,
+            groups=_encode(image_sets, "groups")[0] if grouped else None,
         ).keep_classes(request.classes)
 
     def survey(self) -> Survey:
@@ -79,9 +77,7 @@ class Arrays:
 def read_named(arrays: Mapping[str, Any], request: Request) -> Iterator[ImageSet]:
     given = {canonical_name(str(name)) or name: value for name, value in arrays.items()}
     if len(given) < len(arrays):
-        raise MuskoxError(
-            f"Two of the arrays {some([*map(str, arrays)], 9)} mean the same. Keep one."
-        )
+        raise MuskoxError(f"Two of the arrays {some([*map(str, arrays)], 9)} mean the same.")
     parts = {p: s for p, s in SUFFIX_OF.items() if {f"x_{s}", f"y_{s}"} & given.keys()}
     needed = [f"x_{each}" for each in parts.values()] or ["x_train"]
     for name in (*needed, "y" + needed[0][1:]):
@@ -127,12 +123,10 @@ def _drop_unlabelled(image_sets: list[ImageSet]) -> list[ImageSet]:
     return [image_set for image_set in image_sets if image_set.labels is not None]
 
 
-def _column_values(
-    image_sets: list[ImageSet], column: Callable[[ImageSet], Array | None]
-) -> Iterator[str | None]:
-    for image_set in image_sets:
-        values = column(image_set)
-        yield from [None] * len(image_set.pixels) if values is None else map(str, values.tolist())
+def _encode(image_sets: list[ImageSet], column: str) -> tuple[Indices, list[str]]:
+    found = [(getattr(each, column), len(each.pixels)) for each in image_sets]
+    names = ([None] * n if values is None else map(str, values.tolist()) for values, n in found)
+    return encode_names(name for each in names for name in each)
 
 
 def _encode_sites(
@@ -140,15 +134,12 @@ def _encode_sites(
 ) -> tuple[Indices | None, list[str]]:
     if all(image_set.sites is None for image_set in image_sets):
         if request.split == "folders":
-            raise MuskoxError(
-                "data.split is 'folders', but the data is not a folder, and names no clients. Use "
-                "iid or dirichlet."
-            )
+            raise MuskoxError("data.split is 'folders', but the data names no clients. Use iid.")
         return None, []
     if not request.takes_sites:
         request.warn_of_mixing()
         return None, []
-    codes, names = encode_names(_column_values(image_sets, lambda image_set: image_set.sites))
+    codes, names = _encode(image_sets, "sites")
     if (training := codes[parts == Part.TRAIN]).min(initial=0) < 0:
         raise MuskoxError("Some training images have a client and some have none. Give each one.")
     known = class_names.sort_classes(names[code] for code in np.unique(training))
@@ -156,9 +147,7 @@ def _encode_sites(
     return np.array([*(position.get(name, -1) for name in names), -1])[codes], known
 
 
-def _encode_classes(
-    image_sets: list[ImageSet], parts: Indices, request: Request
-) -> tuple[Indices, list[str]]:
+def _encode_classes(image_sets: list[ImageSet], parts: Indices) -> tuple[Indices, list[str]]:
     """A test image whose label stands for none gets -1."""
     given = [image_set.labels for image_set in image_sets if image_set.labels is not None]
     if len({y.dtype.kind for y in given}) > 1:
@@ -182,11 +171,8 @@ def _encode_classes(
         from_zero = not any(isinstance(each.pixels, Block) for each in image_sets)  # data sets do
         positions, classes = _match_names(values, names, from_zero)[positions], names
     elif values.dtype.kind == "U":
-        found, classes = (
-            classes,
-            class_names.sort_classes(class_names.merge_spellings(classes).values()),
-        )
-        positions = np.array(class_names.positions(found, classes))[positions]
+        classes = class_names.sort_classes(class_names.merge_spellings(classes).values())
+        positions = np.array(class_names.positions(values.tolist(), classes))[positions]
     labels[kept] = positions
     return labels, classes
 
@@ -194,9 +180,7 @@ def _encode_classes(
 def _name_labels(image_set: ImageSet) -> Array:
     assert image_set.labels is not None
     if image_set.class_names is None:
-        raise MuskoxError(
-            f"{image_set.name} has no class names, and the others name theirs differently."
-        )
+        raise MuskoxError(f"{image_set.name} has no class names, and the others' differ. Add them.")
     return np.array([*image_set.class_names, ""])[image_set.labels]
 
 
@@ -210,16 +194,11 @@ def _match_names(values: Array, names: list[str], from_zero: bool) -> Indices:
         return np.array([names.index(value) for value in values])
     if len(values) == len(names):
         return np.arange(len(names))
-    if not from_zero and values[0] >= 1 and values[-1] < len(names):
-        raise MuskoxError(
-            f"The labels run from {values[0]} to {values[-1]} and class_names has {len(names)} "
-            f"names, so {values[0]} could be '{names[values[0]]}' or '{names[values[0] - 1]}'. "
-            "Give the labels as text, or name only the classes that occur."
-        )
-    for first in (0, 1):
-        if values[0] >= first and values[-1] < first + len(names):
-            return values.astype(np.int64) - first
+    firsts = [first for first in (0, 1) if first <= values[0] <= values[-1] < first + len(names)]
+    if len(firsts) == 1 or (firsts and from_zero):
+        return values.astype(np.int64) - firsts[0]
     raise MuskoxError(
-        f"class_names has {len(names)} names, but the labels take {len(values)} values from "
-        f"{values[0]} to {values[-1]}, so they cannot be matched. Number the labels from 0."
+        f"class_names has {len(names)} names, and the labels run from {values[0]} to {values[-1]}, "
+        f"so they {'could count from 0 or from 1' if firsts else 'cannot be matched'}. Give the "
+        "labels as text, or name only the classes that occur."
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,24 +17,15 @@ from muskox.data.images import Part, Shape, at_once
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array
 
-
-class Pixels(Protocol):
-    shape: Shape  # of a typical image
-    is_uniform: bool
-    window: Window | None  # the one that suits them, if they are deep
-    held_bytes: int  # what they take in memory already
-
-    def __len__(self) -> int: ...
-
-    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
-        """Each image, as uint8 of this shape."""
+if TYPE_CHECKING:
+    from muskox.data.readers.torch_datasets import ItemReader
 
 
 @dataclass(frozen=True)
 class ImageSet:
     name: str  # as the user knows it
     part: Part
-    pixels: Pixels
+    pixels: "Block | ItemReader"
     labels: Array | None
     sites: Array | None = None
     groups: Array | None = None
@@ -48,11 +39,11 @@ class Block:
 
     def __init__(self, name: str, x: Array, *, has_window: bool) -> None:
         self._x = x = array_checks.channels_first(name, x)
-        self.window = find_window(x, has_window=has_window)
+        self.window = find_window(x, has_window=has_window)  # if they are deep
         if not self.window:
             array_checks.check_range(name, x)
         self.shape: Shape = (x.shape[1], x.shape[2], x.shape[3])
-        self.held_bytes = x.nbytes
+        self.held_bytes = x.nbytes  # what they take in memory already
 
     def __len__(self) -> int:
         return len(self._x)
@@ -82,12 +73,8 @@ def find_window(x: Array, *, has_window: bool) -> Window | None:
 def fit(x: Array, shape: Shape, window: Window | None, frame: Frame | None = None) -> Array:
     if frame:
         full = fit(x, (3, x.shape[2], x.shape[3]), window).transpose(0, 2, 3, 1)
-        return np.stack(
-            [
-                image_files.decode(Image.fromarray(each), shape[0], shape[1:], None, frame)
-                for each in full
-            ]
-        )
+        images = map(Image.fromarray, full)
+        return np.stack([image_files.decode(i, shape[0], shape[1:], None, frame) for i in images])
     unit = torch.from_numpy(windowing.to_unit(x, window) if window else x.astype(np.float32))
     if x.dtype.kind in "iu" and not window:
         unit /= 255

@@ -1,7 +1,7 @@
 """A torch Dataset or DataLoader, or a Hugging Face data set, read an image at a time."""
 
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from functools import lru_cache
 from itertools import islice, zip_longest
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch.utils import data as torch_data
+from torch.utils.data import IterableDataset
 
 from muskox import rng
 from muskox.data import class_names
@@ -25,6 +26,10 @@ from muskox.data.request import Request
 from muskox.errors import MuskoxError, some
 
 Item = dict[str, Any]  # by role. "file" is the image
+_AT_RANDOM = (
+    "gives its images at random, and muskox reads each once. Take random transforms and shuffling "
+    "out, and augment with training.shift, flip and jitter."
+)
 
 
 def is_dataset(value: object) -> bool:
@@ -36,23 +41,15 @@ def is_dataset(value: object) -> bool:
 def read(name: str, dataset: Any, request: Request) -> Iterator[ImageSet]:
     """Each data set in a concatenation may number its classes in its own way."""
     if isinstance(dataset, torch_data.ConcatDataset):
-        yield from (
-            image_set for each in dataset.datasets for image_set in read(name, each, request)
-        )
-    else:
-        yield _read_image_set(name, dataset, request)
-
-
-def _read_image_set(name: str, dataset: Any, request: Request) -> ImageSet:
+        yield from (part for each in dataset.datasets for part in read(name, each, request))
+        return
     stream = ItemReader(name, dataset, request)
     found = {
         role: array_checks.labels(f"The {role}s of {name}", as_array(name, values))
         for role, values in stream.columns.items()
     }
-    names = _find_class_names(dataset, request)
-    return ImageSet(
-        name, Part.TRAIN, stream, found.get("label"), found.get("site"), found.get("group"), names
-    )
+    y, sites, groups = map(found.get, ("label", "site", "group"))
+    yield ImageSet(name, Part.TRAIN, stream, y, sites, groups, _find_class_names(dataset, request))
 
 
 def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]:
@@ -70,18 +67,12 @@ def as_arrays(dataset: Any, classes: Sequence[str]) -> tuple[list[Array], Array]
                 raise MuskoxError("x gives images without labels. Give (image, label) pairs.")
             x.append(as_array("x", image))
             y.append(as_array("y", item["label"]))
-    labels, names = (
-        array_checks.labels("y", as_array("y", y)),
-        _find_class_names(dataset, Request()),
-    )
-    if (
-        not (classes and names)
-        or labels.dtype.kind == "U"
-        or not 0 <= labels.min() <= labels.max() < len(names)
-    ):
+    labels = array_checks.labels("y", as_array("y", y))
+    names = _find_class_names(dataset, Request()) or []
+    if not classes or labels.dtype.kind == "U" or labels.min() < 0 or labels.max() >= len(names):
         return x, labels
     places = np.array(class_names.positions(names, classes))[labels]
-    if (places < 0).any() and len(names) != len(classes):
+    if (places < 0).any() and (len(names) != len(classes) or places.max() >= 0):
         lacking = names[labels[places.argmin()]]
         raise MuskoxError(f"The model has no class '{lacking}'. It has {some(list(classes))}.")
     return x, labels if (places < 0).any() else places
@@ -101,16 +92,16 @@ class ItemReader:
             shapes.append(self._measure(item.pop("file")))
             for role, value in item.items():
                 if value is None:
-                    raise MuskoxError(
-                        f"Item {len(shapes) - 1:,} of {name} has no {role}. Give each one."
-                    )
+                    raise MuskoxError(f"Item {len(shapes) - 1:,} of {name} has no {role}. Add one.")
                 self.columns.setdefault(role, []).append(as_array(name, value).tolist())
         if not shapes:
             raise MuskoxError(f"{name} is empty.")
         self._count, self.is_uniform = len(shapes), len(set(shapes)) == 1
         height, width = np.median(shapes, axis=0)[1:]
         self.shape: Shape = (max(shapes)[0], int(height), int(width))
-        self._refuse_random()
+        starts = ([as_array("", i["file"]) for i in islice(self._items(n), 8)] for n in (0, 1))
+        if not all(map(np.array_equal, *starts)):
+            raise MuskoxError(f"{name} {_AT_RANDOM}")
 
     def __len__(self) -> int:
         return self._count
@@ -120,20 +111,16 @@ class ItemReader:
         with closing(self._items()) as items:  # which hands the random state back
             for item, label in zip_longest(items, labels):
                 if item is None or as_array("", item["label"]).tolist() != label:
-                    raise MuskoxError(
-                        f"{self._name} gives other items each time that it is read. Switch its "
-                        "shuffling off."
-                    )
+                    raise MuskoxError(f"{self._name} {_AT_RANDOM}")
                 if isinstance(image := item["file"], Image.Image):
                     yield image_files.decode(image, shape[0], shape[1:], window, frame)
                 else:
                     x = array_checks.channels_first(self._name, as_array("", image)[None])
-                    yield image_sets.fit(x, shape, None if x.dtype == np.uint8 else window, frame)[
-                        0
-                    ]
+                    own = None if x.dtype == np.uint8 else window
+                    yield from image_sets.fit(x, shape, own, frame)
 
     def _items(self, seed: int = 0) -> Generator[Item, None, None]:
-        """Seeded, so that random transforms give the same images each time."""
+        """The caller's random state is left as it was."""
         with rng.fork_all(seed):
             yield from _items(self._name, self._dataset, self._request)
 
@@ -150,42 +137,26 @@ class ItemReader:
             array_checks.check_range(name, x)
         return x.shape[1], x.shape[2], x.shape[3]
 
-    def _refuse_random(self) -> None:
-        first, second = (
-            [as_array("", item["file"]) for item in islice(self._items(seed), 8)] for seed in (0, 1)
-        )
-        if not all(map(np.array_equal, first, second)):
-            raise MuskoxError(
-                f"{self._name} gives its images at random, and muskox reads each once. Take random "
-                "transforms and shuffling out, and augment with training.shift, flip and jitter."
-            )
-
 
 def _channels(image: Image.Image) -> int:
     return 1 if image.mode in {"1", "L", "LA"} or image_files.is_deep(image) else 3
 
 
 def _items(name: str, dataset: Any, request: Request) -> Iterator[Item]:
-    if not isinstance(dataset, torch_data.DataLoader):
-        is_stream = isinstance(dataset, torch_data.IterableDataset) or not hasattr(
-            dataset, "__len__"
-        )
-        every = dataset if is_stream else (dataset[row] for row in range(len(dataset)))
-        yield from (_split_item(name, item, request) for item in every)
-    elif dataset.batch_sampler is None:
-        yield from (_split_item(name, item, request) for item in _unshuffle(dataset))
-    else:
-        for batch in (_split_item(name, each, request) for each in _unshuffle(dataset)):
-            yield from (
-                dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)
-            )
+    is_loader = isinstance(dataset, torch_data.DataLoader)
+    every = _unshuffle(dataset) if is_loader else dataset
+    if not is_loader and isinstance(every, Sized) and not isinstance(every, IterableDataset):
+        every = (dataset[row] for row in range(len(dataset)))
+    for item in (_split_item(name, each, request) for each in every):
+        is_batch = is_loader and dataset.batch_sampler is not None
+        rows = zip(*item.values(), strict=True) if is_batch else [(*item.values(),)]
+        yield from (dict(zip(item, row, strict=True)) for row in rows)
 
 
-def _unshuffle(loader: Any) -> Iterable[Any]:
+def _unshuffle(loader: Any) -> Any:
     """Each of its images once: no shuffle, no resampling, and the short last batch too."""
-    if isinstance(loader.dataset, torch_data.IterableDataset):
-        whole: Iterable[Any] = loader
-        return whole
+    if isinstance(loader.dataset, IterableDataset):
+        return loader
     batches = loader.batch_sampler
     rows = loader.sampler if batches is None else getattr(batches, "sampler", None)
     if rows is None:
@@ -194,12 +165,8 @@ def _unshuffle(loader: Any) -> Iterable[Any]:
         rows = rows.weights.nonzero()[:, 0]
     elif isinstance(rows, torch_data.RandomSampler):
         rows = range(len(rows.data_source))
-    return torch_data.DataLoader(
-        loader.dataset,
-        batch_size=None if loader.batch_sampler is None else 1,
-        sampler=sorted({int(row) for row in rows}),
-        collate_fn=loader.collate_fn,
-    )
+    size, order = None if batches is None else 1, sorted({int(row) for row in rows})
+    return torch_data.DataLoader(loader.dataset, size, sampler=order, collate_fn=loader.collate_fn)
 
 
 def _split_item(name: str, item: Any, request: Request) -> Item:
