@@ -8,13 +8,11 @@ from muskox.data import class_names
 from muskox.data.images import Source
 from muskox.data.readers import array_files, builtin_datasets
 from muskox.data.readers.arrays import Arrays
-from muskox.data.readers.folder.file_tree import TABLES
+from muskox.data.readers.folder.file_tree import TABLES, holds_pictures
 from muskox.data.readers.folder.reader import Folder
 from muskox.data.readers.image_sets import ImageSet
 from muskox.data.request import TOGETHER, Request
 from muskox.errors import MuskoxError, suggestion
-from muskox.events import warn
-from muskox.files import data_home
 
 
 def open_source(source: str | list[ImageSet], request: Request) -> Source:
@@ -30,7 +28,7 @@ def open_source(source: str | list[ImageSet], request: Request) -> Source:
     if not isinstance(source, str):
         arrays = Arrays(source, request)
     elif path is None:
-        _warn_of_same_name(source)
+        _refuse_same_name(source)
         return Arrays(builtin_datasets.read(source), request)
     elif check_exists(path).suffix.lower() == ".npz":
         arrays = Arrays(array_files.read_npz(path), request)
@@ -57,10 +55,10 @@ def check_exists(path: Path) -> Path:
     return path
 
 
-def _warn_of_same_name(name: str) -> None:
-    for folder in sorted(Path().glob("*/")):
-        if data_set_name(folder.name) == name and folder.resolve().parent != data_home().resolve():
-            warn(
-                f"Using the built-in data set '{name}', not the folder {folder.name} here. For "
-                f"the folder, give --data ./{folder.name}"
+def _refuse_same_name(name: str) -> None:
+    for folder in Path().glob("*/"):
+        if data_set_name(folder.name) == name and holds_pictures(folder):
+            raise MuskoxError(
+                f"'{name}' is a built-in data set, and a folder of pictures here. For the folder, "
+                f"give --data ./{folder.name}. For the data set, run this from another folder."
             )

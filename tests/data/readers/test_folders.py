@@ -178,14 +178,16 @@ def test_a_skipped_file_whose_name_is_not_utf8_is_listed(root, train, monkeypatc
     assert r"caf\xe9.png" in skipped
 
 
-def test_a_folder_named_like_a_data_set_is_pointed_out_and_can_be_had(tmp_path):
+def test_a_folder_named_like_a_data_set_is_asked_about_and_can_be_had(tmp_path):
     def classes(typed):
         source = recipes.load(None, {"data.source": typed}).data.source
         return open_source(source, PLAIN).load(1, (16, 16)).classes
 
+    (tmp_path / "Sample").mkdir()
+    assert len(classes("Sample")) == 10
     write_folder(tmp_path / "Sample")
-    with pytest.warns(MuskoxWarning, match=r"built-in data set 'sample'.*--data \./Sample"):
-        assert len(classes("Sample")) == 10
+    with pytest.raises(MuskoxError, match=r"built-in data set.*--data \./Sample"):
+        classes("Sample")
     assert classes("./Sample") == ["ant", "bee", "cat"]
 
 

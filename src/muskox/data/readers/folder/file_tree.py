@@ -124,7 +124,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path], hidden: list[str]) 
                 if _CLUTTER.match(name.lower()):
                     continue
                 if name.startswith("."):
-                    if child.is_dir() and _holds_pictures(Path(child)):
+                    if child.is_dir() and holds_pictures(Path(child)):
                         hidden.append(normalise(prefix + name))
                 elif child.is_dir():
                     yield from _walk(Path(child), f"{prefix}{name}/", above | {real}, hidden)
@@ -134,6 +134,6 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path], hidden: list[str]) 
         raise MuskoxError(f"Cannot list {folder}: {error.strerror}. Allow access.") from None
 
 
-def _holds_pictures(folder: Path) -> bool:
+def holds_pictures(folder: Path) -> bool:
     names = (name for _, _, files in islice(os.walk(folder), 20) for name in files)
     return any(_suffix(name) in SUFFIXES for name in names)
