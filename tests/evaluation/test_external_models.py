@@ -160,7 +160,8 @@ def test_the_same_model_and_images_keep_the_folder_that_release_e458da4_gave_the
 def test_outputs_are_matched_to_classes_and_mistakes_are_named(call, train):
     Path("nets.py").write_text(SOURCE)
     write_folder("d")
-    Path("fresh.py").write_text("import torch\nmake = lambda: torch.nn.Linear(16, 3)")
+    blind = "blind = lambda x: x.detach()[:, 0, 0, :3]"
+    Path("fresh.py").write_text(f"import torch\nmake = lambda: torch.nn.Linear(16, 3)\n{blind}")
     save_file({"gain": torch.tensor(-1.0)}, "negated.safetensors")
     usual = ["evaluate", "nets:Bands", "--data", "d", "--suite", "none"]
     assert "33.3%" in call(*usual, "--set", "data.classes=bee,ant,cat").out
@@ -174,6 +175,7 @@ def test_outputs_are_matched_to_classes_and_mistakes_are_named(call, train):
         ([*usual[:3], write_folder("two", ["x", "y"])], "3 outputs, and the data has 2 classes"),
         (usual[:2], "--data"),
         (["evaluate", "fresh:make", "--data", "d"], "random weights"),
+        (["evaluate", "fresh:blind", "--data", "d"], "--suite standard"),
         ([*usual, "--crop", "0.01"], "from 0.25 to 1"),
         ([*usual, "--set", "rounds=3"], "belongs to training"),
         ([*usual, "--eps", "0,03"], "Write each size whole"),

@@ -29,6 +29,12 @@ SIDE, DISTANCES = 14, (4, 5, 6, 20, 21, 22)  # half are within 8 of the boundary
 node = helper.make_node
 
 
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    """It takes longer than the scoring."""
+    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
+
+
 def write_pictures(border=(0, 0), side=SIDE, names=("dark", "light"), band=1):
     """The border, and the other two colours, point to the other class."""
     for sign, name in zip((-1, 1), names, strict=True):
@@ -128,6 +134,9 @@ def test_an_ultralytics_model_has_its_names_and_its_crop(capsys, shape):
     nodes, weights = classifier("x", 128 / 255)
     save(nodes, shape, weights, opset=17, said=said)
     assert score(capsys) == [1, 0.5]
+    files = sorted(Path("d").rglob("*.png"))
+    np.savez("d.npz", x=[Image.open(f) for f in files], y=[f.parent.name for f in files])
+    assert score(capsys, "--data", "d.npz") == [1, 0.5]
     save(nodes, shape, weights, said=said | {"task": "detect"})
     assert "the task 'detect'" in score(capsys, status=2)
 

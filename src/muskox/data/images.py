@@ -13,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from muskox.config.values import AUTO
 from muskox.data import class_names
 from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
+from muskox.errors import MuskoxError
 
 Indices = NDArray[np.int64]
 Shape = tuple[int, int, int]  # channels, height, width
@@ -168,6 +170,11 @@ class Survey:
     uniform: bool  # arrays have one size already
     sites: int = 0
     window: Window | None = None  # the one that suits its deep images, if it has any
+    doubt: str | None = None  # why the user must choose the window
+
+    def refuse_doubt(self, setting: object) -> None:
+        if self.doubt and setting == AUTO:
+            raise MuskoxError(self.doubt)
 
 
 class Source(Protocol):

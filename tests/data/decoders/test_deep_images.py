@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -39,11 +40,11 @@ def test_the_window_is_the_sets_so_a_dark_picture_stays_dark():
     assert read("d", window="0,819").pixels.amax((1, 2, 3)).tolist() == [255, 255]
 
 
-def test_pictures_on_two_scales_stop_the_run_until_a_window_is_chosen():
+def test_pictures_on_two_scales_stop_the_run_until_a_window_is_chosen(train):
     clinics.write("d", PLACE + ".png", {"east": 6}, bits=10)
     clinics.save("d/normal/odd.png", RAMP, 16)
     with pytest.raises(MuskoxError, match=r"18 of 19 deep.*odd\.png.*data.window=0,1019 suits"):
-        read("d")
+        train(data="d")
     assert read("d", window="0,1019").pixels.amax((1, 2, 3)).min() > 100
     with pytest.warns(MuskoxWarning, match="18 of 19 deep pictures"):
         read("d", window="0,65535")
@@ -56,6 +57,18 @@ def test_sites_of_two_depths_stop_a_federation(network):
     network.join("east", "west")
     with pytest.raises(MuskoxError, match="4095 at east, and up to 16383 at west"):
         network.serve(SETTINGS | {"clients": "auto"})
+
+
+def test_a_federation_reads_each_sites_dicom_by_its_own_window(network):
+    shutil.rmtree("sites")
+    for site, bits in (("east", 12), ("west", 14)):
+        window = {"WindowCenter": 2 ** (bits - 1), "WindowWidth": 2**bits}
+        for n in range(20):
+            values = np.roll(RAMP, n).astype(np.uint16) << (bits - 8)
+            dicom(f"sites/{site}/{n % 2}/{n}.dcm", values, bits=bits, **window)
+    network.join("east", "west")
+    network.serve(SETTINGS | {"clients": "auto"})
+    assert json.loads(Path("at-east/run.json").read_text())["settings"]["data.window"][2] == "own"
 
 
 def test_deep_arrays_are_windowed_too():

@@ -115,6 +115,12 @@ def evaluate(
     probe = way.scaling(resize(pool.pixels[:2].float() / 255))
     network = model.build(probe, len(pool.classes))
     target = Target(network, probe.to(machine.device(settings.device)))
+    asked = given.evaluation
+    if not target.tracks_gradients and asked.suite == "quick" and not asked.attacks:
+        raise MuskoxError(
+            f"{model.name} has no gradients, so the quick suite would overrate it. Add --suite "
+            "standard, which needs none and is slow, or --suite none for its clean accuracy."
+        )
     stated = class_names.strip_aliases(given.data.classes) or list(model.classes)
     classes = _name_outputs(stated, pool.classes, target.classes)
     sample = cache(partial(_sample, source, pool.relabelled(classes), settings, inner))
@@ -171,6 +177,7 @@ def _resolve(model: ExternalModel, given: Settings, survey: Survey) -> Resolved:
     if given.image_size == AUTO and max(size) > MAX_SIDE:
         raise MuskoxError(f"These pictures are {size[0]}x{size[1]}. Set image_size to the model's.")
     image_size, data, asked = _fill(given.image_size, list(size)), given.data, given.model
+    survey.refuse_doubt(model.window or data.window)
     if data.window == AUTO:
         window = model.window or survey.window
         data = replace(data, window=list(window) if window else "none")

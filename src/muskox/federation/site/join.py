@@ -146,6 +146,7 @@ class Site:
                 self.consent.refuse_new_run()
                 self.consent.accept(request.config)
                 theirs = run_config.parse(request.config).data
+                self.images.source.survey().refuse_doubt(theirs.window)
                 is_settled = not theirs.labelled or bool(theirs.classes)
                 survey = self.images.survey(self.state.secret, request.salt, is_settled=is_settled)
                 return Packet(survey.encode())

@@ -88,6 +88,7 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
 
 
 def _data(data: DataSettings, survey: Survey) -> DataSettings:
+    survey.refuse_doubt(data.window)
     return replace(
         data,
         channels=pick(data.channels, survey.channels),

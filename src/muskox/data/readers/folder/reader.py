@@ -59,10 +59,7 @@ class Folder:
     def survey(self) -> Survey:
         rows, colour = self._opened_rows, False
         window = windowing.choose([*self.extremes.values()])
-        if (
-            flat := windowing.describe_flat(self.extremes, window)
-        ) and not self._request.has_window:
-            raise MuskoxError(flat)
+        doubt = windowing.describe_flat(self.extremes, window)
         with image_files.own_pixel_limit():
             for row in rows[:: max(1, len(rows) // _SURVEYED)].tolist():
                 small = self._decode(row, (3, 16, 16), window)
@@ -70,7 +67,7 @@ class Folder:
                     break
         height, width = np.median(self._headers[rows, :2], axis=0)
         size = int(height), int(width)
-        return Survey(3 if colour else 1, size, False, len(self._sites(rows)), window)
+        return Survey(3 if colour else 1, size, False, len(self._sites(rows)), window, doubt)
 
     def labels(self) -> list[str]:
         return list_names(self.index.labels[self._opened_rows])
