@@ -165,11 +165,11 @@ def test_outputs_in_another_order_than_the_sorted_one_are_noticed(capsys):
     assert score(capsys, "--set", "data.classes=the night,day") == [1, 0.5]
 
 
-@pytest.mark.parametrize("operation", ["Round", "Acosh"])
+@pytest.mark.parametrize("operation", ["Round", "Asinh"])
 def test_a_model_without_gradients_gets_its_clean_accuracy_and_no_other(capsys, operation):
-    """PyTorch's Round has a gradient of zero, and onnx2torch has no Acosh."""
+    """PyTorch's Round has a gradient of zero, and onnx2torch has no Asinh."""
     write_pictures()
-    boundary, gain = (128, 0.2) if operation == "Round" else (np.arccosh(128), 50)
+    boundary, gain = (128, 0.2) if operation == "Round" else (np.arcsinh(128), 50)
     keras([node(operation, ["x"], ["bent"])], boundary, gain)
     scale = "--set", "model.std=1/255"
     assert "has no gradients" in score(capsys, *scale, status=2)

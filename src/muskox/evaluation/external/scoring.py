@@ -112,7 +112,8 @@ def evaluate(
     frame = way.framing and partial(way.framing, size=inner)
     pool = source.load(channels, (height, width), window, frame)
     resize = partial(transforms.resize, size=inner)
-    probe = way.scaling(resize(pool.pixels[:2].float() / 255))
+    noise = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0))
+    probe = way.scaling(resize(torch.cat([pool.pixels[:2] / 255, noise])))
     network = model.build(probe, len(pool.classes))
     target = Target(network, probe.to(machine.device(settings.device)))
     asked = given.evaluation
