@@ -178,7 +178,7 @@ def test_a_federation_agrees_on_classes_and_window_and_sums_the_figures(network)
     network.join("north", own={"evaluation.alone": True})
     window = {"data.window": "0,4095"}  # or the sites' depths, which differ, would stop it
     summary = network.serve(SETTINGS | QUICK | window)
-    run = simulated("sites", SETTINGS, "simulated")
+    run = simulated("sites", SETTINGS | window, "simulated")
     assert same(weights("run"), weights(run))
     summed, whole = (each["evaluation"]["clean_figures"] for each in (summary, run.summary))
     assert summed["confusion"] == whole["confusion"]

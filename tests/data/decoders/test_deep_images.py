@@ -50,10 +50,12 @@ def test_pictures_on_two_scales_stop_the_run_until_a_window_is_chosen(train):
         read("d", window="0,65535")
 
 
-def test_sites_of_two_depths_stop_a_federation(network):
+def test_sites_of_two_depths_stop_a_simulation_and_a_federation(network, train):
     shutil.rmtree("sites")
     for site, bits in (("east", 12), ("west", 14)):
         clinics.write(f"sites/{site}", PLACE + ".png", {site: 6}, bits=bits)
+    with pytest.raises(MuskoxError, match="4095 at east, and up to 16383 at west"):
+        train({"clients": "auto", "data.split": "folders"}, data="sites")
     network.join("east", "west")
     with pytest.raises(MuskoxError, match="4095 at east, and up to 16383 at west"):
         network.serve(SETTINGS | {"clients": "auto"})

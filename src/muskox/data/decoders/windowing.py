@@ -113,6 +113,18 @@ def describe_flat(found: dict[str, Extremes], window: Window | None) -> str | No
     )
 
 
+def describe_depths(by_site: dict[str, Window | None]) -> str | None:
+    """One window would show the site with the fewer bits at a quarter of its brightness."""
+    tops = {each[1]: site for site, each in by_site.items() if each and OWN not in each}
+    if len(tops) < 2 or not (both := widest(by_site.values())):
+        return None
+    return (
+        f"The pictures' values go up to {min(tops):g} at {tops[min(tops)]}, and up to "
+        f"{max(tops):g} at {tops[max(tops)]}. Bring them to one scale. If they are on one already, "
+        f"give --set data.window={both[0]:g},{both[1]:g}."
+    )
+
+
 def to_unit(values: Values, window: Window) -> NDArray[np.float32]:
     unit = values.astype(np.float32)
     unit -= np.float32(window[0])

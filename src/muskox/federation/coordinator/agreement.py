@@ -50,8 +50,9 @@ class Agreement:
         if self._stored and self._stored.federation and self._stored.federation.survey:
             return Survey(**dict(self._stored.federation.survey))
         self._surveys, self._is_closed = surveys.gather(self._sites, self._given, self._needed)
-        if self._given.data.window == AUTO:
-            _refuse_other_depths(self._surveys)
+        doubt = windowing.describe_depths({site: s.window for site, s in self._surveys.items()})
+        if doubt and self._given.data.window == AUTO:
+            raise MuskoxError(doubt)
         return _combine_surveys(list(self._surveys.values()))
 
     def provide(self, layout: DataLayout) -> RunData:
@@ -152,18 +153,6 @@ def _list_peers(holdings: dict[str, Holdings]) -> dict[str, str]:
     if len(set(peers.values())) < len(peers):
         raise MuskoxError("Two sites have the same key. Give each a --state folder of its own.")
     return peers
-
-
-def _refuse_other_depths(found: dict[str, SurveyReply]) -> None:
-    """One window would show the site with the fewer bits at a quarter of its brightness."""
-    tops = {s.window[1]: site for site, s in found.items() if s.window and OWN not in s.window}
-    if len(tops) > 1:
-        low = min(each.window[0] for each in found.values() if each.window)
-        raise MuskoxError(
-            f"The values of the pictures go up to {min(tops):g} at {tops[min(tops)]}, and up to "
-            f"{max(tops):g} at {tops[max(tops)]}. Bring them to one scale. If they are on one "
-            f"already, give --set data.window={low:g},{max(tops):g}."
-        )
 
 
 def _combine_surveys(found: list[SurveyReply]) -> Survey:

@@ -51,6 +51,7 @@ class Folder:
                 if not done % 256:
                     advance(done, "")
         self._opened_rows = self._readable()
+        self._deep_rows = sample_evenly(np.flatnonzero(self._headers[:, 2]), _DEEP_SURVEYED)
 
     @property
     def pixel_count(self) -> int:
@@ -59,7 +60,12 @@ class Folder:
     def survey(self) -> Survey:
         rows, colour = self._opened_rows, False
         window = windowing.choose([*self.extremes.values()])
-        doubt = windowing.describe_flat(self.extremes, window)
+        homes = {file_tree.normalise(self._files[r]): self.index.sites[r] for r in self._deep_rows}
+        by_site = {
+            site: windowing.choose([v for k, v in self.extremes.items() if homes[k] == site])
+            for site in sorted({*homes.values()} - {""})
+        }
+        doubt = windowing.describe_depths(by_site) or windowing.describe_flat(self.extremes, window)
         with image_files.own_pixel_limit():
             for row in rows[:: max(1, len(rows) // _SURVEYED)].tolist():
                 small = self._decode(row, (3, 16, 16), window)
@@ -81,7 +87,7 @@ class Folder:
                 return image_files.extremes(self._path(row))
             return None
 
-        deep = sample_evenly(np.flatnonzero(self._headers[:, 2]), _DEEP_SURVEYED)
+        deep = self._deep_rows
         with image_files.own_pixel_limit():
             found = zip(deep, _map_in_threads(measure, deep, _DEEP_SURVEYED), strict=True)
             return {file_tree.normalise(self._files[row]): each for row, each in found if each}
