@@ -13,9 +13,10 @@ from facenet_pytorch import ONet, PNet, RNet
 from facenet_pytorch.models.utils.detect_face import detect_face
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from muskox import MuskoxError
+from muskox.data.decoders import image_files
 from muskox.faces import photos
 from muskox.faces.detection import alignment, detector, mtcnn, mtcnn_networks
 from tests.support.common import snapshot
@@ -75,6 +76,44 @@ def test_a_box_is_in_the_pixels_of_the_upright_full_size_photo():
     centre = (box["x_min"] + box["x_max"]) / 20, (box["y_min"] + box["y_max"]) / 20
     assert photo.size == (2560, 3000)
     assert centre == pytest.approx(FACE_CENTRE, abs=12)
+
+
+def head(width, light=1.0):
+    return ImageOps.scale(portrait((light,) * 3).crop((72, 30, 192, 180)), width / 120)
+
+
+@pytest.mark.parametrize(
+    ("light", "has_lamp", "mode"), [(1, False, "RGB"), (1, False, "L"), (0.08, True, "RGB")]
+)
+def test_a_face_is_found_at_night(light, has_lamp, mode):
+    yard = Image.new("RGB", (960, 540), (6, 6, 6))
+    yard.paste(head(70, light), (600, 200))
+    if has_lamp:
+        yard.paste("white", (0, 0, 200, 200))
+    (face,) = photos.read_photo(saved(yard.convert(mode), "night.jpg")).faces
+    assert face.box[0] < 635 / 960 < face.box[2]
+
+
+def test_far_faces_in_a_wide_frame_are_found_once_each_and_do_not_block_enrolling():
+    yard, lefts = Image.new("RGB", (4608, 400), "grey"), [300, 1110, 3400, 4500]
+    for left in lefts:  # two of them lie where tiles meet
+        yard.paste(head(80), (left, 250))
+    yard.paste(head(280), (2000, 20))
+    photo = photos.read_photo(saved(yard, "wide.jpg"))
+    found = [photo.box(face)["x_min"] for face in photo.faces]
+    assert found[0] == pytest.approx(2040, abs=30)
+    assert sorted(found[1:]) == pytest.approx([left + 10 for left in lefts], abs=10)
+    assert photo.problem == ""
+
+
+def test_a_large_heic_is_shrunk_without_a_full_copy_and_looks_the_same(monkeypatch):
+    heic = Path(__file__).parents[1] / "data" / "sideways.heic"
+    plain, size = image_files.upright(heic, 48)
+    monkeypatch.setattr(image_files, "_LARGE", 50)
+    with heic.open("rb") as file:
+        lean, lean_size = image_files.upright(file, 48)
+    assert (lean.size, lean_size) == (plain.size, size)
+    assert 0 < difference(lean, plain) < 3
 
 
 def test_the_largest_face_comes_first():

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 _OTHER_FORMATS = re.compile(
     rb"(?s)\xff[\x0a\x4f]|....(JXL|jP )|8BPS|%PDF|\xff\xd8.*\xff(\xc1\0.\x0c|[\xc3\xf7]\0)"
 )
+_LARGE = 4608  # pixels a side
 _BY_TAG = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
 _TURNS = {tag: Image.Transpose[name] for tag, name in enumerate(_BY_TAG.split(), 2)}
 _SIDEWAYS = {turn for tag, turn in _TURNS.items() if tag > 4}
@@ -191,12 +192,33 @@ def upright(
     """The picture in RGB, shrunk to at most `longest` a side; and its full width and height."""
     with _open(source, limits) as stored:
         full, shrink = stored.size, min(1, longest / max(stored.size))
-        if stored.draft(None, _scale(full, shrink)) is None:
+        if (stored.format, stored.mode) == ("HEIF", "RGB") and shrink <= 0.5 and max(full) > _LARGE:
+            stored = _halve_heic(source, stored.info)
+        elif stored.draft(None, _scale(full, shrink)) is None:
             stored.load()  # a TIFF is turned as it loads
             full = stored.size
         turn = _turn(stored)
-        full = full[::-1] if turn in _SIDEWAYS else full
-        return _render(stored, turn, _scale(full, shrink)).convert("RGB"), full
+        image = _render(stored, None, _scale(full, shrink))
+    del stored  # before the next copy: a phone's photo takes 100 MiB
+    image = image if turn is None else image.transpose(turn)
+    full = full[::-1] if turn in _SIDEWAYS else full
+    return image if image.mode == "RGB" else image.convert("RGB"), full
+
+
+def _halve_heic(source: Path | BinaryIO, info: dict[Any, Any]) -> Image.Image:
+    """At half its height. Pillow's own copy would take four bytes a pixel, beside the decoder's."""
+    import pi_heif
+
+    if not isinstance(source, Path):
+        source.seek(0)
+    decoded = pi_heif.open_heif(source, remove_stride=False)
+    content, (width, height) = decoded.data, decoded.size
+    rows = Image.frombuffer("L", (3 * width, height), content, "raw", "L", decoded.stride, 1)
+    rows = rows.reduce((1, 2))
+    del decoded, content
+    image = Image.frombytes("RGB", (width, rows.height), rows.tobytes())
+    image.info = info
+    return image
 
 
 def fit(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray[np.uint8]:

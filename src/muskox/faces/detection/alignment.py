@@ -37,7 +37,8 @@ def align(
     """An RGB crop. The photo's edge pixels fill whatever lies outside it."""
     crop = warp(photo, landmarks, layout)
     quarter = crop.width // 4
-    return brighten(crop, crop.crop((quarter, quarter, crop.width - quarter, crop.height)))
+    face = crop.crop((quarter, quarter, crop.width - quarter, crop.height))
+    return brighten(crop, exposure(face))
 
 
 def warp(photo: Image.Image, landmarks: Points, layout: CropLayout) -> Image.Image:
@@ -56,11 +57,14 @@ def warp(photo: Image.Image, landmarks: Points, layout: CropLayout) -> Image.Ima
     return region.transform((size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC)
 
 
-def brighten(image: Image.Image, metered: Image.Image) -> Image.Image:
-    """Raises the exposure until the highlights of `metered` are nearly white."""
-    counts = np.reshape(metered.histogram(), (3, 256)).cumsum(axis=1)
-    highlight = max(int(np.searchsorted(band, 0.99 * band[-1])) for band in counts)
-    gain = min(_MOST_GAIN, _WHITE / max(1, highlight))
+def exposure(image: Image.Image, share: float = 0.99, level: int = _WHITE) -> float:
+    """The gain that lifts the pixel that is brighter than `share` of the rest to `level`."""
+    counts = np.reshape(image.histogram(), (3, 256)).cumsum(axis=1)
+    now = max(int(np.searchsorted(band, share * band[-1])) for band in counts)
+    return min(_MOST_GAIN, level / max(1, now))
+
+
+def brighten(image: Image.Image, gain: float) -> Image.Image:
     return image.point(lambda value: min(255, round(value * gain))) if gain > 1 else image
 
 
