@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.__main__ import _hardware
-from benchmarks.door import accuracy, attacking, household, people, service
+from benchmarks.door import accuracy, attacking, frames, household, people, rate, service
 from benchmarks.markdown import table
 from muskox import MuskoxError
 
@@ -32,11 +32,9 @@ def _split(options: argparse.Namespace) -> tuple[str, dict]:
 
 def _accuracy(options: argparse.Namespace) -> tuple[str, dict]:
     seen = people.detect(options.people, options.most, options.conditions)
-    strangers = options.strangers and people.detect(options.strangers, options.most, [])
     effort = attacking.Effort(options.attacked, options.steps)
     models = {
-        run.name: accuracy.measure(run, seen, strangers, options.enrolled, effort)
-        for run in options.runs
+        run.name: accuracy.measure(run, seen, options.enrolled, effort) for run in options.runs
     }
     first, found = (
         next(iter(models.values())),
@@ -49,20 +47,39 @@ def _accuracy(options: argparse.Namespace) -> tuple[str, dict]:
         for condition, kinds in first["conditions"].items()
         for kind in kinds
     ]
-    shipped = [
-        [f"{name}, {basis}", *map(_percent, figures.values())]
-        for name, model in models.items()
-        for basis, figures in model["as_shipped"].items()
-    ]
     counts = {"people": len(set(seen.names)), "photos": len(seen.names)}
     parts = [
         f"{counts['photos']:,} photos of {counts['people']} people. Faces found: "
         + ", ".join(f"{condition} {share:.1%}" for condition, share in found.items()),
         table(["", *header], rows),
-        table(["As shipped, for 1%", "True", "False", "False, 90th percentile"], shipped),
     ]
     asked = {name: getattr(options, name) for name in ("enrolled", "most", "attacked", "steps")}
     return "\n\n".join(parts), counts | asked | {"found": found, "models": models}
+
+
+def _rate(options: argparse.Namespace) -> tuple[str, dict]:
+    everyone, others = (
+        folder
+        and rate.embed(options.model, folder, options.most, options.cache / f"{folder.name}.npz")
+        for folder in (options.people, options.others)
+    )
+    results = rate.measure_all(options.model, everyone, others, options.households)
+    (asked,) = results.pop("set aside")
+    header = ["", "Frames", "True", "False", "Within 1%", "False, apart", "Within 1%, apart"]
+    rows = [
+        [name, str(length), *map(_percent, shares)]
+        for name, lengths in results.items()
+        for length, *shares in map(dict.values, lengths)
+    ]
+    questions = table(["Photo", "Set aside"], [[kind, _percent(x)] for kind, x in asked.items()])
+    figures = {"households": options.households, "visits": results, "set_aside": asked}
+    return f"{table(header, rows)}\n\n{questions}", figures
+
+
+def _frames(options: argparse.Namespace) -> tuple[str, dict]:
+    scenes = frames.measure(options.model, options.people, options.background)
+    rows = [[name, *map(str, row.values())] for name, row in scenes.items()]
+    return table(["", "Frames", "Found", "Named", "CPU ms"], rows), {"scenes": scenes}
 
 
 def _dlib(options: argparse.Namespace) -> tuple[str, dict]:
@@ -90,11 +107,17 @@ def _household(options: argparse.Namespace) -> tuple[str, dict]:
 
 def _service(options: argparse.Namespace) -> tuple[str, dict]:
     figures = service.measure(
-        options.model, options.gallery, options.portrait, options.background, options.requests
+        options.model,
+        options.gallery,
+        options.portrait,
+        options.background,
+        options.requests,
+        options.photos,
     )
     rows = [[name, *map(str, row.values())] for name, row in figures["latency"].items()]
-    header = ["720p", "Requests", "Errors", "Median, ms", "95th percentile, ms"]
+    header = ["720p", "Requests", "Errors", "Median, ms", "95th percentile, ms", "CPU ms"]
     memory = f"Memory after each quarter of the last row, in MiB: {figures['mebibytes']}"
+    memory += f". At its peak, after the photos: {figures['peak']}"
     return f"{table(header, rows)}\n\n{memory}", figures
 
 
@@ -123,9 +146,19 @@ def _parser() -> argparse.ArgumentParser:
     add = job(_accuracy, "true and false accepts, in each condition", on_people=True)
     add("runs", type=Path, nargs="+", metavar="MODEL")
     add("--conditions", nargs="*", choices=people.CONDITIONS, default=list(people.CONDITIONS))
-    add("--strangers", type=Path, help="other people, who set the threshold as shipped")
     add("--attacked", type=int, default=100, metavar="N", help="faces for each attack")
     add("--steps", type=int, default=20, metavar="N", help="steps of each attack")
+    add = job(_rate, "the share of households within 1% false accepts, by the visit")
+    add("model", type=Path)
+    add("--people", type=Path, required=True, help="at least 55 people")
+    add("--others", type=Path, help="people of another kind, whose scores are tried too")
+    add("--cache", type=Path, required=True, metavar="DIR", help="keeps this model's embeddings")
+    add("--most", type=int, default=50, metavar="N", help="photos used of each person")
+    add("--households", type=int, default=200, metavar="N")
+    add = job(_frames, "faces in dark, grey and very large frames")
+    add("model", type=Path)
+    add("--people", type=Path, required=True, help="close crops of heads, 12 of each person")
+    add("--background", type=Path, required=True, help="a photo with no face")
     add = job(_dlib, "dlib's own pipeline, on the same photos", on_people=True)
     add("folder", type=Path, help="of dlib's network and its 5-point landmarks")
     add = job(_household, "a run as it is, against training on the household", on_people=True)
@@ -137,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gallery", type=Path, required=True)
     add("--portrait", type=Path, required=True, help="a photo of one person")
     add("--background", type=Path, help="a photo with no face, to fill the frame")
+    add("--photos", type=Path, nargs="*", default=[], help="large ones, for the peak of memory")
     add("--requests", type=int, default=400, metavar="N")
     return parser
 

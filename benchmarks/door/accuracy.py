@@ -1,7 +1,7 @@
 """True and false accepts. Households are drawn from the people, and the rest are strangers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,8 @@ from benchmarks.door import attacking
 from benchmarks.door.people import Crops, Detections
 from muskox import MuskoxError, cpu
 from muskox.faces import embeddings
-from muskox.faces.gallery import UNKNOWN, FaceTable, Gallery
-from muskox.faces.matching import stranger_scores
-from muskox.faces.matching.matcher import Matcher, Templates
+from muskox.faces.gallery.faces import FaceTable
+from muskox.faces.matching.templates import Templates
 from muskox.faces.models.face_model import open_face_model
 from muskox.serving.predictor import Predictor
 
@@ -84,7 +83,6 @@ def below(distances: np.ndarray, limits: list[float]) -> list[float | None]:
 def measure(
     run: Path,
     detections: Detections,
-    strangers: Detections | None,
     photos: int,
     effort: attacking.Effort,
 ) -> dict:
@@ -106,32 +104,4 @@ def measure(
         crops = [seen.crops["clean"][row] for row in trial.rows]
         for name, distances in attacker.attempts(crops, trial.owners, homes, effort.faces):
             rows[name] = {"false" if "impersonating" in name else "true": below(distances, limits)}
-    blank = Gallery("", "", scores=model.card.strangers, threshold=model.card.threshold)
-    galleries = {"no strangers": blank}
-    if strangers:
-        others = strangers.aligned(model.layout)
-        faces = embed_rows(model, others, others.found("clean"))
-        galleries["strangers"] = replace(blank, strangers=faces)
-        scores = stranger_scores.measure_scores(faces.names, faces.vectors)
-        galleries["measured on the strangers"] = replace(blank, scores=scores)
-    shipped = {name: as_shipped(trial, homes, each) for name, each in galleries.items()}
-    return {"radii": limits, "conditions": rows, "as_shipped": shipped}
-
-
-def as_shipped(trial: Trial, homes: list[np.ndarray], empty: Gallery) -> dict[str, float]:
-    """With the threshold that `faces enroll` sets for 1%, which has never seen these strangers."""
-    found = ~np.isnan(trial.vectors["clean"][:, 0])
-    truth = trial.templates.names[trial.owners[found]]
-    true, false = [], []
-    for home in homes:
-        people = trial.enrolled[np.isin(trial.templates.owners, home)]
-        matcher = Matcher(replace(empty, people=people))
-        named = np.array([name for name, _ in matcher.identify(trial.vectors["clean"][found])])
-        lives_here = np.isin(trial.owners, home)
-        true.append((named == truth)[lives_here[found]].sum() / lives_here.sum())
-        false.append((named != UNKNOWN)[~lives_here[found]].mean())
-    return {
-        "true": float(np.mean(true)),
-        "false": float(np.mean(false)),
-        "false_90th_percentile": float(np.quantile(false, 0.9)),
-    }
+    return {"radii": limits, "conditions": rows}

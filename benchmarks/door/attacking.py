@@ -16,7 +16,7 @@ from muskox import load_model, rng
 from muskox.attacks.occlusion import Occlusion
 from muskox.data.decoders import image_files
 from muskox.faces import embeddings, hardening
-from muskox.faces.matching.matcher import Templates
+from muskox.faces.matching.templates import Templates
 from muskox.faces.models import model_files
 from muskox.faces.models.face_model import FaceModel
 from muskox.plugins import Budget

@@ -1,6 +1,7 @@
 """The service's speed and memory, as the real DeepStack client finds them."""
 
 import io
+import re
 import statistics
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def serving(model: Path, gallery: Path) -> Iterator[tuple[DeepstackFace, psutil.
 
 
 def measure(
-    model: Path, gallery: Path, portrait: Path, background: Path | None, requests: int
+    model: Path, gallery: Path, portrait: Path, background: Path | None, requests: int, photos=()
 ) -> dict:
     with serving(model, gallery) as (client, server):
 
@@ -60,19 +61,26 @@ def measure(
                 answered = False
             return time.perf_counter() - started if answered else None
 
-        figures = {}
+        def summarise(times: list[float | None]) -> dict[str, int]:
+            used.append(sum(server.cpu_times()[:2]))
+            return _summary(times) | {"cpu_ms": round(1000 * (used[-1] - used[-2]) / len(times))}
+
+        figures, used = {}, []
         for faces in (1, 4):
             content = frame(portrait, background, faces)
             client.recognize(content)
+            used.append(sum(server.cpu_times()[:2]))
             times = [seconds(content, faces) for _ in range(max(2, requests // 8))]
-            figures[f"1 client, {faces} face{'s' * (faces > 1)}"] = _summary(times)
+            figures[f"1 client, {faces} face{'s' * (faces > 1)}"] = summarise(times)
         content, times, memory = frame(portrait, background), [], []
         with ThreadPoolExecutor(CLIENTS) as pool:
             for _ in range(_STAGES):
                 times += pool.map(seconds, [content] * max(CLIENTS, requests // _STAGES))
                 memory.append(round(server.memory_info().rss / 2**20))
-        figures[f"{CLIENTS} clients, 1 face"] = _summary(times)
-    return {"latency": figures, "mebibytes": memory}
+        figures[f"{CLIENTS} clients, 1 face"] = summarise(times)
+        found = {path.name: len(client.recognize(path.read_bytes())) for path in photos}
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
+    return {"latency": figures, "mebibytes": memory, "photos": found, "peak": int(peak) // 1024}
 
 
 def _summary(times: list[float | None]) -> dict[str, int]:

@@ -95,6 +95,17 @@ def _warnings(score: Content) -> Content:
     return {"warnings": [{"code": code} for code in score["warnings"]]}
 
 
+def gallery(header: Content) -> Content:
+    """Format 1 had no undo, and set no photo aside."""
+    history = {"previous": None, "last_change": "", "is_undone": False, "removals": 0}
+    return history | {"scores": None, "set_aside": []} | header
+
+
+def face_card(content: Content) -> Content:
+    """A maker's `threshold` is for two single photos. At a door its rate is unknown."""
+    return {key: value for key, value in content.items() if key != "threshold"}
+
+
 def sweep_folder(content: Content, version: int) -> Content:
     """Format 1 named an edition, which stood for the defaults and presets in `migrations.json`."""
     if version > 1:

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.door import accuracy, people
+from benchmarks.door import accuracy, people, rate
 from benchmarks.door.__main__ import main
-from muskox.faces.matching.matcher import Templates
+from muskox.faces.gallery.contents import Gallery
+from muskox.faces.matching.stranger_scores import measure_scores
+from muskox.faces.matching.templates import Templates
 from tests.support.faces_support import crowd, portrait, saved, tiny_run
 
 
@@ -28,6 +30,18 @@ def test_attempts_are_counted_as_a_door_would():
 def test_the_radii_let_in_the_stated_shares():
     strangers = np.random.default_rng(0).random(5000)
     assert accuracy.below(strangers, accuracy.radii(strangers)) == [0.01, 0.001]
+
+
+def test_a_stranger_with_a_members_face_puts_a_household_past_the_rate():
+    faces = crowd(12, 16, seed=1, spread=0.3)
+    blank = Gallery("", "", scores=measure_scores(faces.names, faces.vectors))
+    everyone = {name: faces.vectors[faces.names == name] for name in dict.fromkeys(faces.names)}
+    protocol = rate.Protocol(households=3, frames=(1, 3))
+    assert [(row["true"], row["within"]) for row in rate.measure(blank, everyone, protocol)] == [
+        (1, 1)
+    ] * 2
+    twins = everyone | {f"twin of {name}": vectors[::-1] for name, vectors in everyone.items()}
+    assert [row["within"] for row in rate.measure(blank, twins, protocol)] == [0, 0]
 
 
 def test_the_split_puts_each_person_in_one_part():

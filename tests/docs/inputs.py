@@ -67,8 +67,8 @@ def _write_scans(folder):
 
 
 def _write_faces(folder):
-    """A folder comes before a model's name, so this `sface` needs no download."""
-    foreign_model(folder / "sface/net.onnx")
+    """This `dlib` holds a stand-in, which needs no download."""
+    foreign_model(folder / "dlib/net.onnx")
     face = portrait().crop((72, 30, 192, 180)).reduce(2)
     generator = np.random.default_rng(0)
     for name, people, photos in (("home", 2, 2), ("faces", 5, 2), ("others", 10, 5)):

@@ -1,4 +1,5 @@
 import json
+import shlex
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from tests.support.faces_support import (
     TINTS,
     command,
     no_face,
+    photo_of,
     portrait,
     saved,
     side_by_side,
+    tint_model,
     tiny_onnx,
     tiny_run,
 )
@@ -74,10 +77,50 @@ def test_strangers_set_the_threshold_but_not_those_trained_on(call, run):
     assert "set for 10% false accepts, on 10 photos of 10 strangers" in said.out
     assert "wall.png: no face\nKept 10 photos of 10 strangers." in said.out
     assert "trained on: Cat" in said.err
+    call("confirm", "Bob", call("photos", "Bob").out.split()[0])  # this model takes him for Ann
     saved(side_by_side(*map(portrait, TINTS.values())), "three.jpg")
     assert names(call, run, "three.jpg") == [["Ann", "Bob", "unknown"]]
     assert "has 9 photos of 9 strangers" in call("remove", "0").err
     assert "It takes 1,000 photos" in call("enroll", run, "--false-accepts", "0,1%").err
+
+
+def test_a_doubtful_photo_is_asked_about_and_every_edit_can_be_undone(call):
+    def counts():
+        return json.loads(call("list", "--json").out)["people"]
+
+    model, _ = tint_model(), [photo_of(name, n) for name in ("Ann", "Bob") for n in range(4)]
+    photo_of("Bob", 4).rename("photos/Ann/wrong.png")
+    question = call("enroll", model, "photos").err
+    assert "looks like Bob. Is it Ann?" in question
+    assert "Already there: 9 photos." in call("enroll", model, "photos").out
+    photo, picture, note = call("photos", "ann").out.splitlines()[-1].split("\t")
+    assert (Path(picture).read_bytes()[:2], note) == (b"\xff\xd8", "set aside: looks like Bob")
+
+    no = shlex.split(question.partition("No:  muskox faces")[2])
+    assert call(*no).out == "Moved 1 photo from Ann to Bob.\n"
+    assert counts() == {"Ann": 4, "Bob": 5}
+    assert call("undo").out == "Undone: Moved 1 photo from Ann to Bob.\n"
+    assert call("confirm", "Ann", photo).err == ""
+    call("delete", "Ann", photo)
+    call("rename", "Ann", "Anna")
+    assert (
+        "No:  muskox faces merge Ana Anna"
+        in call("enroll", model, "photos/Ann/0.png", "--name", "Ana").err
+    )
+    call("merge", "Ana", "Anna")
+    call("merge", "Bob", "anna")
+    assert counts() == {"Anna": 8}
+    call("undo")
+    call("remove", "Bob")
+    assert "cannot be undone" in call("undo", status=2).err
+    assert counts() == {"Anna": 4}
+    assert len([*Path("gallery/pictures").iterdir()]) == 4
+
+
+def test_a_gallery_among_the_people_is_not_taken_for_one(call):
+    for _ in range(2):
+        said = call("enroll", tint_model(), "home", "--gallery", "home/gallery")
+    assert "Already there: 2 photos.\nAnn\t1 photo\nBob\t1 photo\nThe" in said.out
 
 
 def test_mistakes_get_a_plain_message_and_change_nothing(call, run, tmp_path_factory):
@@ -104,6 +147,13 @@ def test_mistakes_get_a_plain_message_and_change_nothing(call, run, tmp_path_fac
         (["recognize", run, "home", "--gallery", "typo"], "There is no gallery"),
         (["list", "--gallery", "typo"], "There is no gallery"),
         (["remove", "Ann", "--gallery", "typo"], "There is no gallery"),
+        (["undo", "--gallery", "typo"], "There is no gallery"),
+        (["photos", "Anne"], "Did you mean 'Ann'"),
+        (["delete", "Ann", "123"], "Ann has no photo 123"),
+        (["rename", "Ann", "bob"], "merge the two"),
+        (["rename", "Ann", "unknown"], "what a stranger is called"),
+        (["merge", "Ann", "ann"], "one person already"),
+        (["merge", "Ann", "Cy"], "nobody called 'Cy'"),
     ]:
         assert message in call(*arguments, status=2).err
     assert snapshot(".") == before

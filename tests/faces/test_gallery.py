@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,17 +13,22 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from muskox import MuskoxError
-from muskox.faces import gallery
-from muskox.faces.gallery import Gallery, GalleryFolder, check_name
+from muskox.faces.gallery import contents, edits
+from muskox.faces.gallery.contents import Gallery
+from muskox.faces.gallery.faces import check_name
+from muskox.faces.gallery.folder import GalleryFolder
 from tests.support.common import snapshot
-from tests.support.faces_support import crowd
+from tests.support.faces_support import OWN_FILES, called, crowd
 
 BLANK = Gallery("a" * 64, "first.onnx")
 WRITER = """
 import os, signal, sys
 from pathlib import Path
 import numpy as np
-from muskox.faces.gallery import FaceTable, Gallery, GalleryFolder
+from muskox.faces.gallery import edits
+from muskox.faces.gallery.contents import Gallery
+from muskox.faces.gallery.faces import FaceTable
+from muskox.faces.gallery.folder import GalleryFolder
 
 name, count, fate = sys.argv[1:]
 if fate == "killed":  # with the new file written, and the lock held
@@ -31,8 +37,9 @@ print(flush=True)
 sys.stdin.read()
 for number in range(int(count)):
     one = np.eye(32, dtype=np.float32)[[number]]  # equal embeddings would be one photo
-    face = FaceTable(np.array([name], object), one, one[:, 0], np.array([number]), one[:, 0] < 0)
-    GalleryFolder(Path("gallery")).update(lambda old: old.with_faces(face), Gallery("a" * 64, ""))
+    names, no, picture = np.array([name], object), one[:, 0] < 0, np.array([b"picture"], object)
+    face = FaceTable(names, one, one[:, 0], np.array([number]), no, no, picture)
+    GalleryFolder(Path("gallery")).update(lambda old: edits.add(old, face), Gallery("a" * 64, ""))
 """
 
 
@@ -42,11 +49,7 @@ def folder():
 
 
 def enrol(folder, faces):
-    return folder.update(lambda old: old.with_faces(faces), BLANK)
-
-
-def called(name, faces):
-    return replace(faces, names=np.full(len(faces), name, object))
+    return folder.update(lambda old: edits.add(old, faces), BLANK)[1]
 
 
 def writer(*arguments):
@@ -65,7 +68,7 @@ def test_any_name_is_kept_as_text_and_never_becomes_a_path(tmp_path_factory, nam
     enrol(folder, faces)
     assert [*folder.read().people.names] == [name, name]
     np.testing.assert_array_equal(folder.read().people.vectors, faces.vectors)
-    assert {path.name for path in snapshot(root)} <= {"gallery.safetensors", ".lock"}
+    assert all(re.fullmatch(OWN_FILES, path.name) for path in snapshot(root))
 
 
 @pytest.mark.parametrize("name", ["", " ", "Unknown", "a\nb", "a\x1b[2J", "\udcff", "x" * 201])
@@ -84,7 +87,7 @@ def test_enrolling_appends_and_one_person_has_one_spelling(folder):
 def test_only_its_owner_can_read_it(folder):
     enrol(folder, crowd(1, 1, seed=1))
     assert folder.path.stat().st_mode & 0o077 == 0
-    assert (folder.path / "gallery.safetensors").stat().st_mode & 0o077 == 0
+    assert {path.stat().st_mode & 0o077 for path in folder.path.rglob("[!.]*")} == {0}
 
 
 def test_concurrent_writers_lose_nothing_and_a_reader_never_fails(folder):
@@ -104,7 +107,7 @@ def test_concurrent_writers_lose_nothing_and_a_reader_never_fails(folder):
 def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder):
     secret, other = called("Ann Secret", crowd(1, 3, seed=1)), crowd(1, 3, seed=2)
     enrol(folder, secret)
-    folder.update(lambda old: replace(old.with_faces(other), strangers=secret))
+    folder.update(lambda old: replace(edits.add(old, other), strangers=secret))
     killed = writer("Bob", 1, "killed")
     killed.communicate()
     assert killed.returncode == -signal.SIGKILL
@@ -112,18 +115,20 @@ def test_a_kill_keeps_the_gallery_and_removing_leaves_no_byte_of_a_person(folder
 
     traces = [b"Ann Secret", secret.vectors[0].tobytes(), secret.digests[0].tobytes()]
     holders = [c for c in snapshot(folder.path).values() if all(trace in c for trace in traces)]
-    assert len(holders) == 2  # the killed writer left a copy
-    folder.update(lambda old: old.without_people(["ann secret"]))
+    assert len(holders) == 3  # the gallery, its undo, and the copy that the killed writer left
+    traces += [*secret.pictures]
+    assert all(trace in b"".join(snapshot(folder.path).values()) for trace in traces)
+    folder.update(lambda old: folder.remove(old, ["ann secret"]))
     everything = b"".join(snapshot(folder.path).values())
     assert not any(trace in everything for trace in traces)
     np.testing.assert_array_equal(folder.read().people.vectors, other.vectors)
 
 
-def test_removing_a_person_removes_the_stranger_that_they_once_were():
+def test_removing_a_person_removes_the_stranger_that_they_once_were(folder):
     strangers = crowd(2, 3, seed=1)
     both = replace(BLANK, people=called("Ann", strangers[:1]), strangers=strangers)
-    assert [*both.without_people(["Ann"]).strangers.names] == ["1-1"] * 3
-    assert [*both.without_people(["1-0"]).people.names] == ["Ann"]
+    assert [*folder.remove(both, ["Ann"]).strangers.names] == ["1-1"] * 3
+    assert [*folder.remove(both, ["1-0"]).people.names] == ["Ann"]
 
 
 def test_another_users_gallery_is_not_taken_for_a_damaged_one(folder, monkeypatch):
@@ -139,7 +144,7 @@ def test_another_users_gallery_is_not_taken_for_a_damaged_one(folder, monkeypatc
 
 def test_the_last_person_can_be_removed_and_another_enrolled(folder):
     enrol(folder, crowd(1, 2, seed=1))
-    folder.update(lambda old: old.without_people(["1-0"]))
+    folder.update(lambda old: folder.remove(old, ["1-0"]))
     assert len(folder.read().people) == 0
     assert len(enrol(folder, crowd(1, 2, seed=2)).people) == 2
 
@@ -165,7 +170,7 @@ def test_another_model_a_newer_format_and_damage_are_refused_and_left_alone(fold
         (file.read_bytes()[:-9], "Restore it"),
         (b"", "Restore it"),
         (safetensors.numpy.save({}), "Restore it"),
-        (safetensors.numpy.save({}, {"muskox": json.dumps({"format": 2})}), "Upgrade muskox"),
+        (safetensors.numpy.save({}, {"muskox": json.dumps({"format": 3})}), "Upgrade muskox"),
     ]:
         file.write_bytes(content)
         with pytest.raises(MuskoxError, match=message):
@@ -181,9 +186,17 @@ def test_a_folder_of_other_files_is_not_made_a_gallery(folder):
     assert len(snapshot(folder.path)) == 1
 
 
+def test_a_users_own_pictures_in_the_folder_are_never_deleted(folder):
+    (mine := folder.path / "pictures" / "holiday.jpg").parent.mkdir(parents=True)
+    mine.touch()
+    enrol(folder, crowd(1, 1, seed=1))
+    folder.update(lambda old: folder.remove(old, ["1-0"]))
+    assert [*mine.parent.iterdir()] == [mine]
+
+
 def test_the_limits_on_people_and_faces_hold():
-    assert len(BLANK.with_faces(crowd(gallery.MAX_PEOPLE, 1, seed=1)).people) == 1000
+    assert len(edits.add(BLANK, crowd(contents.MAX_PEOPLE, 1, seed=1)).people) == 1000
     with pytest.raises(MuskoxError, match="1,001 people, past"):
-        BLANK.with_faces(crowd(gallery.MAX_PEOPLE + 1, 1, seed=1))
+        edits.add(BLANK, crowd(contents.MAX_PEOPLE + 1, 1, seed=1))
     with pytest.raises(MuskoxError, match="20,001 faces, past"):
-        BLANK.with_faces(crowd(1, gallery.MAX_FACES + 1, seed=1))
+        edits.add(BLANK, crowd(1, contents.MAX_FACES + 1, seed=1))

@@ -1,5 +1,6 @@
 """Face models by name, with a card, and from dlib's file."""
 
+import bz2
 import hashlib
 import json
 import os
@@ -17,7 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muskox import MuskoxError
-from muskox.faces.gallery import NO_FACES, UNKNOWN, Gallery
+from muskox.faces.gallery import edits
+from muskox.faces.gallery.contents import Gallery
+from muskox.faces.gallery.faces import NO_FACES, UNKNOWN
 from muskox.faces.matching import stranger_scores
 from muskox.faces.matching.matcher import Matcher
 from muskox.faces.models import card, dlib_resnet, model_files
@@ -29,6 +32,7 @@ from tests.support.faces_support import (
     command,
     crowd,
     foreign_model,
+    photo_of,
     portrait,
     saved,
 )
@@ -49,9 +53,10 @@ def features(path, pixels=PIXELS):
     return open_face_model(Path(path), 1).run(pixels)[1]
 
 
-def test_a_folder_with_a_card_enrols_and_says_that_it_was_never_measured(call):
-    foreign_model(card=CARD + "threshold = 0.99")
-    assert "have not been measured, so its maker's" in call("enroll", "mine", "home").err
+def test_an_unmeasured_model_lets_no_stranger_in_whatever_its_makers_threshold(call):
+    foreign_model(card=CARD + "threshold = -0.9")
+    assert "muskox faces enroll MODEL --strangers FOLDER" in call("enroll", "mine", "home").err
+    assert "\tunknown\t" in call("recognize", "mine", photo_of("stranger", 0)).out
     assert "\tBob\t" in call("recognize", "mine/net.onnx", "home/Bob").out
     assert json.loads(call("list", "--json").out)["calibrated"] is False
     foreign_model(card="mean = 0\nstd = 255")
@@ -93,6 +98,18 @@ def test_a_folder_must_hold_one_known_model(call):
     assert "several models" in call("enroll", "mine", "home", status=2).err
     Path(dlib_resnet.FILE).write_bytes(b"not dlib's")
     assert "not the file that dlib's maker" in call("enroll", ".", "home", status=2).err
+    assert dlib_resnet.URL in call("enroll", "dlib", "home", status=2).err
+
+
+def test_dlibs_file_is_used_as_it_was_downloaded(monkeypatch):
+    monkeypatch.setattr(dlib_resnet, "SHA256", hashlib.sha256(b"weights").hexdigest())
+    monkeypatch.setattr(dlib_resnet, "to_onnx", bytes.upper)
+    Path("dlib").mkdir()
+    (packed := Path("dlib", f"{dlib_resnet.FILE}.bz2")).write_bytes(bz2.compress(b"weights"))
+    assert model_files.read(Path("dlib")).content == model_files.read(packed).content == b"WEIGHTS"
+    packed.write_bytes(packed.read_bytes()[:20])
+    with pytest.raises(MuskoxError, match="download it again"):
+        model_files.read(Path("dlib"))
 
 
 @pytest.fixture
@@ -136,7 +153,7 @@ main()
 def test_a_known_name_is_fetched_once_and_checked_and_needs_no_torch(call, hub):
     environment, digest, asked = hub
     cache_detector_weights()
-    Path("sface.toml").write_text(CARD + "threshold = 0.99")
+    Path("sface.toml").write_text(CARD)
 
     def run(digest, *arguments):
         line = [sys.executable, "-c", WITHOUT_TORCH, digest, "faces", *arguments]
@@ -178,8 +195,19 @@ def let_in(people, newcomers, rate=0.01, strangers=NO_FACES):
 )
 def test_a_models_scores_hold_the_rate_for_any_gallery_without_strangers(size, photos, rate):
     newcomers = crowd(3000, 2, seed=0)
-    found = np.mean([let_in(crowd(size, photos, 100 + n), newcomers, rate) for n in range(10)])
-    assert rate / 3 < found < 1.5 * rate
+    found = [let_in(crowd(size, photos, 100 + n), newcomers, rate) for n in range(10)]
+    assert rate / 10 < np.mean(found) < rate / 1.5
+    assert sorted(found)[8] <= rate
+
+
+def test_the_fewer_people_were_measured_the_stricter_the_radius():
+    few, some, many = (
+        SCORES.model_copy(update={"people": n}).radius(
+            np.array([10] * 4), 0.01, np.empty((0, 4)), 0
+        )
+        for n in (15, 40, 85)
+    )
+    assert few < some < many
 
 
 def test_a_households_own_strangers_correct_for_its_camera():
@@ -192,7 +220,7 @@ def test_a_households_own_strangers_correct_for_its_camera():
         let_in(home, newcomers, strangers=own)
         for own in (NO_FACES, filmed(crowd(8, 5, 3)), filmed(crowd(60, 5, 3)))
     )
-    assert alone > 0.05
+    assert alone > 0.025
     assert alone > few > many
     assert many < 0.02
 
@@ -225,9 +253,7 @@ def test_measure_writes_scores_that_enroll_then_uses(call):
 def test_a_photo_whose_crop_was_rounded_otherwise_counts_once():
     faces = crowd(2, 3, seed=1)
     again = replace(faces, digests=faces.digests + 1)
-    assert (
-        len(Gallery("", "", people=faces).with_faces(again).with_faces(crowd(1, 2, 5)).people) == 8
-    )
+    assert len(edits.add(Gallery("", "", people=faces), again).people) == 6
 
 
 def test_strangers_unlike_the_household_never_widen_the_radius():

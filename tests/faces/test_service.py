@@ -19,14 +19,17 @@ from PIL import Image
 from benchmarks.door import service as benchmark
 from muskox import MuskoxError, MuskoxWarning
 from muskox.faces import enrolment
-from muskox.faces.gallery import GalleryFolder
+from muskox.faces.gallery import edits
+from muskox.faces.gallery.folder import GalleryFolder
+from muskox.faces.http import server, sockets, uploads
 from muskox.faces.models.face_model import open_face_model
 from muskox.faces.recognizer import Recognizer
-from muskox.faces.web import page_routes, service, sockets, uploads
+from muskox.faces.web import page, service
 from tests.support.common import snapshot
 from tests.support.faces_server import Served, serving
 from tests.support.faces_support import (
     FACE_CENTRE,
+    OWN_FILES,
     TINTS,
     cache_detector_weights,
     command,
@@ -113,7 +116,7 @@ def test_min_confidence_raises_the_threshold_and_never_lowers_it(door):
 def test_a_name_stays_text(door, name, tmp_path):
     door.client.register(name, ANN)
     assert door.names(ANN) == door.client.get_registered_faces() == [name]
-    assert {path.name for path in snapshot(tmp_path)} <= {"gallery.safetensors", ".lock"}
+    assert all(re.fullmatch(OWN_FILES, path.name) for path in snapshot(tmp_path))
     door.post("/delete", data={"userid": name})
     assert door.client.get_registered_faces() == []
 
@@ -133,7 +136,7 @@ def test_bad_requests_get_a_reason_and_enrol_nobody(door):
         ("/recognize", {}, "field 'image'"),
         ("/recognize", {"files": {"image": b"text"}}, "not a picture"),
         ("/recognize", {"files": {"image": ANN[:5000]}}, "cannot be read"),
-        ("/recognize", {"files": {"image": huge}}, "limit of 13,000,000"),
+        ("/recognize", {"files": {"image": huge}}, "limit of 25,000,000"),
         ("/recognize", {"files": {"image": ANN}, "data": {"min_confidence": "nan"}}, "0 to 1"),
         ("/recognize", {"headers": {"Content-Type": "multipart/form-data"}}, "cannot be read"),
         ("/register", {"files": {"image": ANN}}, "'userid'"),
@@ -164,11 +167,12 @@ def test_every_route_needs_the_key(start):
             door.post(route, 401, data=data | {"userid": "Ann"}, files={"image": ANN})
     with pytest.raises(DeepstackException, match="401"):
         door.client.recognize(ANN)
-    for route in page_routes.ROUTES:
+    for route in service.API | page.ROUTES:
         assert requests.post(door.url + route).status_code == 401
     client = DeepstackFace("127.0.0.1", door.port, api_key="sésame")
     assert client.get_registered_faces() == []
     assert client.register("Ann", ANN) == "face added"
+    door.post("/list", data={"api_key": " sésame "})
 
 
 def test_without_a_key_only_its_own_page_can_call_it(door):
@@ -221,7 +225,7 @@ def test_a_full_queue_refuses_and_stalled_uploads_lose_their_places(door, monkey
     monkeypatch.setattr(uploads, "MAX_SECONDS", 2)
     door.post("/list")
     with ExitStack() as stack:
-        stalled = [stack.enter_context(door.unfinished()) for _ in range(service.MAX_QUEUED)]
+        stalled = [stack.enter_context(door.unfinished()) for _ in range(server.MAX_QUEUED)]
         time.sleep(0.2)
         assert "32 requests are waiting" in door.post("/list", 503)["error"]
         assert all(b" 408 " in connection.recv(100) for connection in stalled)
@@ -254,7 +258,7 @@ def test_health_needs_no_key_and_follows_the_gallery(start):
 
 
 def test_the_log_has_a_line_for_a_request_and_no_secret(start, caplog):
-    caplog.set_level("INFO", service.__name__)
+    caplog.set_level("INFO", server.__name__)
     door = start("sesame")
     door.post("/delete?api_key=sesame", data={"api_key": "sesame", "userid": "Ann"})
     door.post("/a%0Aforged", 404)
@@ -277,7 +281,7 @@ def test_the_door_does_not_wait_for_a_large_gallery_to_change(door, model, monke
         if by == "the service":
             pool.submit(door.client.register, "Bob", BOB)
         else:
-            GalleryFolder(Path("gallery")).update(lambda old: old.with_faces(found))
+            GalleryFolder(Path("gallery")).update(lambda old: edits.add(old, found))
         assert reading.wait(30)
         assert (door.names(ANN), door.names(BOB)) == (["Ann"], ["unknown"])
         may_end.set()
@@ -290,19 +294,19 @@ def test_the_systemd_unit_starts_a_service_within_its_memory(model):
     unit = ConfigParser(interpolation=None)
     unit.read(Path(__file__).parents[2] / "deploy" / "muskox-door.service")
     _, *arguments = shlex.split(unit["Service"]["ExecStart"])
-    arguments = [{"sface": str(model), "0.0.0.0": "127.0.0.1"}.get(a, a) for a in arguments]
+    arguments = [{"dlib": str(model), "0.0.0.0": "127.0.0.1"}.get(a, a) for a in arguments]
     line = [sys.executable, "-X", "importtime", "-m", "muskox", *arguments, "--port", "0"]
     largest = encoded(Image.new("RGBA", (4000, 3250), (9, 9, 9, 99)))
     with (
         Path("log").open("w") as log,
-        subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log, text=True) as server,
+        subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            door = Served(int(server.stdout.readline().rpartition(":")[2]))
+            door = Served(int(process.stdout.readline().rpartition(":")[2]))
             assert (door.names(ANN), door.names(largest)) == (["unknown"], [])
-            status = Path(f"/proc/{server.pid}/status").read_text()
+            status = Path(f"/proc/{process.pid}/status").read_text()
         finally:
-            server.terminate()
+            process.terminate()
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 350 * 1024
     assert "recognize 200" in Path("log").read_text()
     assert not re.search(r"\| +torch$", Path("log").read_text(), re.MULTILINE)

@@ -8,9 +8,10 @@ from pathlib import Path
 import requests
 from deepstack.core import DeepstackFace
 
-from muskox.faces.gallery import GalleryFolder
+from muskox.faces.gallery.folder import GalleryFolder
+from muskox.faces.http import sockets
 from muskox.faces.recognizer import Recognizer
-from muskox.faces.web import service, sockets
+from muskox.faces.web import service
 
 
 class Served:

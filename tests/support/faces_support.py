@@ -18,13 +18,14 @@ from muskox import files
 from muskox.cli.main import main
 from muskox.faces.detection import mtcnn_networks
 from muskox.faces.embeddings import unit
-from muskox.faces.gallery import FaceTable
+from muskox.faces.gallery.faces import FaceTable
 from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from muskox.serving import onnx_export
 from tests.support.common import TINY, blobs
 
 CLASSES = ["=SUM(A1)", "Zoë\tB", "cat"]
 TINTS = {"Ann": (1, 1, 1), "Bob": (0.55, 0.8, 1), "stranger": (0.6, 1, 0.55)}
+OWN_FILES = r"(gallery|undo)\.safetensors|\.lock|[0-9a-f]{12}\.jpg"  # of a gallery
 FACE_CENTRE = (132, 106)  # in `portrait`
 
 
@@ -101,7 +102,29 @@ def crowd(people: int, photos: int, seed: int, spread=0.7, trained=False) -> Fac
         wobbles=np.full(count, 0.02, np.float32),
         digests=generator.integers(2**62, size=count),
         trained=np.full(count, trained),
+        set_aside=np.zeros(count, bool),
+        pictures=np.array([f"picture {seed}-{n}".encode() for n in range(count)], object),
     )
+
+
+def called(name, faces: FaceTable) -> FaceTable:
+    return faces.renamed(np.ones(len(faces), bool), name)
+
+
+def tint_model(path="tints/net.onnx") -> Path:
+    """A measured model that goes by colour, and so tells the people of `photo_of` apart."""
+    graph = OnnxBuilder("batch", 3, 32, 32)
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(graph.serialise(graph.add("Flatten", graph.add("GlobalAveragePool", INPUT))))
+    scores = f"[strangers]\npeople = 85\ncosines = {[[0.9, 0.96, 0.99, 0.996]] * 3}"
+    path.with_suffix(".card.toml").write_text(f"mean = [60, 0, 0]\nstd = 255\n{scores}")
+    return path
+
+
+def photo_of(name: str, number: int) -> Path:
+    """Each of a person's photos has a slightly different colour."""
+    tint = TINTS[name] * np.random.default_rng(number).uniform(0.93, 1, 3)
+    return saved(portrait(tint).crop((62, 20, 202, 190)).reduce(2), f"photos/{name}/{number}.png")
 
 
 CARD = "mean = 127.5\nstd = 127.5\n"

@@ -13,7 +13,7 @@ from muskox.errors import MuskoxError, printable
 ModelName = Annotated[
     Path,
     typer.Argument(
-        metavar="MODEL", help="sface, an ONNX file or its folder, dlib's folder, or a run folder."
+        metavar="MODEL", help="dlib's folder, sface, an ONNX file or its folder, or a run folder."
     ),
 ]
 _HARDEN = "harden"

@@ -1,6 +1,5 @@
 """The `muskox faces` commands."""
 
-import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,20 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from muskox import extras
+from muskox.cli import face_gallery
 from muskox.cli.export import AsJson, Pictures, format_row, print_results
+from muskox.cli.face_gallery import GALLERY, GalleryPath, open_folder, print_gallery, print_warnings
 from muskox.cli.face_models import ModelName, harden, measure
 from muskox.cli.flags import Plugins
 from muskox.cli.plain_app import PlainApp
-from muskox.errors import MuskoxError, counted, printable, suggestion
+from muskox.errors import MuskoxError, counted, printable
 
 if TYPE_CHECKING:
-    from muskox.faces.gallery import Gallery, GalleryFolder
-    from muskox.faces.matching.matcher import Matcher
+    from muskox.faces.gallery.contents import Gallery
 
 app = PlainApp(help="Recognise faces at a door.")
 
-GalleryPath = Annotated[Path, typer.Option(metavar="DIR", help="The gallery's folder.")]
-_GALLERY = Path("gallery")
 # A rate takes 1/rate photos of strangers, and a gallery holds at most 20,000.
 _LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.1
 
@@ -69,10 +67,10 @@ def enroll(
     false_accepts: Annotated[
         str | None,
         typer.Option(
-            metavar="N%", help="The share of strangers' faces let in. A new gallery has 1%."
+            metavar="N%", help="The share of strangers' visits let in. A new gallery has 1%."
         ),
     ] = None,
-    gallery: GalleryPath = _GALLERY,
+    gallery: GalleryPath = GALLERY,
     _plugins: Plugins = None,
 ) -> None:
     """Add people to a gallery. Nothing is trained."""
@@ -83,7 +81,8 @@ def enroll(
 
     from muskox import events
     from muskox.faces import enrolment
-    from muskox.faces.gallery import check_name, name_key
+    from muskox.faces.gallery import edits
+    from muskox.faces.gallery.faces import check_name, name_key
     from muskox.faces.matching.matcher import Matcher
     from muskox.faces.recognizer import Recognizer
     from muskox.serving.predictions import find_pictures
@@ -98,75 +97,36 @@ def enroll(
         others = enrolment.people_in_folders(
             [strangers] if strangers else [], "Sort them by person."
         )
-        recognizer = Recognizer(model, _folder(gallery))
+        recognizer = Recognizer(model, open_folder(gallery))
         others = enrolment.drop_trained_people(recognizer.model, others)
         found, unknown = (
             enrolment.embed_people(recognizer.model, group) for group in (people, others)
         )
 
     def change(old: "Gallery") -> "Gallery":
-        new = replace(old.with_faces(found.faces), rate=rate or old.rate)
-        return (
-            replace(new, strangers=unknown.faces.with_digests_from(new.people))
-            if strangers
-            else new
-        )
+        new = replace(old, rate=rate or old.rate, last_change="Set the threshold.", is_undone=False)
+        if strangers:
+            new = replace(new, strangers=unknown.faces.with_digests_from(old.people))
+        return edits.add(new, found.faces) if len(found.faces) else new
 
-    saved = recognizer.folder.update(change, recognizer.empty_gallery)
+    before, saved = recognizer.folder.update(change, recognizer.empty_gallery)
     _print_left_out(found.left_out | unknown.left_out)
+    if repeated := len(found.faces) - len(saved.people) + len(before.people):
+        print(f"Already there: {counted(repeated, 'photo')}.")
     if strangers:
         kept = unknown.faces
         print(f"Kept {len(kept):,} photos of {len(set(kept.names)):,} strangers.")
     enrolled = set(map(name_key, found.faces.names))
     if missed := [person for person in people if name_key(person) not in enrolled]:
         events.warn(f"No photo shows exactly one face, so not enrolled: {', '.join(missed)}.")
-    _print_gallery(Matcher(saved))
-
-
-@app.command("list")
-def list_people(gallery: GalleryPath = _GALLERY, as_json: AsJson = False) -> None:
-    """List the people in a gallery, and say how its threshold is set."""
-    from muskox.faces.matching.matcher import Matcher
-
-    matcher = Matcher(_folder(gallery).read())
-    if not as_json:
-        _print_gallery(matcher)
-        return
-    content = {
-        "people": matcher.gallery.photo_counts(),
-        "model": matcher.gallery.model,
-        "false_accepts": matcher.gallery.rate,
-        "calibrated": matcher.calibrated,
-    }
-    print(json.dumps(content, indent=2))
-
-
-@app.command()
-def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The people to remove.")],
-    gallery: GalleryPath = _GALLERY,
-) -> None:
-    """Delete people's names and embeddings from a gallery."""
-    from muskox.faces.matching.matcher import Matcher
-
-    def change(old: "Gallery") -> "Gallery":
-        for name in names:
-            if not (old.people.has_name([name]).any() or old.strangers.has_name([name]).any()):
-                enrolled = list(old.photo_counts())
-                hint = suggestion(name, enrolled) if enrolled else "Nobody is enrolled."
-                raise MuskoxError(f"'{name}' is not in {gallery}, so nobody was removed. {hint}")
-        return old.without_people(names)
-
-    saved = _folder(gallery).update(change)
-    print(printable(f"Removed {', '.join(names)}."))
-    _print_warnings(Matcher(saved))  # too few may be left to set the threshold
+    print_gallery(Matcher(saved), recognizer.folder)
 
 
 @app.command()
 def recognize(
     model: ModelName,
     images: Pictures,
-    gallery: GalleryPath = _GALLERY,
+    gallery: GalleryPath = GALLERY,
     as_json: AsJson = False,
     _plugins: Plugins = None,
 ) -> None:
@@ -175,14 +135,14 @@ def recognize(
 
     from muskox.serving.predictions import find_pictures
 
-    paths, folder = find_pictures(images), _folder(gallery)
+    paths, folder = find_pictures(images), open_folder(gallery)
     folder.read()  # a mistyped --gallery must not turn everyone into a stranger
 
     from muskox.faces import photos
     from muskox.faces.recognizer import Recognizer
 
     recognizer = Recognizer(model, folder)
-    _print_warnings(recognizer.matcher)
+    print_warnings(recognizer.matcher)
     results = (
         {"path": str(path)}
         | ({"error": photo.error} if photo.error else {"faces": recognizer.recognize(photo)})
@@ -196,7 +156,7 @@ def recognize(
 @app.command()
 def serve(
     model: ModelName,
-    gallery: GalleryPath = _GALLERY,
+    gallery: GalleryPath = GALLERY,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")
     ] = "127.0.0.1",
@@ -221,19 +181,22 @@ def serve(
     _plugins: Plugins = None,
 ) -> None:
     """Serve the household's page, and DeepStack's face API for Double Take and Home Assistant."""
-    from muskox.faces.web import sockets
+    from muskox.faces import memory
+    from muskox.faces.http import sockets
 
     if api_key is not None and not api_key.strip():
         raise MuskoxError("The API key is blank. Give a long random one.")
     extras.require("faces")
     with sockets.listen(host, port, has_key=api_key is not None) as listener:
+        memory.configure()
+
         from muskox import events
         from muskox.faces.recognizer import Recognizer
         from muskox.faces.web import service
 
         with events.shown(True):
-            recognizer = Recognizer(model, _folder(gallery))
-        _print_warnings(recognizer.matcher)
+            recognizer = Recognizer(model, open_folder(gallery))
+        print_warnings(recognizer.matcher)
         count = len(recognizer.matcher.gallery.photo_counts())
         where = sockets.url(listener)
         print(printable(f"Serving {gallery} ({count:,} enrolled) on {where}"), flush=True)
@@ -241,14 +204,10 @@ def serve(
             service.serve(recognizer, listener, api_key, recent)
 
 
+for name, command in face_gallery.COMMANDS.items():
+    app.command(name)(command)
 app.command()(harden)
 app.command()(measure)
-
-
-def _folder(path: Path) -> "GalleryFolder":
-    from muskox.faces.gallery import GalleryFolder
-
-    return GalleryFolder(path.expanduser())
 
 
 def _parse_rate(typed: str) -> float:
@@ -275,24 +234,3 @@ def _face_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
 def _print_left_out(left_out: Mapping[Path, str]) -> None:
     for path, problem in left_out.items():
         print(format_row(f"Left out {path}: {problem}"))
-
-
-def _print_gallery(matcher: "Matcher") -> None:
-    for name, count in matcher.gallery.photo_counts().items():
-        print(format_row(name, counted(count, "photo")))
-    if not len(matcher.gallery.people):
-        print("Nobody is enrolled.")
-    elif matcher.radius is not None:
-        if matcher.calibrated:
-            print(matcher.explanation)
-        recognised, tried = matcher.leave_one_out
-        if tried:
-            print(f"{recognised:,} of {tried:,} enrolled photos are recognised from the others.")
-    _print_warnings(matcher)
-
-
-def _print_warnings(matcher: "Matcher") -> None:
-    from muskox import events
-
-    for warning in matcher.warnings():
-        events.warn(warning)

@@ -1,6 +1,7 @@
 """From aligned crops to the vectors that a gallery keeps."""
 
 import hashlib
+import io
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,10 @@ from PIL import Image
 
 from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
-from muskox.faces.gallery import NO_FACES, FaceTable, name_key
+from muskox.faces.gallery.faces import NO_FACES, FaceTable, name_key
 from muskox.serving.predictor import Floats, Predictor
 
-_BATCH = 16
+_BATCH, _PICTURE = 16, 112
 _LEAST_DIFFERENCE = 0.01
 _NUDGE = 3  # pixels of a crop: about as far as the detector's landmarks wander
 
@@ -58,7 +59,15 @@ def embed_person(model: Predictor, name: str, crops: Sequence[Image.Image]) -> F
         wobbles=1 - (vectors * nudged).sum(axis=1),
         digests=np.frombuffer(b"".join(_digest(crop) for crop in crops), np.int64),
         trained=np.full(len(crops), name_key(name) in map(name_key, model.classes)),
+        set_aside=np.zeros(len(crops), bool),
+        pictures=np.array([*map(to_picture, crops)], object),
     )
+
+
+def to_picture(crop: Image.Image) -> bytes:
+    """A face for people to look at, as a JPEG of about 4 KB."""
+    crop.resize((_PICTURE, _PICTURE)).save(content := io.BytesIO(), "JPEG", quality=85)
+    return content.getvalue()
 
 
 def _nudge(crop: Image.Image) -> Image.Image:

@@ -9,7 +9,9 @@ from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.faces import embeddings, photos
-from muskox.faces.gallery import MAX_FACES, FaceTable, check_name, name_key
+from muskox.faces.gallery.contents import MAX_FACES
+from muskox.faces.gallery.faces import FaceTable, check_name, name_key
+from muskox.faces.gallery.folder import is_gallery_picture
 from muskox.faces.models.face_model import FaceModel
 
 People = Mapping[str, Sequence[Path]]
@@ -30,7 +32,7 @@ def people_in_folders(roots: Sequence[Path], remedy: str) -> People:
         if loose := [names[0] for names, _ in found if len(names) == 1]:
             warn(f"Left out {len(loose):,} photos in {root} that name nobody: {some(loose)}.")
         for names, path in found:
-            if len(names) > 1:
+            if len(names) > 1 and not is_gallery_picture(path):  # it may lie among the people
                 people.setdefault(check_name(names[0]), []).append(path)
     return people
 

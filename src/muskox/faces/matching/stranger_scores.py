@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, model_validator
 
-from muskox.faces.matching.threshold import fisher, widest_radius
+from muskox.faces.matching.threshold import fisher, margin, widest_radius
 from muskox.serving.predictor import Floats
 
 PHOTOS = (1, 3, 10)  # that a person has enrolled. Their mean lies nearer to everyone
@@ -47,6 +47,7 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
             excess = np.quantile(np.concatenate(seen), 1 - SHARES[1]) - _DEVIATIONS[1]
             # They only tighten: strangers unlike the household's would otherwise open the door.
             shift = max(0.0, float(excess)) * people / (people + _PRIOR_PEOPLE)
+        shift += margin(self.people)
 
         def share(radius: float) -> float:
             shares = [_NORMAL.cdf(shift - float(c.z_scores(np.array(radius)))) for c in curves]

@@ -10,11 +10,22 @@ from numpy.typing import NDArray
 from muskox.serving.predictor import Floats
 
 FEWEST_PEOPLE = 10
+# In deviations, by the number of people who were measured; and on top of Student's own allowance.
+_MARGINS, _STUDENT_MARGIN = {10: 1.0, 40: 0.85, 60: 0.33}, 0.2
 _STEPS = 2**24  # between the distances 0 and 2
 
 
 def has_enough_people(names: NDArray[np.object_], rate: float) -> bool:
     return len(set(names)) >= FEWEST_PEOPLE and len(names) >= math.ceil(1 / rate)
+
+
+def margin(people: int) -> float:
+    """How many deviations stricter a radius is than one that holds the rate on average.
+
+    Households differ, and the rate is to hold for nine in ten. A small set of `people` also lacks
+    look-alikes, the more so as it tends to come from one place. `benchmarks.door` measures both.
+    """
+    return float(np.interp(people, [*_MARGINS], [*_MARGINS.values()]))
 
 
 def radius(names: NDArray[np.object_], distances: Floats, rate: float) -> float:
@@ -52,7 +63,8 @@ def _predicted_radius(names: NDArray[np.object_], distances: Floats, rate: float
     freedom, centre = variance**2 / doubt.clip(min=1e-30), np.nanmean(means, axis=0)
 
     def share(radius: float) -> float:
-        return float(stdtr(freedom, (centre - math.atanh(1 - radius)) / np.sqrt(variance)).sum())
+        deviations = (centre - math.atanh(1 - radius)) / np.sqrt(variance)
+        return float(stdtr(freedom, deviations + _STUDENT_MARGIN).sum())
 
     return widest_radius(share, rate)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
-from muskox import files
+from muskox import files, migrations
 from muskox.config.toml_file import read_toml
 from muskox.errors import MuskoxError, suggestion
 from muskox.faces.detection import alignment
@@ -33,7 +33,6 @@ class Card(BaseModel, extra="forbid", frozen=True):
         | None
     ) = None
     std: Annotated[tuple[_Divisor, _Divisor, _Divisor], BeforeValidator(_per_channel)] | None = None
-    threshold: Annotated[float, Field(gt=-1, lt=1)] | None = None  # its maker's, as a cosine
     strangers: StrangerScores | None = None
     measured_with: str | None = None  # the fingerprint of the model that gave those scores
 
@@ -49,7 +48,7 @@ def card_path(model: Path) -> Path:
 
 
 def read(path: Path) -> Card:
-    values = read_toml(path)
+    values = migrations.face_card(read_toml(path))
     if isinstance(version := values.get("format"), int):
         files.refuse_newer(path, version, FORMAT)
     if unknown := sorted(values.keys() - Card.model_fields.keys()):

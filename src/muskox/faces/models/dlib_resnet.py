@@ -9,6 +9,7 @@ from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from muskox.serving.predictor import Floats
 
 FILE = "dlib_face_recognition_resnet_model_v1.dat"
+URL = f"https://dlib.net/files/{FILE}.bz2"
 SHA256 = "55533b28a95800a551ba546ba62fe69625c7e95a7061c338adffead08719da30"
 SIDE, _FEATURES = 150, 128
 _WIDTH, _PLAIN_BLOCKS = 32, (3, 3, 2, 2, 0)  # each later level begins with a block that halves

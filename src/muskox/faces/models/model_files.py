@@ -1,6 +1,8 @@
 """From what the user typed to a model's bytes and its card."""
 
+import bz2
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +27,7 @@ KNOWN = {
         "0ba9fbfa01b5270c96627c4ef784da859931e02f04419c829e83484087c34e79",
     )
 }
+_MOST_UNPACKED = 2**26
 _CARDS = Path(__file__).parent / "cards"
 
 
@@ -48,11 +51,11 @@ def read(typed: Path) -> ModelFile:
         return _read_published(name, download(name), KNOWN[name].sha256)
     if not path.exists():
         raise MuskoxError(
-            f"{path} does not exist. Give {' or '.join(KNOWN)}, an ONNX file or its folder, or a "
-            "run folder."
+            f"{path} does not exist. For dlib's model, download {dlib_resnet.URL} into that "
+            f"folder. Or give {' or '.join(KNOWN)}, an ONNX file or its folder, or a run folder."
         )
     path = _find_model(path) if path.is_dir() else path
-    if path.suffix.lower() == ".dat":
+    if path.name.lower().endswith((".dat", ".dat.bz2")):
         return _read_published("dlib", path, dlib_resnet.SHA256)
     content, beside = read_onnx(path), card.card_path(path)
     digest = hashlib.sha256(content).hexdigest()
@@ -66,20 +69,22 @@ def read(typed: Path) -> ModelFile:
 def _find_model(folder: Path) -> Path:
     inside = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     found = [p for p in inside if p.suffix.lower() == ".onnx" or p.name == dlib_resnet.FILE]
+    found = found or [p for p in inside if p.name == f"{dlib_resnet.FILE}.bz2"]
     if len(found) > 1:
         names = some([path.name for path in found], 4)
         raise MuskoxError(f"{folder} holds several models: {names}. Name the file to use.")
     if not found:
-        packed = (folder / f"{dlib_resnet.FILE}.bz2").exists()
         raise MuskoxError(
             f"{folder} is not a run folder, and holds no ONNX file and no {dlib_resnet.FILE}. "
-            + ("Unpack the .bz2 file." if packed else "Give the model first, then the photos.")
+            "Give the model first, then the photos."
         )
     return found[0]
 
 
 def _read_published(name: str, path: Path, sha256: str) -> ModelFile:
     content = read_onnx(path)
+    with suppress(OSError):  # a file that is not packed, or is damaged, is judged by its hash
+        content = bz2.BZ2Decompressor().decompress(content, _MOST_UNPACKED)
     if hashlib.sha256(content).hexdigest() != sha256:
         raise MuskoxError(
             f"{path} is not the file that {name}'s maker published, so it was not used. Delete it, "

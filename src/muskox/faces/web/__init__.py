@@ -1,1 +1,1 @@
-"""The web service: DeepStack's API, and the web page."""
+"""The door's routes: DeepStack's API, editing the gallery, and the web page."""

@@ -4,66 +4,87 @@ import math
 
 from starlette.datastructures import FormData, UploadFile
 
-from muskox.faces.gallery import UNKNOWN, check_name
+from muskox.faces import embeddings
+from muskox.faces.gallery import edits
+from muskox.faces.gallery.faces import UNKNOWN, check_name
+from muskox.faces.http import uploads
+from muskox.faces.http.server import Reply
+from muskox.faces.http.uploads import RefusedError
+from muskox.faces.matching import doubts
+from muskox.faces.photos import Photo
 from muskox.faces.recognizer import predictions
-from muskox.faces.web.context import Context, Reply, Route, userid
-from muskox.faces.web.uploads import RefusedError
+from muskox.faces.web.door import Door, DoorRoute, userid
 
 
-def detect(context: Context, form: FormData) -> Reply:
-    least, photo = _min_confidence(form), context.image(form)
+def detect(door: Door, form: FormData) -> Reply:
+    least, photo = _min_confidence(form), _read_photo(door, uploads.image(form))
     faces = [face for face in photo.faces if face.confidence >= least]
     return {"predictions": [{"confidence": round(f.confidence, 4)} | photo.box(f) for f in faces]}
 
 
-def recognize(context: Context, form: FormData) -> Reply:
+def recognize(door: Door, form: FormData) -> Reply:
     """`min_confidence` can raise the threshold. It never lowers it, since clients send 0.45."""
-    least, photo = _min_confidence(form), context.image(form)
+    least, photo = _min_confidence(form), _read_photo(door, uploads.image(form))
     return {
         "predictions": [
             face if face["confidence"] >= least else face | {"userid": UNKNOWN, "confidence": 0.0}
-            for face in predictions(photo, context.match_and_remember(photo))
+            for face in predictions(photo, door.see(photo))
         ]
     }
 
 
-def register(context: Context, form: FormData) -> Reply:
-    name, found = check_name(userid(form)), [context.read_photo(file) for file in _files(form)]
+def register(door: Door, form: FormData) -> Reply:
+    name, found = check_name(userid(form)), [_read_photo(door, file) for file in _files(form)]
     crops = [photo.faces[0].crop for photo in found if not photo.problem]
     if not crops:
         sent = ", ".join(photo.problem for photo in found) or "no file"
         raise RefusedError(400, f"Send a picture with exactly one face. This request has {sent}.")
-    context.recognizer.enrol(name, crops)
-    return {"message": "face added"}
+    faces = embeddings.embed_person(door.recognizer.model, name, crops)
+    is_confirmed = str(form.get("confirm")).lower() in {"true", "1"}
+    old, new = door.change(lambda gallery: edits.add(gallery, faces, is_confirmed))
+    name, ids = new.people.spell(name), faces.with_digests_from(new.people).ids
+    questions = [
+        {"id": doubt.id, "looks_like": doubt.looks_like or None}
+        for doubt in doubts.list_doubts(door.recognizer.matcher)
+        if doubt.is_set_aside and doubt.name == name and doubt.id in ids
+    ]
+    added = len(new.people) - len(old.people)
+    return {"message": "face added", "added": added, "set_aside": questions}
 
 
-def delete(context: Context, form: FormData) -> Reply:
-    context.recognizer.remove(userid(form))
-    context.prune_recent()
+def delete(door: Door, form: FormData) -> Reply:
+    name = userid(form)
+    door.change(lambda gallery: door.recognizer.folder.remove(gallery, [name]))
     return {}
 
 
-def list_faces(context: Context, form: FormData) -> Reply:
-    return {"faces": list(context.recognizer.matcher.gallery.photo_counts())}
+def list_faces(door: Door, form: FormData) -> Reply:
+    return {"faces": list(door.recognizer.matcher.gallery.photo_counts())}
 
 
-def compare(context: Context, form: FormData) -> Reply:
+def compare(door: Door, form: FormData) -> Reply:
     if len(files := _files(form)) != 2:
         raise RefusedError(400, f"Send two pictures. This request has {len(files)}.")
-    first, second = map(context.read_photo, files)
+    first, second = (_read_photo(door, file) for file in files)
     if not (first.faces and second.faces):
         raise RefusedError(400, "Send two pictures that each show a face.")
-    return {"similarity": context.recognizer.similarity(first, second)}
+    return {"similarity": door.recognizer.similarity(first, second)}
 
 
 ROUTES = {
-    "/v1/vision/face": Route(detect),
-    "/v1/vision/face/recognize": Route(recognize),
-    "/v1/vision/face/register": Route(register, writes=True),
-    "/v1/vision/face/delete": Route(delete, writes=True),
-    "/v1/vision/face/list": Route(list_faces),
-    "/v1/vision/face/match": Route(compare),
+    "/v1/vision/face": DoorRoute(detect),
+    "/v1/vision/face/recognize": DoorRoute(recognize),
+    "/v1/vision/face/register": DoorRoute(register, writes=True),
+    "/v1/vision/face/delete": DoorRoute(delete, writes=True),
+    "/v1/vision/face/list": DoorRoute(list_faces),
+    "/v1/vision/face/match": DoorRoute(compare),
 }
+
+
+def _read_photo(door: Door, file: UploadFile) -> Photo:
+    if (photo := door.read_photo(file)).error:
+        raise RefusedError(400, f"The picture cannot be read: {photo.error}.")
+    return photo
 
 
 def _files(form: FormData) -> list[UploadFile]:

@@ -1,228 +1,86 @@
-// Names reach the page only through textContent, so they stay text.
-const API = "v1/vision/face/";
+// The page as a whole: the password, trying a photo, and the recent faces.
+import { addFaces } from "./adding.js";
+import { act, door, names, post, refresh } from "./door.js";
+import { showPeople } from "./people.js";
+import { button, find, make, say, takeFiles, withName } from "./ui.js";
+
 const REFRESH_MS = 3000;
-const SHOWN_MS = 8000;
-const MOST_BUTTONS = 12;
-const NEARLY = 0.5; // a score just short of a match
-
-const find = (selector) => document.querySelector(selector);
+const WHEN = { weekday: "short", hour: "numeric", minute: "2-digit" };
 const cards = new Map(); // the recent faces on the page, by id
-let people = [];
-let hiding;
+let trying;
 
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
+const kind = (face) => (face.name ? "known" : "unknown");
+const title = (face) => face.name || "Unknown";
 
-function say(text) {
-  find("#status").textContent = text;
-  clearTimeout(hiding);
-  hiding = setTimeout(() => (find("#status").textContent = ""), SHOWN_MS);
-}
-
-const photos = (count) => `${count} photo${count === 1 ? "" : "s"}`;
-const kind = (face) => (face.matches ? "known" : "unknown");
-const title = (face) => (face.matches ? face.nearest : "Unknown");
-
-function score(face) {
-  if (!face.nearest) return "nobody enrolled";
-  // Rounding 0.597 up would show a match's score on an unknown face.
-  const shown = (Math.floor(face.score * 100 + 1e-6) / 100).toFixed(2);
-  return face.matches ? shown : `${shown} for ${face.nearest}`;
-}
-
-class Locked extends Error {}
-
-async function post(route, fields = {}) {
-  const body = new FormData();
-  const key = sessionStorage.getItem("key") ?? "";
-  for (const [name, value] of Object.entries({ api_key: key, ...fields })) body.append(name, value);
-  const reply = await fetch(route, { method: "POST", body }).catch(() => {
-    throw new Error("The service does not answer.");
-  });
-  if (reply.status === 401) {
-    find("main").hidden = true;
-    find("#unlock").hidden = false;
-    sessionStorage.removeItem("key");
-    throw new Locked(key && "That is not the key.");
-  }
-  const answer = await reply.json().catch(() => ({ error: `Error ${reply.status}.` }));
-  if (!answer.success) throw new Error(answer.error);
-  return answer;
-}
-
-async function act(work) {
-  try {
-    await work?.();
-    show(await post("page/state", { has: [...cards.keys()].join(" ") }));
-  } catch (error) {
-    say(error.message);
-  }
-}
-
-function show(state) {
+door.show = (state) => {
   find("main").hidden = false;
   find("#unlock").hidden = true;
-  // Rebuilding what has not changed would take the focus from whoever is using it.
-  if (JSON.stringify(people) !== JSON.stringify(state.people)) showPeople(state.people);
-  find("#basis").textContent = state.basis;
-  find("#warnings").replaceChildren(
-    ...state.warnings.map((text) => make("p", { className: "warning" }, text)),
-  );
+  find("#key").value = find("#wrong").textContent = "";
+  showPeople(state);
+  find("#basis").textContent = state.one_in ? `The door is set to take at most 1 in ${state.one_in} strangers for one of you.` : "";
   find("#keeping").hidden = !state.may_keep;
   find("#keeping input").checked = state.keeps;
   const none = state.keeps ? "None yet. Faces from the camera appear here." : "Switched off.";
   find("#none-recent").textContent = state.recent.length ? "" : none;
   showRecent(state.recent);
-}
-
-function showPeople(enrolled) {
-  people = enrolled;
-  find("#nobody").hidden = people.length > 0;
-  find("#names").replaceChildren(...people.map(({ name }) => make("option", { value: name })));
-  find("#people").replaceChildren(
-    ...people.map(({ name, photos: count }) =>
-      make(
-        "li",
-        {},
-        make("b", {}, name),
-        make("span", { className: "quiet" }, photos(count)),
-        make("button", { ariaLabel: `Remove ${name}`, onclick: () => remove(name) }, "Remove"),
-      ),
-    ),
-  );
-}
+};
 
 function showRecent(faces) {
-  const current = new Set(faces.map((face) => face.id));
   for (const [id, card] of cards) {
-    if (current.has(id)) continue;
+    if (faces.some((face) => face.id === id)) continue;
     card.remove();
     cards.delete(id);
   }
-  for (const face of faces.filter((each) => each.picture && !cards.has(each.id)).reverse()) {
-    const when = { weekday: "short", hour: "numeric", minute: "2-digit" };
-    const card = make(
-      "li",
-      {},
-      make("img", { src: face.picture, alt: "" }),
-      make("b", { className: kind(face) }, title(face)),
-      make("span", { className: "quiet" }, score(face)),
-      make("span", { className: "quiet" }, new Date(face.time * 1000).toLocaleString([], when)),
-    );
-    if (!face.matches) card.append(make("button", { onclick: () => askName(face) }, "Name"));
-    cards.set(face.id, card);
-    find("#recent").prepend(card);
-  }
-}
-
-function remove(name) {
-  if (!confirm(`Remove ${name}? The door will no longer know them.`)) return;
-  act(async () => {
-    await post(`${API}delete`, { userid: name });
-    say(`Removed ${name}.`);
-  });
-}
-
-function askName(face) {
-  const dialog = find("#naming");
-  const save = (name) => {
-    // One face under the wrong name makes the door stricter with everyone.
-    const doubt = `This face looks most like ${face.nearest}. Add it to ${name} all the same?`;
-    const isOther = name.trim().toLowerCase() !== face.nearest.toLowerCase();
-    if (isOther && face.score >= NEARLY && !confirm(doubt)) return;
-    dialog.close();
-    act(async () => {
-      await post("page/name", { id: face.id, userid: name });
-      say(`Added that face to ${name}.`);
-    });
-  };
-  const likely = people.length <= MOST_BUTTONS ? people : people.filter((p) => p.name === face.nearest);
-  find("#known").replaceChildren(
-    ...likely.map(({ name }) => make("button", { type: "button", onclick: () => save(name) }, name)),
-  );
-  find("#naming img").src = face.picture;
-  find("#new-name").value = "";
-  find("#naming form").onsubmit = () => save(find("#new-name").value);
-  dialog.showModal();
-}
-
-async function add(files) {
-  const name = find("#name").value.trim();
-  if (!name) {
-    find("#name").focus();
-    throw new Error("Type the person's name first, then choose their photos.");
-  }
-  find("#left-out").replaceChildren();
-  let added = 0;
-  for (const [index, image] of files.entries()) {
-    say(`Adding photo ${index + 1} of ${files.length}…`);
-    try {
-      await post(`${API}register`, { userid: name, image });
-      added += 1;
-    } catch (error) {
-      if (error instanceof Locked) throw error;
-      find("#left-out").append(make("li", {}, `Left out ${image.name}. ${error.message}`));
+  for (const face of [...faces].reverse()) {
+    if (!cards.has(face.id)) {
+      const ask = () => withName("Who is this?", { names: names(), pictures: [face.picture] }, (name) => addFaces([face.id], name));
+      const time = make("span", { className: "quiet" }, new Date(face.time * 1000).toLocaleString([], WHEN));
+      cards.set(face.id, make("li", {}, make("img", { src: face.picture, alt: "" }), make("b", {}), time, button("Name", ask)));
+      find("#recent").prepend(cards.get(face.id));
     }
+    Object.assign(cards.get(face.id).querySelector("b"), { className: kind(face), textContent: title(face) });
   }
-  if (added) find("#name").value = ""; // or the next person's photos would go to this one
-  say(`Added ${added} of ${photos(files.length)} to ${name}.`);
 }
 
 async function tryPhoto([image]) {
-  const [figure, picture] = [find("#tried"), find("#tried img")];
+  trying?.abort(); // or its slow answer could replace this one's
+  const { signal } = (trying = new AbortController());
+  const [figure, verdicts] = [find("#tried"), find("#verdicts")];
   figure.hidden = true;
-  find("#verdicts").replaceChildren();
-  const { faces } = await post("page/try", { image });
-  URL.revokeObjectURL(picture.src);
-  picture.onload = () => (figure.hidden = false); // few browsers can show HEIC
-  picture.src = URL.createObjectURL(image);
-  const number = (index) => (faces.length > 1 ? `${index + 1} ` : "");
-  const frames = faces.map((face, index) => {
-    const [left, top, right, bottom] = face.box.map((share) => share * 100);
-    const frame = make("span", { className: kind(face) }, number(index));
-    frame.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
-    return frame;
-  });
-  figure.replaceChildren(picture, ...frames);
-  const lines = faces.map((face, index) =>
-    make("li", {}, number(index), make("b", { className: kind(face) }, title(face)), `, ${score(face)}`),
-  );
-  find("#verdicts").replaceChildren(...(faces.length ? lines : [make("li", {}, "No face found.")]));
-}
-
-function takeFiles(zone, work) {
-  const input = zone.querySelector("input");
-  const take = (list) => {
-    const files = [...list];
-    input.value = "";
-    zone.classList.remove("over");
-    if (files.length) act(() => work(files));
-  };
-  input.onchange = () => take(input.files);
-  zone.ondragover = () => zone.classList.add("over");
-  zone.ondragleave = () => zone.classList.remove("over");
-  zone.ondrop = (event) => take(event.dataTransfer.files);
+  verdicts.replaceChildren(make("li", {}, `Looking at ${image.name}…`, make("progress", {})));
+  try {
+    const { picture, faces } = await post("page/try", { image }, signal);
+    const number = (index) => (faces.length > 1 ? `${index + 1} ` : "");
+    faces.sort((a, b) => a.box[0] - b.box[0]);
+    const frames = faces.map((face, index) => {
+      const [left, top, right, bottom] = face.box.map((share) => share * 100);
+      const frame = make("span", { className: kind(face) }, make("b", {}, number(index)));
+      frame.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
+      return frame;
+    });
+    figure.replaceChildren(make("img", { src: picture, alt: "The photo that you tried" }), ...frames);
+    figure.hidden = false;
+    const lines = faces.map((face, index) => make("li", {}, number(index), make("b", { className: kind(face) }, title(face))));
+    const none = make("li", {}, "No face was found. It must be upright, and not tiny.");
+    verdicts.replaceChildren(...(faces.length ? lines : [none]));
+  } catch (error) {
+    if (!signal.aborted) verdicts.replaceChildren(make("li", {}, `${image.name}: ${error.message}`));
+  }
 }
 
 // A photo that misses its zone would otherwise replace the page.
 for (const name of ["dragover", "drop"]) addEventListener(name, (event) => event.preventDefault());
-takeFiles(find("#add"), add);
 takeFiles(find("#try"), tryPhoto);
-find("#cancel").onclick = () => find("#naming").close();
-find("#keeping input").onchange = ({ target }) => act(() => post("page/keep", { on: target.checked }));
+find("#keeping input").onchange = ({ target }) => act(() => post("page/keep", { on: target.checked }).then(refresh));
 find("#unlock").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", find("#key").value);
-  find("#key").value = "";
+  find("#wrong").textContent = "";
   say("");
-  act();
+  refresh();
 };
 
-await act();
 for (;;) {
+  if (!document.hidden && find("#unlock").hidden) await refresh();
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-  if (!document.hidden && find("#unlock").hidden) await act();
 }

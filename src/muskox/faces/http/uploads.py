@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from urllib.parse import parse_qsl
 
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
@@ -33,6 +33,19 @@ async def read_form(request: Request) -> FormData:
         raise RefusedError(400, f"The form cannot be read: {first_line(error)}.") from None
 
 
+def text(form: FormData, field: str, what: str) -> str:
+    value = form.get(field)
+    if not isinstance(value, str) or not value.strip():
+        raise RefusedError(400, f"Send {what} as text, in the field '{field}'.")
+    return value
+
+
+def image(form: FormData) -> UploadFile:
+    if not isinstance(file := form.get("image"), UploadFile):
+        raise RefusedError(400, "Send a picture as a file, in the field 'image'.")
+    return file
+
+
 async def _read_multipart(request: Request) -> FormData:
     body = _read_body(request, MAX_BYTES, "Send fewer or smaller pictures.")
     return await MultiPartParser(
@@ -43,8 +56,8 @@ async def _read_multipart(request: Request) -> FormData:
 async def _read_url_encoded(request: Request) -> FormData:
     """Starlette's own parser takes the raw UTF-8 of `curl -d` for Latin-1."""
     body = _read_body(request, _MAX_TEXT, "Send pictures as files, in multipart/form-data.")
-    text = b"".join([chunk async for chunk in body]).decode()
-    return FormData([*parse_qsl(text, errors="strict", max_num_fields=_MAX_FIELDS)])
+    content = b"".join([chunk async for chunk in body]).decode()
+    return FormData([*parse_qsl(content, errors="strict", max_num_fields=_MAX_FIELDS)])
 
 
 async def _read_body(request: Request, limit: int, remedy: str) -> AsyncGenerator[bytes, None]:

@@ -16,7 +16,7 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         ) from None
     if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
         raise MuskoxError(
-            f"Other machines can reach {host}, and could enrol themselves. Set an API key with "
+            f"Other machines can reach {host}, and could use the service. Set an API key with "
             "MUSKOX_API_KEY or --api-key, or leave --host at 127.0.0.1."
         )
     try:

@@ -1,0 +1,1 @@
+"""The gallery: its faces, the edits that people make, and its folder."""
