@@ -12,7 +12,7 @@ from torch.nn import functional
 from muskox import machine, rng
 from muskox.errors import MuskoxError, suggestion
 from muskox.models import outputs
-from muskox.models.kernels import resnet
+from muskox.models.kernels import depthwise, resnet
 from muskox.models.networks import graph, preact, resnet9
 from muskox.models.networks.cnn import CNN
 from muskox.models.networks.heads import Cosine
@@ -196,6 +196,7 @@ def tune(model: nn.Module, x: Tensor) -> None:
         cnn.tuned = True
     if x.is_cpu:
         resnet.tune(model)
+        depthwise.tune(model)
         for layer in model.modules():
             if isinstance(layer, resnet9.Layer | preact.PreActBlock | graph.Replacement):
                 layer.tuned = True
