@@ -73,6 +73,23 @@ def train(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A folder for each repository stands in for huggingface.co."""
+    from tests.support.hub import serve_folder
+
+    serve_folder(monkeypatch, tmp_path / "hub")
+    return tmp_path / "hub"
+
+
+@pytest.fixture
+def photo_models(monkeypatch, hub):
+    from tests.support.hub import publish_photo_models
+
+    publish_photo_models(monkeypatch, hub)
+    return hub
+
+
+@pytest.fixture
 def network(monkeypatch):
     """A federation in this process, with its sites' images in sites/."""
     # Imported here, so that the GPU's tests run without the federation extra.

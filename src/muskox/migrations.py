@@ -111,7 +111,8 @@ def sweep_folder(content: Content, version: int) -> Content:
     if version > 1:
         return content
     presets = released_presets(is_first=content.get("edition", 1) == 1)
-    return {"defaults": _released()["defaults"], "presets": presets}
+    defaults = _released()["defaults"]
+    return {"defaults": defaults, "presets": presets, "for_colour": presets["colour-photos"]}
 
 
 def released_presets(*, is_first: bool) -> dict[str, Content]:
@@ -127,6 +128,7 @@ def _released() -> Content:
 def surrogate_keys(recipe: Content) -> list[Content]:
     """What a sweep of format 1 may have hashed, to name the surrogate with these settings."""
     usual = sweep_folder({}, 1)["defaults"]
+    recipe = {k: v for k, v in recipe.items() if (k, v) != ("data.pad", False)}
     second = {k: v for k, v in usual.items() if k.startswith("data.")} | recipe
     added = ("labels", "columns", "group", "classes", "window", "shards", "labelled")
     first = {k: v for k, v in second.items() if k.removeprefix("data.") not in added}

@@ -53,6 +53,11 @@ class _Method:
         return False
 
     @cached_property
+    def needs_local_steps(self) -> bool:
+        """Whether this objective or server rule is lost on clients that send one gradient."""
+        return False
+
+    @cached_property
     def per_example(self) -> bool:
         """Whether differential privacy may use this objective or attack.
 
@@ -94,7 +99,7 @@ class Context(Protocol):
     round: int  # counted from 1
     lr: float
     steps: int  # the batches that this client trains on in this round
-    prior: Tensor  # each class's share of this client's images
+    prior: Tensor  # each class's share of this client's images, or under Muon of all clients'
     shared: Tensors  # from `Objective.start`, and then from `Objective.merge`
     kept: Tensors  # this client's own. What is put here is there in its next round
     settings: Mapping[str, Any]  # those that decide the weights, by their dotted names

@@ -7,6 +7,10 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
+# Entries of `State.pooled`, and prefixes of some.
+CLASS_COUNTS, EPS_SHARE, MAY_MIRROR = "class-counts", "eps-share", "may-mirror"
+ADVISER_HEAD, ADVISER_SCORE = "adviser-head", "adviser-score"
+
 
 @dataclass(frozen=True)
 class State:
@@ -17,6 +21,12 @@ class State:
     shared: Tensors  # what the objective keeps between rounds, such as FatCC's prototypes
     server: Tensors = field(default_factory=dict)  # what no client needs, such as momentum
     clients: dict[int, Tensors] = field(default_factory=dict)  # what each keeps to itself
+    pooled: Tensors = field(default_factory=dict)  # from `training/measurements/`. Clients get it
+
+    @property
+    def eps_share(self) -> float:
+        """How much of `attack.eps` training may use, under `attack.lower`."""
+        return float(self.pooled.get(EPS_SHARE, 1))
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Task:
     seed: int
     eps_scale: float = 1.0
     corrupted: bool = False
+    mirrored: bool = False  # the client sets it, from `training.flip`
     noise: float = 1.0  # under differential privacy. The client's own machine sets it
 
 
@@ -43,6 +54,7 @@ class Update:
     weights: Tensors
     stats: Tensors  # scalars, each a mean over its images
     sums: Tensors = field(default_factory=dict)  # from the objective's `send`
+    measured: Tensors = field(default_factory=dict)  # sums for `training/measurements/`
 
 
 @dataclass(frozen=True)

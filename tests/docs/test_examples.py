@@ -18,6 +18,7 @@ from muskox.config import names
 from muskox.faces.models import card
 from muskox.federation.site import policy
 from tests.docs import command_lines, inputs, pages, scale
+from tests.support.hub import publish_photo_models
 
 OTHER_PROGRAMS = {"(umask", "cp", "curl", "pip", "python3", "useradd"}
 
@@ -39,6 +40,7 @@ def reader(originals, tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     scale.scale_down(monkeypatch)
     scale.go_offline(monkeypatch, tmp_path / "hub")
+    publish_photo_models(monkeypatch, tmp_path / "hub")
     scale.clear_caches()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings(action="ignore", category=MuskoxWarning):  # of such poor models

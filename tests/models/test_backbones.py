@@ -16,17 +16,14 @@ from torch import nn
 from torch.nn import functional
 
 import muskox
-from muskox import MuskoxError, MuskoxWarning, rng
+from muskox import MuskoxError, rng
 from muskox.config import recipes
 from muskox.data.images import Survey
-from muskox.data.readers.arrays import Arrays
 from muskox.methods import registry
 from muskox.models import hub_models
 from muskox.models.kernels import resnet, stem
 from muskox.store.run_folder import RunFolder
-from muskox.training.run import TrainingRun
 from muskox.training.setup import auto
-from muskox.training.setup.run_data import SimulatedData
 from tests.support import parity
 from tests.support.common import TINY, blobs, metrics, same, weights
 from tests.support.federation_sites import CLASSES, SETTINGS, simulated
@@ -56,18 +53,6 @@ SMALL_HUB = {
 SMALL_HUB |= {"deit": SMALL_HUB["vit"], "convnextv2": SMALL_HUB["convnext"]}
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """A folder for each repository stands in for huggingface.co."""
-
-    def download(repository, file):
-        return str((tmp_path / "hub" / repository / file).resolve(strict=True))
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
-    return tmp_path / "hub"
-
-
 @pytest.fixture(scope="module")
 def resnet18_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("resnet18") / "model.safetensors"
@@ -83,31 +68,6 @@ def imagenet(hub, resnet18_file):
     return folder / "model.safetensors"
 
 
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ({}, (1, 3, True, 9 / 255, 8 / 255)),
-        ({"training.flip": False, "attack.eps": "2/255"}, (1, 3, False, 2 / 255, "auto")),
-        ({"schedule.sampled": "all"}, ("all", 12, True, 9 / 255, 8 / 255)),
-        ({"server.momentum": 0.5}, (1, 3, True, 9 / 255, 8 / 255)),
-        ({"server.aggregator": "median"}, ("all", 12, True, 9 / 255, 8 / 255)),
-    ],
-)
-def test_the_recipe_for_photos_changes_nothing_that_was_typed(imagenet, typed, expected):
-    x, y = blobs(60, side=32, channels=3)
-    provider = SimulatedData(Arrays({"x_train": x, "y_train": y}))
-    s = TrainingRun(
-        RunFolder(Path("unwritten")), recipes.read(None, typed | {"data.source": "none"}), provider
-    ).settings
-    assert (
-        s.schedule.sampled,
-        s.training.epochs,
-        s.training.flip,
-        s.attack.eps,
-        s.evaluation.eps,
-    ) == expected
-
-
 def test_a_flat_head_reads_each_place_of_the_last_map(train):
     settings = {
         "model.name": "resnet10t",
@@ -120,11 +80,10 @@ def test_a_flat_head_reads_each_place_of_the_last_map(train):
     assert model.features(torch.zeros(1, 1, 32, 32)).shape == (1, 256)
 
 
-def test_colour_photos_get_a_pretrained_recipe_and_hear_what_it_costs(train, imagenet, capsys):
-    run = train(OPEN | STILL, data=COLOUR, progress=True)
+def test_a_pretrained_run_hears_what_it_costs_and_then_needs_no_hub(train, imagenet, capsys):
+    run = train(OPEN | STILL, "colour-photos", data=COLOUR, progress=True)
     said = capsys.readouterr().err
     assert "Downloading the pretrained weights timm/resnet18.tv_in1k" in said
-    assert "resnet18.tv_in1k, pretrained; its first 3 stages; enlarged 2 times inside" in said
     assert "Each round sends 11.2 MB" in said
     assert "It should take about 1 minute" in said
     name = "layer3.1.conv2.weight"
@@ -132,18 +91,12 @@ def test_colour_photos_get_a_pretrained_recipe_and_hear_what_it_costs(train, ima
     assert not any("layer4" in name for name in weights(run))
     imagenet.unlink()
     assert muskox.load_model(run).features(torch.rand(2, 3, 32, 32)).shape == (2, 256)
-    assert train(OPEN | STILL | {"rounds": 2}, data=COLOUR, out=run.path).summary["rounds"] == 2
-
-
-def test_offline_it_says_so_and_names_the_setting(train, hub):
-    with pytest.warns(MuskoxWarning, match=r"cannot be downloaded.*model\.pretrained=false"):
-        run = train(OPEN, data=COLOUR)
-    assert same(weights(run), weights(train(OPEN | {"model.pretrained": False}, data=COLOUR)))
-
-
-def test_the_recipe_for_photos_is_a_preset_that_can_be_named(train, imagenet):
-    unasked, named = (train(OPEN | STILL, name, data=COLOUR) for name in (None, "colour-photos"))
-    assert RunFolder(unasked.path).record().settings == RunFolder(named.path).record().settings
+    assert (
+        train(OPEN | STILL | {"rounds": 2}, "colour-photos", data=COLOUR, out=run.path).summary[
+            "rounds"
+        ]
+        == 2
+    )
 
 
 def test_enlarging_happens_inside_so_that_eps_stays_on_the_users_pixels():
@@ -273,7 +226,7 @@ def test_a_model_from_the_hub_trains_and_loads_without_it(train, hub, kind):
     published = getattr(transformers, name)(config).eval()
     published.save_pretrained(hub / "lab/net")
     changes = STILL | {"model.name": "lab/net", "model.enlarge": 2, "model.freeze": "body"}
-    run = train(changes | {"model.mean": 0, "model.std": 1}, data=COLOUR)
+    run = train(changes | {"model.mean": 0, "model.std": 1, "model.adviser": "none"}, data=COLOUR)
     shutil.rmtree(hub)
     x = torch.rand(2, 3, 32, 32)
     theirs = published.base_model(functional.interpolate(x, 64, mode="bilinear"))
@@ -301,14 +254,14 @@ def test_a_stored_architecture_cannot_name_code():
         ({"model.name": "wrn-27-10"}, "no wide ResNet"),
         ({"model.name": "test_vit", "model.pretrained": False, "model.stages": 2}, "for ResNets"),
         ({"model.name": "lab/absent"}, "Cannot get pretrained weights for lab/absent"),
-        ({"model.start": "net.pt", "model.name": "cnn"}, "unpickles nothing"),
+        ({"model.start": "net.pt", "model.name": "cnn"}, "runs no code from a file"),
         ({"model.start": "net.safetensors"}, r"Set model\.name"),
         ({"model.start": "net.safetensors", "model.name": "cnn"}, "do not fit"),
         ({"model.start": "net.safetensors", "model.name": "test_resnet"}, r"net\.safetensors"),
     ],
 )
 def test_a_mistake_is_named(train, hub, changes, message):
-    torch.save({}, "net.pt")
+    torch.save(nn.Identity(), "net.pt")
     save_file({"a": torch.ones(1)}, Path("net.safetensors"))
     with pytest.raises(MuskoxError, match=message):
         train(changes)
@@ -338,9 +291,9 @@ def test_a_finished_model_stands_in_for_its_frozen_weights(train):
         ({"hostile.kind": "labels"}, (0.1, "all")),
     ],
 )
-def test_the_photo_recipes_decay_is_for_adamw_and_hostile_clients_do_not_take_turns(
+def test_colour_photos_decay_is_for_adamw_and_hostile_clients_do_not_take_turns(
     imagenet, typed, expected
 ):
-    recipe, survey = recipes.read(None, typed), Survey(3, (32, 32), uniform=True)
+    recipe, survey = recipes.read("colour-photos", typed), Survey(3, (32, 32), uniform=True)
     found = auto.from_survey(recipe, registry.build_methods(recipe.settings), survey, None)
     assert (found.training.weight_decay, found.schedule.sampled) == expected

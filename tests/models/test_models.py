@@ -162,9 +162,9 @@ def test_weights_that_cannot_be_had_give_a_clear_error_and_no_folder(train, no_h
     assert not (tmp_path / "run").exists()
 
 
-def test_a_model_that_we_picked_starts_from_scratch_offline(train, no_hub, capsys):
-    with pytest.warns(muskox.MuskoxWarning, match="starts from scratch"):
-        train({"rounds": 1, "clients": 1}, data=blobs(12, side=50, channels=3), progress=True)
+def test_large_colour_images_get_a_resnet_from_scratch_if_asked(train, no_hub, capsys):
+    changes = {"rounds": 1, "clients": 1, "model.pretrained": False}
+    train(changes, data=blobs(12, side=50, channels=3), progress=True)
     notes = capsys.readouterr().err
     assert "Picked: model resnet18; image size 64x64; split Dirichlet 0.5" in notes
 
@@ -177,6 +177,7 @@ def test_pretrained_weights_are_used_and_not_needed_again(train, monkeypatch, tm
     )
     changes = {
         "model.name": "test_resnet",
+        "model.adviser": "none",
         "training.lr": 1e-9,
         "rounds": 1,
         "precision": "float32",

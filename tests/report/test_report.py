@@ -78,7 +78,7 @@ def test_the_verdict_and_its_breakdowns(tmp_path):
         "PGD-10 45.0% + APGD-T 40.0%",
         "The worst class is cat: 0.0% robust",
         "Top covered 32.0%",
-        "PGD-20, so they are upper bounds",
+        "lighter attack, so they are upper bounds",
         "Skipped 2 unreadable pictures",
     ):
         assert fact in text

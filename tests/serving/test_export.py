@@ -127,7 +127,7 @@ def test_a_turned_photo_is_read_upright_and_a_damaged_one_is_skipped(call, expor
 def test_mistakes_get_a_plain_message(call, run, exported, pictures):
     foreign, newer = onnx.load(exported), onnx.load(exported)
     foreign.ClearField("metadata_props")
-    newer.metadata_props[0].value = json.dumps({"format": 3})
+    newer.metadata_props[0].value = json.dumps({"format": 99})
     onnx.save(foreign, "foreign.onnx")
     onnx.save(newer, "newer.onnx")
     Path("cut.onnx").write_bytes(exported.read_bytes()[:1000])

@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,13 +118,12 @@ def test_a_newer_format_is_refused():
         SweepFolder(OUT)
 
 
-def test_colour_images_get_the_preset_that_the_folder_began_with(sweep):
-    today = snapshot.current()
+@pytest.mark.parametrize("kind", ["for_photos", "for_colour"])
+def test_colour_images_get_the_preset_that_the_folder_began_with(sweep, kind):
     photos = {"data.source": "none", "model.name": "cnn", "model.pretrained": False}
-    presets = today.presets | {recipes.PHOTOS: photos | {"training.lr": 0.123}}
-    today.changed(presets=presets).write(OUT / "sweep.json")
+    presets = {"for_photos": {}, kind: photos | {"training.lr": 0.123}}
+    snapshot.current().changed(**presets).write(OUT / "sweep.json")
     x, y = blobs(channels=3)
     np.savez("blobs.npz", x_train=x, y_train=y)
-    with mock.patch("muskox.models.factory.pretrained_weights"):
-        assert not sweep({"model.widths": "auto", "rounds": 1}).failed
+    assert not sweep({"model.widths": "auto", "rounds": 1}).failed
     assert [each["training.lr"] for each in stored_settings()] == [0.123]

@@ -98,6 +98,15 @@ def test_a_resumed_run_gives_the_cpus_weights(train):
     assert same(weights(resumed), weights(on_cpu))
 
 
+def test_the_recipe_for_photos_with_its_adviser_its_checks_and_its_trade(photo_models, monkeypatch):
+    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("muskox.training.measurements.eps_check.FEWEST_ROUNDS", 1)
+    monkeypatch.setattr("muskox.training.measurements.eps_check._EVERY", 2)
+    settings = {"rounds": 3, "clients": 1, "model.enlarge": 1, "evaluation.attacks": "fgsm"}
+    run = muskox.train(data=blobs(30, channels=3), settings=settings, progress=False)
+    assert (run.path / "trade.json").exists()
+
+
 def test_a_run_is_watched_and_scored(train):
     scored = {"evaluation.every": 1, "evaluation.attacks": "fgsm,pgd", "evaluation.samples": 4}
     run = train(scored | {"rounds": 1, "evaluation.augment": "dark"})

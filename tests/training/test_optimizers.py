@@ -45,7 +45,7 @@ def make_step(settings, device):
     return (
         optimizer,
         parameters,
-        lambda: optimizer.step(list(torch.autograd.grad(loss(parameters), parameters))),
+        lambda: optimizer.step(list(torch.autograd.grad(loss(parameters), parameters)), 1),
     )
 
 

@@ -211,7 +211,7 @@ def test_the_augmented_test_set_has_bright_and_dark_copies(train):
 
 
 def test_a_folder_alone_gets_choices_and_hears_of_them(tmp_path, capsys):
-    folder = write_folder(tmp_path / "faces", side=90)
+    folder = write_folder(tmp_path / "faces", side=32)
     run = muskox.train(data=folder, settings={"rounds": 1, "evaluation.suite": "none"})
     assert (
         "Picked: model cnn; image size 32x32; split Dirichlet 0.5; eps 8/255"

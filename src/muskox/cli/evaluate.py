@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.flags import Changes, Plugins
+from muskox.cli.flags import Changes, Plugins, Trade
 from muskox.errors import MuskoxError
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def evaluate(
         ),
     ] = "auto",
     bgr: Annotated[bool, typer.Option("--bgr", help="The MODEL takes blue first.")] = False,
+    trade: Trade = "0",
     changes: Changes = None,
     as_json: Annotated[
         bool,
@@ -96,7 +97,9 @@ def evaluate(
                     "A run has its own weights, folder and way to read pictures. Leave out "
                     "--weights, --out, --crop and --bgr."
                 )
-            folder, found = Path(run), evaluate_run(run, data, settings, train_other, sizes)
+            folder, found = Path(run), evaluate_run(run, data, settings, train_other, sizes, trade)
+        elif trade != "0":
+            raise MuskoxError("--trade is for a run folder. An exported file holds its own.")
         else:
             folder, found = _evaluate_external(run, weights, data, settings, sizes, out, crop, bgr)
     for message in dict.fromkeys(warning.message for each in found for warning in each.warnings):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.flags import Plugins
+from muskox.cli.flags import Plugins, Trade
 from muskox.errors import MuskoxError, one_line, printable
 
 ModelPath = Annotated[
@@ -25,6 +25,7 @@ def export(
     out: Annotated[Path, typer.Option(metavar="MODEL.onnx", help="The file to write.")] = Path(
         "model.onnx"
     ),
+    trade: Trade = "0",
     _plugins: Plugins = None,
 ) -> None:
     """Write a run's model as one ONNX file, checked against PyTorch."""
@@ -35,7 +36,7 @@ def export(
 
     from muskox.serving import onnx_export
 
-    difference = onnx_export.export(run, out)
+    difference = onnx_export.export(run, out, trade)
     print(
         printable(
             f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB). Its outputs match PyTorch's to "
@@ -59,6 +60,7 @@ def predict(
             "default is as in training.",
         ),
     ] = None,
+    trade: Trade = "0",
     as_json: AsJson = False,
     _plugins: Plugins = None,
 ) -> None:
@@ -66,7 +68,7 @@ def predict(
     from muskox.serving import predictions
     from muskox.serving.loader import open_model
 
-    paths, opened = predictions.find_pictures(images, scans=True), open_model(model)
+    paths, opened = predictions.find_pictures(images, scans=True), open_model(model, trade=trade)
     results = predictions.predict(
         opened, paths, predictions.parse_options(opened, prevalence, abstain)
     )

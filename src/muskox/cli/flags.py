@@ -17,6 +17,12 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in attack.eps=8/255."),
 ]
+Trade = Annotated[
+    str,
+    typer.Option(
+        metavar="POINTS", help="Give up at most so many points of robust accuracy, for clean."
+    ),
+]
 Plugins = Annotated[
     list[str] | None,
     typer.Option(

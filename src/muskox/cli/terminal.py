@@ -11,6 +11,7 @@ from muskox.report.data_sheet import DataSheet
 from muskox.report.phrases import percent
 from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.records import Summary
+from muskox.store.run_folder import RunFolder
 
 _MOST_SITES, _MOST_CLASSES = 20, 30
 
@@ -18,6 +19,8 @@ _MOST_SITES, _MOST_CLASSES = 20, 30
 def format_run(path: Path, summary: Summary) -> str:
     evaluation = summary.evaluation
     lines = _format_headline(evaluation) if evaluation else ["Not scored: no images were held out."]
+    if adviser := phrases.describe_adviser(RunFolder(path).trade()):
+        lines.append(f"Adviser          {adviser}")
     lines += _format_by_site(summary.by_site) + (_format_by_class(evaluation) if evaluation else [])
     if privacy := phrases.describe_privacy(summary.privacy):
         lines.append(f"Privacy          {privacy}")

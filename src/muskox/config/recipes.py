@@ -14,7 +14,7 @@ from muskox import migrations
 from muskox.config import keys, names, options
 from muskox.config.settings import Section, Settings
 from muskox.config.toml_file import read_toml
-from muskox.config.values import AUTO, letters, number, one_of, show_radius
+from muskox.config.values import AUTO, ON_THE_HUB, letters, number, one_of, show_radius
 from muskox.errors import MuskoxError
 
 _FIRST_SETS = ("sample", "mnist", "fashion-mnist", "cifar10")
@@ -24,7 +24,7 @@ MEDMNIST = tuple(
 )
 DATA_SETS = (*_FIRST_SETS, "cifar100", "svhn", "emnist", *MEDMNIST)
 NO_DATA = "none"  # a preset that leaves the data to the user, or arrays passed from Python
-PHOTOS = "colour-photos"  # the preset that colour images get unasked
+PHOTOS = "photos"  # the preset that photos and scans get unasked
 _OF_THE_NETWORK = {"model.name", "model.start"}
 _PRESETS = Path(__file__).parent / "presets"
 
@@ -36,7 +36,8 @@ class Recipe:
     settings: Settings
     typed: keys.Flat  # as flags, in a settings file or in Python, and not by a preset
     preset: str | None = None
-    photos: keys.Flat | None = None  # in place of today's preset for colour images, in a sweep
+    # A sweep has put the preset for photos into its rows. A stored one may leave this to the run.
+    for_colour: keys.Flat | None = None
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Recipe":
@@ -166,7 +167,8 @@ def anchor_paths(flat: keys.Flat, folder: Path) -> keys.Flat:
         flat["evaluation.surrogate"] = str(
             run.resolve() if surrogate and run.is_dir() else surrogate
         )
-    if isinstance(start := flat.get("model.start"), str | PathLike) and start != "none":
+    start = flat.get("model.start")
+    if isinstance(start, str | PathLike) and start != "none" and ON_THE_HUB not in str(start):
         path = folder / Path(start).expanduser()
         # In Hugging Face's cache a file is a link, whose target has no suffix and no neighbours.
         flat["model.start"] = str(

@@ -26,6 +26,7 @@ class ResolvedTraining(settings.TrainingSettings):
     lr: float
     weight_decay: float
     epochs: int
+    fraction: float
     shift: int
 
 
@@ -33,6 +34,8 @@ class ResolvedAttack(settings.AttackSettings):
     eps: float
     steps: int
     step: float
+    ramp: int
+    lower: bool
 
 
 class ResolvedSchedule(settings.ScheduleSettings):

@@ -112,8 +112,14 @@ class DataSettings(Section):
     """shards: how many runs of images, sorted by label, each client gets."""
     channels: Annotated[int, read(one_of("1", "3"))] | Auto = AUTO
     """1 for grey, 3 for colour."""
+    pad: Flag = False
+    """Keep each picture's shape, and fill the rest of image_size with black. false stretches it."""
     labelled: Flag = True
     """false reads no classes from a folder, and holds nothing out. It is for an embedder."""
+
+    @property
+    def frame(self) -> Literal["pad"] | None:
+        return "pad" if self.pad else None
 
 
 class ModelSettings(Section):
@@ -122,13 +128,15 @@ class ModelSettings(Section):
     pretrained: Flag | Auto = AUTO
     """Start from the weights that timm or the hub has for it."""
     start: Text = "none"
-    """A run folder or a safetensors file to start from. A run's classes are matched by name."""
+    """A run, a file of weights, or hf://OWNER/NAME/FILE. A run's classes are matched by name."""
     enlarge: Annotated[Number, Field(ge=1 / 16, le=32)] | Auto = AUTO
     """Resize the images by this factor inside the model, so that eps stays on your pixels."""
     patch: Annotated[Whole, Field(ge=1, le=256)] | Auto = AUTO
     """The size inside the model is rounded up to a multiple of this. auto is a ViT's patch."""
     stages: Annotated[Whole, Field(ge=1, le=4)] | Auto = AUTO
-    """How many of its four stages a timm ResNet keeps."""
+    """How many of its four stages a timm ResNet or ConvNeXt keeps."""
+    blocks: Annotated[Whole, Field(ge=0, le=1000)] = 0
+    """How many blocks the last of those stages keeps, where that is not the fourth. 0 keeps all."""
     freeze: Annotated[list[Annotated[Text, read(str)]], Listed] = Field(default=[])
     """The parts that do not train: names such as layer1, patterns such as blocks.[0-5], or body."""
     head: Annotated[Literal["auto", "linear", "cosine", "flat", "unit"], AnySpelling] = AUTO
@@ -150,12 +158,14 @@ class ModelSettings(Section):
     """Divides the pixels inside the model."""
     config: Annotated[str, Field(max_length=MOST_CONFIG)] = AUTO
     """The architecture of an embedder or a model from the hub, as JSON. Others have none."""
+    adviser: Annotated[str, Field(max_length=200)] = "none"
+    """A timm model that stays frozen, and gets a linear head in round 1, for --trade; or none."""
     options: Options = Field(default={})
 
 
 class TrainingSettings(Section):
-    optimizer: Annotated[Literal["auto", "sgd", "adamw"], AnySpelling] = AUTO
-    """sgd or adamw. It starts afresh each round."""
+    optimizer: Annotated[Literal["auto", "sgd", "adamw", "muon"], AnySpelling] = AUTO
+    """sgd or adamw, afresh at a client each round; or muon, at the server, on their gradients."""
     lr: Annotated[Number, Field(gt=0, le=1e30)] | Auto = AUTO
     """The learning rate."""
     lr_schedule: Annotated[Literal["constant", "cosine", "step"], AnySpelling] = "cosine"
@@ -163,7 +173,7 @@ class TrainingSettings(Section):
     milestones: Annotated[list[Share], Listed] = Field(default=[0.5, 0.75])
     """step: the shares of the rounds after which the rate falls to a tenth."""
     momentum: Annotated[Number, Field(ge=0, le=0.999)] = 0.9
-    """SGD's momentum, or AdamW's first beta."""
+    """SGD's or Muon's momentum, or AdamW's first beta."""
     weight_decay: Weight | Auto = 0.0
     """Weight decay. auto is 0.1 under AdamW, and none under SGD."""
     clip: Weight = 2.0
@@ -172,14 +182,18 @@ class TrainingSettings(Section):
     """Images in a batch."""
     epochs: Annotated[Whole, Field(ge=1, le=10_000)] | Auto = AUTO
     """Passes over a client's images in one round."""
+    fraction: SomeShare | Auto = 1.0
+    """The share of a client's images that one round uses. The next round takes the next ones."""
     steps: Annotated[Whole, Field(ge=0, le=1_000_000)] = 0
     """Batches that every client trains on in one round, in place of epochs. 0 goes by epochs."""
+    batch_norm: Annotated[Literal["auto", "batch", "fixed"], AnySpelling] = "batch"
+    """Whether BatchNorm goes by each batch, or keeps the statistics that the model began with."""
     shift: Annotated[Whole, Field(ge=0, le=256)] | Auto = AUTO
     """Move each image by up to this many pixels, at random."""
     warp: Annotated[Number, Field(ge=0, le=256)] = 0.0
     """Bend each image smoothly, by up to this many pixels, at random."""
-    flip: Flag = False
-    """Mirror half of the images, at random."""
+    flip: Flag | Auto = False
+    """Mirror half of the images. auto does, if the adviser finds that it changes no class."""
     jitter: Share = 0.0
     """Vary each image's light, colour, zoom and tilt at random, this strongly."""
 
@@ -203,8 +217,10 @@ class AttackSettings(MethodSection):
     """Steps of an attack that takes several."""
     step: _TrainingRadius | Auto = AUTO
     """The size of a step. fgsm always takes eps."""
-    ramp: Annotated[Whole, Field(ge=0, le=1_000_000)] = 10
-    """Rounds over which eps and the step grow to their full size."""
+    ramp: Annotated[Whole, Field(ge=0, le=1_000_000)] | Auto = 10
+    """Rounds over which eps and the step grow to their full size. auto is 15% of the rounds."""
+    lower: Flag | Auto = False
+    """Lower an eps that leaves no useful model on validation images. auto keeps one you set."""
     options: Options = Field(default={})
 
 
@@ -352,6 +368,11 @@ class Settings(Section):
     privacy: PrivacySettings = Field(default_factory=PrivacySettings)
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     report: ReportSettings = Field(default_factory=ReportSettings)
+
+    @property
+    def shares_prior(self) -> bool:
+        """Gradients add up to the pooled images' own only if all clients go by one prior."""
+        return self.training.optimizer == "muon" and self.objective.prior
 
     @property
     def sends_counts(self) -> bool:

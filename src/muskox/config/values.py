@@ -25,6 +25,7 @@ AUTO: Literal["auto"] = "auto"
 OWN: Literal["own"] = "own"  # after a window's ends: it is only for files that state none
 Window = tuple[float, float] | tuple[float, float, Literal["own"]]
 MAX_SIDE = 1024
+ON_THE_HUB = "hf://"  # begins a `model.start` that is on huggingface.co
 SMALL_SIDE = 48  # the longest side of what counts as a small image
 ROLES = ("file", "label", "site", "part", "group")  # what a column of a table can give
 

@@ -16,7 +16,7 @@ from muskox.attacks.gradient.norms import LinfBall
 from muskox.attacks.scoring.threat import Threat
 from muskox.data.images import Images
 from muskox.evaluation.metrics import log_odds
-from muskox.evaluation.suites import SuiteAttack
+from muskox.evaluation.suites import Kind, SuiteAttack
 from muskox.evaluation.target import Target
 from muskox.events import bar
 
@@ -39,13 +39,19 @@ class AttackRunner:
         images: Images,
         seed: int,
         cache: Path | None,
+        *,
+        in_bfloat16: bool = False,
     ) -> None:
+        """`in_bfloat16` is for the search along gradients. The model itself still judges."""
+        self._searched = target.in_bfloat16() if in_bfloat16 else target
         self._target, self._surrogate, self._images = target, surrogate, images
         self._seed, self._cache = seed, cache
         self._known: dict[tuple[SuiteAttack, Threat], tuple[Tensor, Tensor]] = {}
         self._wrong: dict[Threat, Tensor] = {}
         if cache is not None:
-            data = _digest([images.hashes(), images.labels, images.gains])
+            data = (
+                _digest([images.hashes(), images.labels, images.gains]) + "bfloat16" * in_bfloat16
+            )
             self._contexts = {False: data + self._fingerprint(target)}
             if surrogate:
                 self._contexts[True] = self._contexts[False] + self._fingerprint(surrogate)
@@ -60,7 +66,8 @@ class AttackRunner:
         tried, broken = self._known.setdefault(
             (attack, threat), (torch.zeros_like(marked), torch.zeros_like(marked))
         )
-        source = self._surrogate if attack.transfer and self._surrogate else self._target
+        source = self._searched if attack.kind == Kind.ITERATED else self._target
+        source = self._surrogate if attack.transfer and self._surrogate else source
         rows, done = (marked & ~tried).nonzero()[:, 0], 0
         work, wrong = (
             partial(self._attack_batch, attack, threat, source),
@@ -88,7 +95,7 @@ class AttackRunner:
         def push(batch: Tensor) -> list[list[float]]:
             x, y = self._images.batch(batch, target.device)
             with rng.fork(self._seed, x.device):
-                attacked = attack(target, x.clone(), y, threat, self._seed)
+                attacked = attack(self._searched, x.clone(), y, threat, self._seed)
                 after, before = target(threat.around(x).project(attacked)), target(x)
             is_worse = margins(after, y) > margins(before, y)
             return log_odds(torch.where(is_worse[:, None], after, before)).tolist()

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from muskox import rng
 from muskox.data import transforms
+from muskox.data.images import Images
+from muskox.evaluation.metrics import accuracy, classify
+from muskox.evaluation.target import Target
 
 
 def make_all() -> dict[str, Callable[[Tensor], Tensor]]:
@@ -54,3 +57,11 @@ def _jpeg(x: Tensor) -> Tensor:
     return (found.permute(0, 3, 1, 2) if is_colour else found.view(x.shape)).contiguous().to(
         x
     ) / 255
+
+
+def measure(target: Target, images: Images) -> dict[str, float]:
+    """The accuracy under each."""
+    return {
+        kind: accuracy(classify(target, images, corrupt) == images.labels)
+        for kind, corrupt in make_all().items()
+    }

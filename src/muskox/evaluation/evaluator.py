@@ -11,9 +11,11 @@ from muskox.attacks.gradient.loop import Network
 from muskox.data import transforms
 from muskox.data.images import Images
 from muskox.errors import MuskoxError
+from muskox.evaluation import corruptions
 from muskox.evaluation.metrics import Predictions, accuracy, classify, predict, wilson
 from muskox.evaluation.suite_runner import AttackPlan, SuiteRunner
 from muskox.evaluation.target import PROBED, Target
+from muskox.models.mixture import Mixture, WorstCase
 from muskox.store.evaluations import ClassRow, Evaluation, Figures, SiteRow, Tallies
 
 
@@ -46,10 +48,16 @@ def evaluate(
         _check_fit(images.labels, target, other)
         names = class_names or [*map(str, range(target.classes))]
         clean = predict(target, images)
+        result, attacked = Evaluation(images=len(images), clean=clean.accuracy), None
         if plan.has_attacks:
-            result, attacked = SuiteRunner(target, other, images, clean, plan, cache).run(names)
-        else:
-            result, attacked = Evaluation(images=len(images), clean=clean.accuracy), None
+            exposed, start = target, clean
+            if isinstance(model, Mixture):
+                exposed = Target(WorstCase(model), probe)
+                start = _mislead(predict(exposed, images), target.classes)
+            result, attacked = SuiteRunner(exposed, other, images, start, plan, cache).run(names)
+            faults = corruptions.measure(target, images.take(slice(plan.samples)))
+            result = result.changed(clean=clean.accuracy, by_corruption=faults)
+            attacked = attacked if exposed is target else _mislead(attacked, target.classes)
         triggered = backdoor and _measure_backdoor(target, *backdoor)
     figures, under_attack = clean.figures(names), attacked.figures(names) if attacked else None
     return result.changed(
@@ -62,6 +70,12 @@ def evaluate(
         if with_tallies
         else None,
     )
+
+
+def _mislead(found: Predictions, classes: int) -> Predictions:
+    """Where a mixture's adviser is asked, it gives a wrong class."""
+    wrong = (found.labels + 1) % classes
+    return Predictions(found.labels, found.classes.where(found.classes < classes, wrong), None)
 
 
 def _check_fit(labels: Tensor, target: Target, surrogate: Target | None) -> None:

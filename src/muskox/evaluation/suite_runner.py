@@ -8,19 +8,21 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from muskox.attacks.gradient.losses import margins
 from muskox.attacks.scoring.threat import Threat
 from muskox.config.settings import EvaluationSettings
 from muskox.config.values import AUTO
 from muskox.data.images import Images
-from muskox.evaluation import corruptions, diagnostics, plugin_attacks, suites
+from muskox.evaluation import diagnostics, plugin_attacks, suites
 from muskox.evaluation.attack_runner import AttackRunner
 from muskox.evaluation.diagnostics import FLAT_SHARE, Upset
-from muskox.evaluation.metrics import Predictions, accuracy, classify, wilson
+from muskox.evaluation.metrics import Predictions, accuracy, wilson
 from muskox.evaluation.suites import Chain, Kind, SuiteAttack
 from muskox.evaluation.target import PROBED, Target
 from muskox.store.evaluations import AttackRow, EpsRow, Evaluation, Finding
 
 _EPS_BELOW, _EPS_ABOVE = (0.25, 0.5, 0.75), (1.5, 2.0)
+_PATIENCE, _MORE_PATIENCE = 12, 4  # images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class AttackPlan:
     stride: float = 0.25
     queries: int | None = None
     seed: int = 0
+    knows_bfloat16: bool = False  # as a model that was trained in it does
 
     @classmethod
     def from_settings(
@@ -66,7 +69,6 @@ class SuiteRunner:
     ) -> None:
         self._target, self._clean, self._plan = target, clean, plan
         self._sample = images.take(slice(plan.samples))
-        self._runner = AttackRunner(target, surrogate, self._sample, plan.seed, cache)
         self._chains = suites.build_chains(
             plan.suite,
             plan.attacks,
@@ -78,6 +80,18 @@ class SuiteRunner:
         )
         x, y = self._sample.batch(slice(min(PROBED, target.batch_size)), target.device)
         self._flat = diagnostics.measure_flat_share(target, x, y)
+        # Small models are cheap to attack in full, and their gradients are often rough.
+        is_quick = self._chains[0].attacks == suites.QUICK and bool(plan.threat.eps)
+        self._is_triaged = is_quick and target.is_large and self._flat <= FLAT_SHARE
+        self._runner = AttackRunner(
+            target,
+            surrogate,
+            self._sample,
+            plan.seed,
+            cache,
+            in_bfloat16=self._is_triaged and plan.knows_bfloat16,
+        )
+        self._worst_odds: Tensor | None = None
         self._correct = clean.correct[: plan.samples]
         self._robust = self._correct.clone()  # right under every attack so far
         self._methods_run: set[str] = set()  # on the model itself, and with a gradient to follow
@@ -88,7 +102,10 @@ class SuiteRunner:
         """The result, and what the model takes each image of the sample for under attack."""
         plan, sample = self._plan, self._sample
         for chain in self._chains:
-            self._run_chain(chain)
+            if self._is_triaged and chain.attacks == suites.QUICK:
+                self._run_triaged()
+            else:
+                self._run_chain(chain)
         if not plan.threat.is_sparse:  # there, a search is expected to beat the gradient
             self._compare_lone_attacks()
             self._probe_survivors()
@@ -105,10 +122,6 @@ class SuiteRunner:
             warnings=[*self._diagnose(names)],
             attacks=self._rows,
             by_eps=self._measure_by_eps(),
-            by_corruption={
-                kind: accuracy(classify(self._target, sample, corrupt) == sample.labels)
-                for kind, corrupt in corruptions.make_all().items()
-            },
         ), attacked
 
     def _attack(self, attack: SuiteAttack, marked: Tensor, threat: Threat | None = None) -> Tensor:
@@ -136,6 +149,26 @@ class SuiteRunner:
         if chain.label is not None:
             self._add_row(chain.label, attacks[0], survivors, alone=True)
 
+    def _run_triaged(self) -> None:
+        """A short attack on every image, then APGD on those that it left nearest to a wrong answer.
+
+        APGD stops once it has failed on so many in a row. Each success makes it more patient.
+        """
+        threat, labels = self._plan.threat, self._sample.labels
+        self._worst_odds = odds = self._runner.find_worst_odds(suites.RIVALS, threat)
+        self._runner.wrong_classes(threat).copy_(odds.argmax(1).where(odds.argmax(1) != labels, -1))
+        survivors = self._correct & (odds.argmax(1) == labels)
+        self._add_row(suites.RIVALS.label, suites.RIVALS, survivors, alone=True)
+        nearest = margins(odds, labels).argsort(descending=True, stable=True)
+        for attack in suites.QUICK[1:]:
+            queue, done, due = nearest[survivors[nearest]], 0, _PATIENCE
+            while len(rows := queue[done:due]):
+                tried = torch.zeros_like(survivors).index_fill_(0, rows, True)
+                survivors = survivors & ~tried | self._attack(attack, tried)
+                done, fallen = done + len(rows), (~survivors[queue]).nonzero()[:, 0].tolist()
+                due = max(fallen, default=-1) + 1 + _PATIENCE + _MORE_PATIENCE * len(fallen)
+            self._add_row(attack.label, attack, survivors, alone=False)
+
     def _add_row(self, name: str, attack: SuiteAttack, survivors: Tensor, *, alone: bool) -> None:
         self._robust &= survivors
         kind = "ensemble" if name == "AutoAttack" else attack.kind.value
@@ -162,7 +195,8 @@ class SuiteRunner:
             return
         self._probe(suites.FGSM, self._robust.clone())
         if self._plan.suite == "quick":
-            self._probe(suites.SHORT_SQUARE, _keep_first(self._robust))
+            count = _PATIENCE if self._is_triaged else PROBED
+            self._probe(suites.SHORT_SQUARE, _keep_first(self._robust, count))
 
     def _probe(self, attack: SuiteAttack, tried: Tensor) -> None:
         if torch.equal(self._attack(attack, tried), tried):
@@ -180,7 +214,9 @@ class SuiteRunner:
         classes = torch.where(broken, self._runner.wrong_classes(plan.threat), clean.classes)
         is_thorough = not plan.attacks and plan.suite != "flats"
         if clean.odds is not None and is_thorough and self._flat <= FLAT_SHARE:
-            odds = self._runner.find_worst_odds(suites.FOR_AUC, plan.threat)
+            odds = self._worst_odds
+            if odds is None:
+                odds = self._runner.find_worst_odds(suites.FOR_AUC, plan.threat)
         return Predictions(clean.labels, classes, odds)
 
     def _diagnose(self, names: Sequence[str]) -> Iterator[Finding]:
@@ -188,7 +224,7 @@ class SuiteRunner:
             yield collapse
         yield from diagnostics.check_outputs(self._target)
         # Finite differences stand in for APGD-T where there is no gradient.
-        strong = bool(self._methods_run & {"apgd-t", "differences"})
+        strong = bool(self._methods_run & {"apgd-t", "differences", "rivals"})
         planned = {a.method for chain in self._chains for a in chain.attacks if not a.transfer}
         if self._plan.threat.eps and not collapse:
             unbounded, thorough = self._measure_unbounded(), strong and "square" in planned
@@ -210,15 +246,16 @@ class SuiteRunner:
         """Balls are nested, so each point attacks only the images that the others leave open."""
         threat, survivors = self._plan.threat, self._robust
         curve, broken = {0.0: accuracy(self._correct)}, self._correct & ~self._robust
+        attack = suites.SHORT_MARGIN if self._is_triaged else suites.MARGIN
         for eps in threat.multiples(_EPS_BELOW):
-            broken = self._attack(suites.MARGIN, broken, replace(threat, eps=eps))
+            broken = self._attack(attack, broken, replace(threat, eps=eps))
             curve[eps] = accuracy(broken | self._robust)
         curve[threat.eps] = accuracy(self._robust)
         for eps in threat.multiples(_EPS_ABOVE):
-            survivors = self._attack(suites.MARGIN, survivors, replace(threat, eps=eps))
+            survivors = self._attack(attack, survivors, replace(threat, eps=eps))
             curve[eps] = accuracy(survivors)
         return [EpsRow(eps=eps, accuracy=share) for eps, share in curve.items()]
 
 
-def _keep_first(marks: Tensor) -> Tensor:
-    return marks & (marks.cumsum(0) <= PROBED)
+def _keep_first(marks: Tensor, count: int = PROBED) -> Tensor:
+    return marks & (marks.cumsum(0) <= count)

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from muskox.attacks.gradient import losses
 from muskox.attacks.gradient.norms import Patch
-from muskox.attacks.scoring import autoattack, deepfool, finite_differences, one_pixel, patch_search
+from muskox.attacks.scoring import (
+    autoattack,
+    deepfool,
+    finite_differences,
+    one_pixel,
+    patch_search,
+    rivals,
+)
 from muskox.attacks.scoring.threat import SPARSE, Threat, pgd
 from muskox.config.names import SCORING, is_plugin
 from muskox.errors import MuskoxError, some
@@ -43,6 +50,8 @@ class SuiteAttack:
     def __call__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, seed: int) -> Tensor:
         if self.method == "differences":
             return finite_differences.attack(model, threat.around(x), y, model.batch_size)
+        if self.method == "rivals":
+            return rivals.attack(model, x, y, threat)
         if self.method == "deepfool":
             return deepfool.attack(model, threat.around(x), y)
         if self.method == "patch-search":
@@ -81,8 +90,10 @@ FFGSM = SuiteAttack("FFGSM", "pgd", Kind.ONE_STEP, 1, stride=1.25)
 # Most images that can be broken fall in a few steps. APGD would spend 100 on each.
 SCREEN = SuiteAttack("PGD-10", "pgd", Kind.ITERATED, 10)
 MARGIN = SuiteAttack("PGD-20 on the margin", "pgd-margin", Kind.ITERATED, 20)
+SHORT_MARGIN = SuiteAttack("PGD-5 on the margin", "pgd-margin", Kind.ITERATED, 5, stride=0.5)
 # AUC goes by the scores, which an attack that stops at the first wrong answer leaves too good.
 FOR_AUC = SuiteAttack("PGD-20, for the AUC", "pgd-ranks", Kind.ITERATED, 20)
+RIVALS = SuiteAttack("Margin, at 3 rivals", "rivals", Kind.ITERATED)
 SHORT_SQUARE = SuiteAttack("Square, 200 queries", "square", Kind.BLACK_BOX, 200)
 DIFFERENCES = SuiteAttack("Finite differences", "differences", Kind.BLACK_BOX)
 AUTOATTACK = (
@@ -92,6 +103,7 @@ AUTOATTACK = (
     SuiteAttack("FAB-T", "fab-t", Kind.ITERATED),
     SuiteAttack("Square", "square", Kind.BLACK_BOX),
 )
+QUICK = AUTOATTACK[:3]
 ONE_PIXEL = SuiteAttack("One-Pixel", "one-pixel", Kind.BLACK_BOX)
 _PATCHES = {
     suite: (MARGIN, SuiteAttack(f"Patch search, {n} places", "patch-search", Kind.SEARCH, n))
@@ -124,7 +136,7 @@ def _ensemble(suite: str, norm: str) -> tuple[SuiteAttack, ...]:
         return _PATCHES[suite]
     if norm == "l0":
         return (MARGIN,) if suite == "quick" else (MARGIN, ONE_PIXEL)
-    return AUTOATTACK[:3] if suite == "quick" else AUTOATTACK
+    return QUICK if suite == "quick" else AUTOATTACK
 
 
 def build_chains(

@@ -19,6 +19,7 @@ from muskox.models.classifier import tune
 MEMORY_BYTES = 2**30
 LARGEST_BATCH = 250  # AutoAttack's own
 PROBED = 64  # images that are enough for a check of the model
+_LARGE = 10**6  # weights
 _COPIES_OF_IMAGE = 60  # FAB's projections hold the most
 _HEADROOM = 1.5  # for the kernels' scratch space, and what the allocator holds on to
 _SATURATED_GAP = 30  # float32 cross-entropy loses the true class's gradient from about 17
@@ -36,6 +37,7 @@ class Target:
         """`x` holds a few images on the device to use. Refusals call the model `role`."""
         self.device, self._role = x.device, role
         self.ends_in_softmax, self._gives_probabilities, self.scale = False, False, 1.0
+        self._is_mixed = False
         self._dtype, self._takes_one, self._avoids_cudnn = torch.float32, True, False
         self.has_one_output = self.ends_in_sigmoid = False
         self._model = self._copy(model)
@@ -64,6 +66,16 @@ class Target:
             return logits
         with torch.no_grad():
             return self._logits(x)
+
+    @property
+    def is_large(self) -> bool:
+        return sum(each.numel() for each in self.weights()) >= _LARGE
+
+    def in_bfloat16(self) -> "Target":
+        """For an attack to search on, at about twice the speed. It never judges an image."""
+        rough = copy.copy(self)
+        rough._is_mixed = machine.has_bfloat16(self.device)
+        return rough
 
     def weights(self) -> list[Tensor]:
         values = self._model.state_dict().values() if isinstance(self._model, nn.Module) else []
@@ -135,7 +147,10 @@ class Target:
         return outputs
 
     def _raw(self, x: Tensor) -> Tensor:
-        with machine.cudnn(enabled=False) if self._avoids_cudnn else nullcontext():
+        with (
+            machine.cudnn(enabled=False) if self._avoids_cudnn else nullcontext(),
+            torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext(),
+        ):
             outputs: object = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
         return model_outputs.find_logits(outputs, self._role)
 

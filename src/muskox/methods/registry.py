@@ -113,6 +113,7 @@ class Methods:
     label: str
     requires: dict[str, tuple[object, str]]  # a setting, its value, and the method that needs it
     idle: frozenset[str]  # the settings that cannot change the weights
+    needs_local_steps: bool
 
 
 def build_methods(settings: Settings, own: Loss | None = None) -> Methods:
@@ -139,7 +140,11 @@ def build_methods(settings: Settings, own: Loss | None = None) -> Methods:
             requires |= {key: (value, name) for key, value in method.requires.items()}
     labels = (objective.label, proximal.LABEL * bool(asked.proximal), rule.label)
     label = " + ".join(filter(None, labels))
-    return Methods(objective, rule, attack, label, requires, frozenset(idle))
+    keeps_weights = type(objective).local is not Objective.local
+    is_local = objective.needs_local_steps or rule.needs_local_steps or keeps_weights
+    return Methods(
+        objective, rule, attack, label, requires, frozenset(idle), is_local or asked.proximal > 0
+    )
 
 
 def _chosen(settings: Settings) -> list[tuple[_Role[Any], str, MethodSection, Flat]]:
@@ -260,6 +265,8 @@ def _unused(settings: Settings) -> Iterator[str]:
         yield "privacy.min_sites"
     if settings.training.lr_schedule != "step":
         yield "training.milestones"
+    if settings.training.optimizer == "muon":
+        yield "training.clip"
     if settings.training.steps:
         yield "training.epochs"
     if settings.corruption.kind == "none":

@@ -15,7 +15,9 @@ def plan(settings: Resolved, round_: int) -> list[Task]:
     """The tasks of a round, counted from 1, in client order."""
     schedule, corruption, seed = settings.schedule, settings.corruption, settings.seed
     everyone = list(range(settings.clients))
-    sampled = _draw(everyone, schedule.sampled, seed, "sampled", round_)
+    # Round 1 sums up the federation's images, for the adviser and the prior.
+    is_census = round_ == 1 and (settings.model.adviser != "none" or settings.shares_prior)
+    sampled = _draw(everyone, "all" if is_census else schedule.sampled, seed, "sampled", round_)
     if schedule.method == "I":
         adversarial = set(_draw(sampled, schedule.n_a, seed, "adversarial", round_))
     else:

@@ -52,6 +52,12 @@ def pretrained_weights(name: str) -> str:
     return hub_models.weights(name) if hub_models.is_name(name) else timm_models.weights(name)
 
 
+def choose_inner_size(model: ResolvedModel, size: Sequence[int]) -> list[int]:
+    """The height and width that the network sees."""
+    sides = (max(1, round(side * model.enlarge)) for side in size)
+    return [math.ceil(side / model.patch) * model.patch for side in sides]
+
+
 def build(
     model: ResolvedModel,
     shape: Sequence[int],
@@ -65,8 +71,7 @@ def build(
         raise MuskoxError(f"model.mean and model.std take 1 value or {shape[0]}, one a channel.")
     if model.options and not names.is_plugin("model.name", model.name):
         raise MuskoxError(f"model.options.{min(model.options)} is set, but only a plug-in has any.")
-    sides = (max(1, round(side * model.enlarge)) for side in shape[1:])
-    inner = (shape[0], *(math.ceil(side / model.patch) * model.patch for side in sides))
+    inner = (shape[0], *choose_inner_size(model, shape[1:]))
     if max(inner[1:]) > 2 * MAX_SIDE:
         raise MuskoxError(f"model.enlarge takes the images past {2 * MAX_SIDE:,} px. Lower it.")
     network = _network(model, inner, len(classes), weights) if own is None else own

@@ -11,12 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from muskox import extras, files
 from muskox.errors import MuskoxError, first_line, some
-from muskox.models import downloads
+from muskox.models import downloads, weight_files
 
 _BY_TOKEN = ("deit", "dinov2", "vit")  # the first token stands for the image
 _BY_POOLING = ("convnext", "convnextv2", "regnet", "resnet")
@@ -114,7 +113,7 @@ def build(described: str, shape: Sequence[int], classes: int, file: str | None) 
 
 
 def _load_pretrained(kind: Any, config: Any, file: str, options: dict[str, Any]) -> nn.Module:
-    backbone, lacking = from_weights(kind, config, load_file(file), **options)
+    backbone, lacking = from_weights(kind, config, weight_files.read(file), **options)
     if lacking:
         raise MuskoxError(f"{file} lacks {some(lacking, 3)}, so it is not for this model.")
     return backbone

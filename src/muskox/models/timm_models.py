@@ -8,13 +8,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import nn
 
 from muskox.config import names
 from muskox.config.resolved import ResolvedModel
 from muskox.errors import MuskoxError, first_line, some, suggestion
-from muskox.models import downloads
+from muskox.models import downloads, weight_files
 
 STAGES = 4
 
@@ -61,10 +61,10 @@ def patch_size(network: nn.Module) -> int:
     return math.lcm(*first.kernel_size) if first and cuts else 1
 
 
-def weights(name: str) -> str:
+def weights(name: str, remedy: str = downloads.FROM_SCRATCH) -> str:
     if not (config := _pretrained_config(name)) or not config.hf_hub_id:
-        raise downloads.unavailable(name, "timm lists none on huggingface.co")
-    return downloads.download(name, config.hf_hub_id)
+        raise downloads.unavailable(name, "timm lists none on huggingface.co", remedy)
+    return downloads.download(name, config.hf_hub_id, remedy=remedy)
 
 
 def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | None) -> nn.Module:
@@ -88,18 +88,37 @@ def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | 
             f"timm cannot build {what} for images of shape {list(shape)}: {first_line(error)}. "
             "Change model.name or image_size."
         ) from error
-    if (model.small_stem or model.stages < STAGES) and not isinstance(network, timm.models.ResNet):
-        key = "small_stem" if model.small_stem else "stages"
-        raise MuskoxError(f"model.{key} is for ResNets, and {name} is not one.")
+    if model.small_stem and not isinstance(network, timm.models.ResNet):
+        raise MuskoxError(f"model.small_stem is for ResNets, and {name} is not one.")
+    if model.stages < STAGES and not isinstance(network, timm.models.ResNet | timm.models.ConvNeXt):
+        raise MuskoxError(f"model.stages is for ResNets and ConvNeXts, and {name} is neither.")
     if model.small_stem:
         width = len(network.get_parameter("bn1.weight"))
         network.add_module("conv1", nn.Conv2d(shape[0], width, 3, padding=1, bias=False))
         network.add_module("maxpool", nn.Identity())
     if model.stages < STAGES:
-        _shorten(network, model.stages, classes)
+        _shorten(network, model.stages, model.blocks or None, classes)
     elif file and not model.pretrained:
         _load_head(network, file)
     return network
+
+
+def build_backbone(name: str, size: Sequence[int], file: str | None) -> nn.Module:
+    """For colour images, with no last layer."""
+    import timm
+
+    config, options = _pretrained_config(name), dict[str, Any](num_classes=0)
+    if config and config.fixed_input_size:
+        options["img_size"] = tuple(size)
+    if file:
+        options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": file}}
+    try:
+        return timm.create_model(name, **options)
+    except (RuntimeError, ValueError, TypeError, AssertionError, SafetensorError) as error:
+        raise MuskoxError(
+            f"timm cannot build {name} for images of {size[0]}x{size[1]}: {first_line(error)}. "
+            "Change model.adviser."
+        ) from error
 
 
 def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module:
@@ -108,8 +127,9 @@ def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module
 
     with torch.random.fork_rng(devices=[]):
         drawn = timm.create_model(name, **options).state_dict()
+    source = {"state_dict": weight_files.read(file)}
     network: Any = timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay={"file": file}, **options
+        name, pretrained=True, pretrained_cfg_overlay=source, **options
     )
     head = _head_parameters(network)
     lacking = [
@@ -126,10 +146,10 @@ def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module
 def _load_head(network: Any, file: str) -> None:
     """timm keeps a file's last layer only where it has the published model's classes."""
     head = _head_parameters(network)
-    with safe_open(file, "pt") as saved, torch.no_grad():
-        held = {key.removeprefix("module."): key for key in saved.keys()}  # noqa: SIM118
+    saved = weight_files.read(file)
+    with torch.no_grad():
         for key, value in network.named_parameters():
-            theirs = saved.get_tensor(held[key]) if id(value) in head and key in held else None
+            theirs = saved.get(key) if id(value) in head else None
             if theirs is not None and theirs.shape == value.shape:
                 value.copy_(theirs)
 
@@ -141,8 +161,19 @@ def _head_parameters(network: Any) -> set[int]:
     return {id(each) for each in layers.parameters()}
 
 
-def _shorten(resnet: Any, stages: int, classes: int) -> None:
+def _shorten(network: Any, stages: int, blocks: int | None, classes: int) -> None:
     """On small images the last stage has most of the weights, and a map of one or two cells."""
+    from timm.layers.classifier import NormMlpClassifierHead
+
+    if hasattr(network, "stages"):  # a ConvNeXt
+        width = network.feature_info[stages - 1]["num_chs"]
+        network.stages, network.norm_pre = network.stages[:stages], nn.Identity()
+        network.stages[-1].blocks = network.stages[-1].blocks[:blocks]
+        network.head = NormMlpClassifierHead(width, classes)
+        for parameter in network.head.fc.parameters():  # so that it sends no noise into the body
+            nn.init.zeros_(parameter)
+        return
     for stage in range(stages + 1, STAGES + 1):
-        resnet.add_module(f"layer{stage}", nn.Identity())
-    resnet.fc = nn.Linear(resnet.feature_info[stages]["num_chs"], classes)
+        network.add_module(f"layer{stage}", nn.Identity())
+    network.add_module(f"layer{stages}", network.get_submodule(f"layer{stages}")[:blocks])
+    network.fc = nn.Linear(network.feature_info[stages]["num_chs"], classes)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # The width of a phone, so that the text is never scaled down far.
 _INCHES = (3.7, 2.5)
+ROBUST = "Robust accuracy"  # across a chart of the trade
 _MOST_POINTS, _MOST_MARKERS = 500, 12
 
 
@@ -69,7 +70,13 @@ def _draw(figure: "Figure", lines: Sequence[Line], across: str, up: str) -> None
     else:
         losses = [loss for line in lines for _, loss in line.points]
         axes.set_ylim(min(0, *losses), max(1e-3, 1.08 * max(losses)))
-    axes.set_xlim(0, 1.04 * max(line.points[-1][0] for line in lines) or 1)
+    axes.set_xlim(0, 1.04 * max(x for line in lines for x, _ in line.points) or 1)
+    if across == ROBUST:  # the few points that are gained are what matters
+        shares = [share for line in lines for _, share in line.points]
+        axes.set_ylim(max(0, min(shares) - 0.04), min(1, max(shares) + 0.04))
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.set_ylabel("Clean accuracy")
+        axes.set_position((0.19, 0.19, 0.77, 0.77))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=across == "Round", steps=[1, 2, 4, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.set_xlabel(across)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from muskox.config.settings import NORMS
 from muskox.config.values import show_radius
-from muskox.report.charts import Chart, Line, draw_chart
+from muskox.report.charts import ROBUST, Chart, Line, draw_chart
 from muskox.report.reported_run import ReportedRun
+from muskox.store.trade_curves import TradeCurves
 
 MOST_SITES = 12  # more lines than this cannot be told apart
 _MOST_TERMS = 6
@@ -39,6 +40,14 @@ def draw_learning(run: ReportedRun) -> list[Chart]:
 
 def draw_by_eps(run: ReportedRun) -> Chart | None:
     return _draw_eps_chart([(run, "Accuracy", 0)], run.headline.norm if run.headline else None)
+
+
+def draw_trade(curves: TradeCurves) -> Chart | None:
+    if (shown := curves.shown) is None:
+        return None
+    points = list(dict.fromkeys(map(shown.point, range(len(shown.clean)))))
+    line = Line("Clean accuracy", points, ringed=curves.point(curves.exported))
+    return draw_chart("Clean against robust accuracy", [line], across=ROBUST)
 
 
 def draw_together(runs: Sequence[ReportedRun]) -> list[Chart]:

@@ -14,6 +14,7 @@ def choose(
 
     Every figure is an upper bound, so the lowest is the best known, whichever suite gave it.
     """
+    evaluations = [each for each in evaluations if not each.trade]  # which is another model
     rivals = [
         each for each in evaluations if own is None or identify_images(each) == identify_images(own)
     ]

@@ -6,7 +6,9 @@ from muskox.config.values import show_radius
 from muskox.errors import counted, some
 from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.records import ExamplesMark, Point, PrivacyRecord, ScheduleChange
+from muskox.store.trade_curves import TradeCurves
 
+USUAL_TRADE = 5
 CORRUPTIONS = {
     "resolution": "low resolution",
     "eyes": "top covered",
@@ -94,6 +96,7 @@ def describe_joining(rows: Sequence[SiteRow]) -> str | None:
 
 def describe_suite(evaluation: Evaluation) -> str:
     name = "chosen attacks" if evaluation.suite == "custom" else f"{evaluation.suite} suite"
+    name += f" with --trade {evaluation.trade:g}" * bool(evaluation.trade)
     return name + " (non-standard AutoAttack)" * ("non-standard" in evaluation.codes)
 
 
@@ -105,6 +108,16 @@ def describe_images(evaluation: Evaluation) -> str:
     return kind + (
         f", with {' and '.join(evaluation.augment)} copies" if evaluation.augment else ""
     )
+
+
+def describe_adviser(curves: TradeCurves | None) -> str | None:
+    if not (curves and (shown := curves.shown)):
+        return None
+    said = f"{shown.adviser / shown.images:.1%} clean, and not robust"
+    if curves.validation and curves.validation.fit(USUAL_TRADE):
+        robust, clean = shown.point(curves.validation.fit(USUAL_TRADE))
+        said += f". --trade {USUAL_TRADE} gives {clean:.1%} clean and up to {robust:.1%} robust"
+    return said
 
 
 def describe_round(loss: float | None, point: Point | None) -> str:

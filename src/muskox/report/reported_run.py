@@ -15,6 +15,7 @@ from muskox.files import last_part
 from muskox.report import headline
 from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.records import ExamplesMark, RoundRecord, RunRecord, Summary
+from muskox.store.trade_curves import TradeCurves
 
 _RADII = {"attack.eps", "attack.step", "evaluation.eps"}
 _OUTSIDE_KEYS = ("data.", "evaluation.", "image_size", "model.mean", "model.std", "model.enlarge")
@@ -43,6 +44,7 @@ class ReportedRun:
     summary: Summary | None
     evaluations: list[Evaluation]  # of the scored model, and none from before more rounds
     examples: Examples | None
+    trade: TradeCurves | None = None
 
     @property
     def settings(self) -> Resolved:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,15 +18,19 @@ from muskox import files, rng
 from muskox.data.transforms import resize
 from muskox.errors import MuskoxError, first_line
 from muskox.models.classifier import Classifier
+from muskox.models.mixture import Mixture
 from muskox.models.onnx.runtime import MAX_BYTES
+from muskox.report import writer
 from muskox.serving import predictor
 from muskox.serving.predictor import Predictor
 from muskox.serving.torch_predictor import from_classifier
 from muskox.store import export_metadata
-from muskox.store.saved_model import load_model
+from muskox.store.run_folder import RunFolder
+from muskox.store.saved_model import load_model, parse_trade
 
 OPSET = 18
 TOLERANCE = 1e-3  # of the largest value of an output
+_PADDED = "scaled to fit the input, bilinear with antialiasing, and centred on black"
 _PREPROCESSING = {
     "orientation": "upright, by the EXIF tag",
     "colours": "sRGB, on white where transparent; grey is 0.299 R + 0.587 G + 0.114 B",
@@ -37,7 +42,7 @@ _PREPROCESSING = {
 
 
 class _Outputs(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Classifier | Mixture) -> None:
         super().__init__()
         self.classifier = classifier
 
@@ -46,9 +51,9 @@ class _Outputs(nn.Module):
         return logits, features
 
 
-def export(run: Path, out: Path) -> float:
+def export(run: Path, out: Path, trade: object = 0) -> float:
     """Gives the largest difference from PyTorch's outputs, as a share of their largest value."""
-    classifier = load_model(run)
+    classifier = load_model(run, trade=(points := parse_trade(trade)))
     if sum(value.nbytes for value in classifier.state_dict().values()) > MAX_BYTES:
         raise MuskoxError(
             f"The model in {run} is past ONNX's limit of 2 GiB for one file. Use the run folder."
@@ -63,10 +68,18 @@ def export(run: Path, out: Path) -> float:
             "train another model.name."
         )
     files.write(out, content)
+    _mark_in_report(RunFolder.existing(run), points)
     return difference
 
 
-def _to_onnx(classifier: Classifier, run: Path) -> onnx.ModelProto:
+def _mark_in_report(folder: RunFolder, trade: float) -> None:
+    curves = folder.trade()
+    if curves and curves.exported != trade and os.access(folder.path, os.W_OK):
+        folder.save_trade(curves.changed(exported=trade))
+        writer.write_report([folder], folder.report)
+
+
+def _to_onnx(classifier: Classifier | Mixture, run: Path) -> onnx.ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -94,13 +107,15 @@ def _serialise(proto: onnx.ModelProto, model: Predictor) -> bytes:
     for part in (proto.graph, *proto.graph.node):
         part.ClearField("metadata_props")
     description = {
-        "format": len(model.window) if model.window else 1,
+        "format": 3 if model.pad else len(model.window) if model.window else 1,
         "classes": model.classes,
         "input_shape": model.input_shape,
         "preprocessing": {"channels": "grey" if model.input_shape[0] == 1 else "RGB"}
-        | _PREPROCESSING,
+        | _PREPROCESSING
+        | ({"resize": _PADDED} if model.pad else {}),
         "fingerprint": model.fingerprint,
         "window": model.window,
+        "pad": model.pad,
         "population": model.population and model.population.plain(),
     }
     metadata = json.dumps(description, ensure_ascii=False)

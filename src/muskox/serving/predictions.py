@@ -89,7 +89,8 @@ def predict(model: Predictor, paths: Sequence[Path], options: Options) -> Iterat
 
     def read(path: Path) -> NDArray[np.uint8] | str:
         try:
-            return image_files.decode(path, channels, (height, width), model.window)
+            frame: image_files.Frame | None = "pad" if model.pad else None
+            return image_files.decode(path, channels, (height, width), model.window, frame)
         except image_files.UnreadableError as error:
             return str(error)
         except image_files.UnsupportedError as error:

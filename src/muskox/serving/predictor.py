@@ -27,6 +27,7 @@ class Predictor:
     run: Callable[[Floats], tuple[Floats, Floats]]
     """Float [N,C,H,W] in [0, 1] to logits and features."""
     window: Window | None = field(default=None, kw_only=True)
+    pad: bool = field(default=False, kw_only=True)
     population: Population | None = field(default=None, kw_only=True)
 
     def run_uint8(self, pixels: NDArray[np.uint8]) -> tuple[Floats, Floats]:

@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 
 from muskox.models.classifier import Classifier
+from muskox.models.mixture import Mixture
 from muskox.serving.predictor import Floats, Predictor
 from muskox.store.run_folder import RunFolder
 
 
-def from_classifier(classifier: Classifier, run_folder: Path) -> Predictor:
+def from_classifier(classifier: Classifier | Mixture, run_folder: Path) -> Predictor:
     def run(x: Floats) -> tuple[Floats, Floats]:
         with torch.inference_mode():
             features, logits = classifier.features_and_logits(torch.from_numpy(x))
@@ -24,14 +25,16 @@ def from_classifier(classifier: Classifier, run_folder: Path) -> Predictor:
         _fingerprint(classifier),
         run,
         window=card.window,
+        pad=card.pad,
         population=card.population,
     )
 
 
-def _fingerprint(classifier: Classifier) -> str:
+def _fingerprint(classifier: Classifier | Mixture) -> str:
     """Galleries and exported files keep it, so it must never change for the same run."""
     digest = hashlib.sha256(repr(list(classifier.input_shape)).encode())
-    tensors = classifier.state_dict() | {"mean": classifier.mean, "std": classifier.std}
+    robust = classifier.robust if isinstance(classifier, Mixture) else classifier
+    tensors = classifier.state_dict() | {"mean": robust.mean, "std": robust.std}
     for name in sorted(tensors):
         digest.update(tensors[name].numpy().tobytes())
     return digest.hexdigest()

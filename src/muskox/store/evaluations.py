@@ -7,6 +7,7 @@ from pydantic import Field, computed_field, model_validator
 
 from muskox import migrations
 from muskox.documents import Document, Record
+from muskox.store.trade_curves import TradeCurves
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=10**12)]
@@ -133,6 +134,7 @@ class Evaluation(Document):
     on: str = "test"
     augment: list[str] = Field(default=[])
     surrogate: str | None = None
+    trade: float = 0.0  # above 0, the figures are of the model with its adviser
     sites: int | None = None
     left_out: int = 0
     suite: Name = "none"
@@ -200,5 +202,6 @@ class SiteScores(Document):
     asked: str  # tells this model and this evaluation from any earlier ones
     sizes: tuple[float, float] | None = None  # eps, and the step of PGD as a share of it
     sites: dict[str, Evaluation | None]
+    trades: dict[str, TradeCurves] = Field(default={})
 
     migrated = staticmethod(migrations.site_scores)

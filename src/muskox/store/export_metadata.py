@@ -13,13 +13,14 @@ REMEDY = "Give a run folder, or an ONNX file from `muskox export`, before any im
 
 
 class ExportMetadata(Document):
-    FORMAT = 3  # a file is written in the lowest format that holds its window
+    FORMAT = 3  # a file is written in the lowest format that holds its window and padding
     FAULT = f"has no class names or preprocessing from muskox in it. {REMEDY}"
 
     classes: list[str]
     input_shape: tuple[int, int, int]
     fingerprint: str
     window: Window | None = None
+    pad: bool = False
     population: Population | None = None
 
     @classmethod

@@ -76,6 +76,13 @@ class ScheduleChange(Record):
     to: int
 
 
+class Lowered(Record):
+    """What `attack.lower` made of eps."""
+
+    scored: float  # the eps that the run was to be scored at
+    share: float  # of that, and of `attack.eps`, that it ended at
+
+
 class RunRecord(Document, _Sparse):
     """`run.json`: the settings, and what was known before round 1."""
 
@@ -95,6 +102,7 @@ class RunRecord(Document, _Sparse):
     own_code: str | None = None  # a hash of the objects in `own`
     start_weights: str | None = None  # a hash of those of `model.start`
     schedule_changes: list[ScheduleChange] = Field(default=[])
+    lowered: Lowered | None = None
     federation: FederationRecord | None = None
     outside: str | None = None  # the name of a model that was only scored here
     read_by_first_release: bool | None = None  # which may have found other images or classes
@@ -186,6 +194,7 @@ class ModelCard(Document):
     rounds: int
     code: dict[str, str] = Field(default={})
     window: Window | None = None
+    pad: bool = False
     population: Population | None = None
 
     migrated = staticmethod(migrations.model_card)

@@ -30,12 +30,14 @@ from muskox.store.records import (
     Split,
     Summary,
 )
+from muskox.store.trade_curves import TradeCurves
 
 _RECORD, _METRICS, _SUMMARY, _LOCK = "run.json", "metrics.jsonl", "summary.json", ".lock"
 _CHECKPOINT, _PREVIOUS = "checkpoint.safetensors", "checkpoint-before.safetensors"
 _MODEL, _KEPT = "model.safetensors", "kept.safetensors"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
+_ADVISER, _TRADE = "adviser.safetensors", "trade.json"
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,7 @@ class RunFolder:
         """Saves a round. It counts once the checkpoint is in place; `rewind` drops the rest."""
         self.log(line)
         groups = {"weights": state.weights, "shared": state.shared, "server": state.server}
+        groups["pooled"] = state.pooled
         tensors = join_groups(groups | {f"clients/{n}": kept for n, kept in state.clients.items()})
         last, before = self.path / _CHECKPOINT, self.path / _PREVIOUS
         with files.replacing(last) as scratch:
@@ -194,6 +197,22 @@ class RunFolder:
 
     def frozen(self) -> Tensors:
         return self._tensors(_FROZEN) or self._tensors(_MODEL) or {}
+
+    def save_adviser(self, backbone: Tensors, head: Tensors) -> None:
+        """The head is empty until training has ended."""
+        tensors = join_groups({"backbone": backbone, "head": head})
+        tensor_files.write(self.path / _ADVISER, tensors, Document())
+
+    def adviser(self) -> tuple[Tensors, Tensors]:
+        """Its backbone and its head. Both are empty where the run has none."""
+        groups = split_groups(self._tensors(_ADVISER) or {})
+        return groups.get("backbone", {}), groups.get("head", {})
+
+    def trade(self) -> TradeCurves | None:
+        return TradeCurves.read_if_there(self.path / _TRADE)
+
+    def save_trade(self, curves: TradeCurves) -> None:
+        curves.write(self.path / _TRADE)
 
     def save_kept(self, by_round: dict[int, Tensors]) -> None:
         tensors = join_groups({str(round_): kept for round_, kept in by_round.items()})
@@ -269,10 +288,10 @@ class RunFolder:
 
 def _state(path: Path) -> State:
     tensors, mark = tensor_files.read(path, RoundMark)
-    weights, shared, server = (
-        strip_prefix(name, tensors) for name in ("weights", "shared", "server")
+    weights, shared, server, clients, pooled = (
+        strip_prefix(name, tensors) for name in ("weights", "shared", "server", "clients", "pooled")
     )
-    return State(mark.round, weights, shared, server, _numbered(strip_prefix("clients", tensors)))
+    return State(mark.round, weights, shared, server, _numbered(clients), pooled)
 
 
 def _numbered(tensors: Tensors) -> dict[int, Tensors]:

@@ -5,10 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from muskox.config import settings
 from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
-from muskox.config.values import AUTO
 from muskox.data import splits
 from muskox.data.decoders import windowing
 from muskox.data.images import Indices, Part, Pool, Source
@@ -30,8 +28,6 @@ _CPU = torch.device("cpu")
 
 def preview(given: Settings) -> DataSheet:
     source = open_source(given.data.source, Request.from_settings(given))
-    if given.model.pretrained == AUTO:  # which changes nothing about the images
-        given = settings.replace(given, model=settings.replace(given.model, pretrained=False))
     layout = DataLayout.from_settings(
         auto.from_survey(
             Recipe.from_settings(given), registry.build_methods(given), source.survey(), None
@@ -99,7 +95,9 @@ def _read(source: Source, layout: DataLayout) -> tuple[Pool, Pool]:
     ):
         return (pool := layout.load(source)), pool
     window = windowing.from_setting(layout.settings.data.window)
-    rows, pixels = source.sample(_SAMPLED, (layout.channels, *layout.size), window)
+    rows, pixels = source.sample(
+        _SAMPLED, (layout.channels, *layout.size), window, layout.settings.data.frame
+    )
     pool = source.outline(window)
     assert pool.files is not None
     return pool, replace(

@@ -1,9 +1,10 @@
 """What stays the same from round to round: the settings, model, methods, data and device."""
 
 import copy
+import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -20,9 +21,11 @@ from muskox.methods import schedules
 from muskox.methods.function_adapters import check_tensors
 from muskox.methods.registry import Methods
 from muskox.models import factory
+from muskox.models.adviser import Adviser
 from muskox.models.classifier import Classifier
 from muskox.plugins import Attack
 from muskox.state import State, Task, Tensors
+from muskox.training.client import poisoning
 
 # On fewer images, BatchNorm's statistics give gradients large enough to undo a round's training.
 _FEWEST_FOR_BATCHNORM = 8
@@ -35,12 +38,22 @@ class Job:
     methods: Methods
     shards: list[Images]  # those on this machine: every client's, a site's own, or none
     device: torch.device
+    validation: list[Images] = field(default_factory=list)  # each of those clients' own, if any
+    adviser: Adviser | None = None  # on the device. Its head is in `State.pooled`
 
     def __post_init__(self) -> None:
         self.local, self.hostile  # noqa: B018  # a wrong name or number is refused before the run begins
 
     def shard(self, task: Task) -> Images:
         return self.shards[task.client if len(self.shards) > 1 else 0]
+
+    def labels(self, task: Task) -> torch.Tensor:
+        """As the client gives them. A hostile one may lie."""
+        labels, options = self.shard(task).labels, self.settings.hostile
+        is_hostile = task.client in self.hostile
+        return (
+            poisoning.poison_labels(options, labels, self.model.classes) if is_hostile else labels
+        )
 
     def steps(self, task: Task) -> int:
         return self.steps_on(len(self.shard(task)), task.round)
@@ -53,14 +66,22 @@ class Job:
         return training.steps or len(self.batch_sizes(images)) * epochs
 
     def batch_sizes(self, images: int) -> list[int]:
-        """Of one epoch."""
+        """Of one epoch, at a client that has so many images."""
+        training = self.settings.training
         fewest = _FEWEST_FOR_BATCHNORM if self._has_batch_statistics else 2
-        return schedules.batch_sizes(images, self.settings.training.batch_size, fewest)
+        used = min(images, max(fewest, math.ceil(images * training.fraction)))
+        return schedules.batch_sizes(used, training.batch_size, fewest)
 
     @cached_property
     def _has_batch_statistics(self) -> bool:
         has_layer = any(isinstance(each, _BatchNorm) for each in self.model.modules())
-        return has_layer and not self.settings.privacy.adds_noise
+        is_fixed = self.settings.training.batch_norm == "fixed" or self.settings.privacy.adds_noise
+        return has_layer and not is_fixed
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.settings.precision != "bfloat16":
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def step_cost(self, task: Task) -> float:
         """Roughly the passes through the model that a step of this task takes."""
@@ -117,7 +138,14 @@ class Job:
     @cached_property
     def frozen(self) -> frozenset[str]:
         """The weights that never change. They live in `model`, and no `State` holds them."""
-        return self.model.frozen_weights()
+        is_fixed = self.settings.training.batch_norm == "fixed"
+        statistics = (
+            f"{path}.{name}"
+            for path, layer in self.model.named_modules(remove_duplicate=False)
+            if is_fixed and isinstance(layer, _BatchNorm)
+            for name, _ in layer.named_buffers()
+        )
+        return self.model.frozen_weights().union(statistics)
 
     def copy_model(self, *, tuned: bool) -> Classifier:
         """On the device. A `tuned` one uses the fast kernels."""
@@ -156,8 +184,8 @@ class Job:
 
     def place(self, state: State) -> State:
         """A copy, on the device where it is worked on. What clients keep stays on the CPU."""
-        weights, shared, server = (
+        weights, shared, server, pooled = (
             {name: value.to(self.state_device, copy=True) for name, value in tensors.items()}
-            for tensors in (state.weights, state.shared, state.server)
+            for tensors in (state.weights, state.shared, state.server, state.pooled)
         )
-        return State(state.round, weights, shared, server, state.clients)
+        return State(state.round, weights, shared, server, state.clients, pooled)

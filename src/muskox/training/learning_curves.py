@@ -38,11 +38,11 @@ class LearningCurves:
         self._model.load_state_dict(server_step.model_weights(state), strict=False)
         self._model.eval()
         images = self.watched.images
-        with rng.fork(0, self.job.device), machine.threads(cpu.cores()):
+        with rng.fork(0, self.job.device), machine.threads(cpu.cores()), self.job.autocast():
             return Point(
                 on=self.watched.name,
-                clean=self._accuracy(images.take(slice(_CLEAN_IMAGES)), attacked=False),
-                pgd=self._accuracy(images.take(slice(_ATTACKED_IMAGES)), attacked=True),
+                clean=self._accuracy(images.take(slice(_CLEAN_IMAGES)), share=0),
+                pgd=self._accuracy(images.take(slice(_ATTACKED_IMAGES)), share=state.eps_share),
             )
 
     @cached_property
@@ -51,12 +51,13 @@ class LearningCurves:
         model.tune()
         return model
 
-    def _accuracy(self, images: Images, *, attacked: bool) -> float:
+    def _accuracy(self, images: Images, *, share: float) -> float:
+        """Under this share of eps."""
         settings, model, right = self.job.settings, self._model, 0
         norm, eps = self.job.attack.threat or ("linf", settings.attack.eps)
         for x, y in images.batches(max(64, settings.training.batch_size), self.job.device):
-            if attacked:
-                x = pgd(model, x, y, Threat(eps, norm), steps=_STEPS, stride=0.4)
+            if share:
+                x = pgd(model, x, y, Threat(eps * share, norm), steps=_STEPS, stride=0.4)
             with torch.no_grad():
                 right += int((model(x).argmax(1) == y).sum())
         return right / len(images)

@@ -72,7 +72,7 @@ def rounds(job: Job, state: State, clients: Clients) -> Iterator[tuple[State, Ro
         started, tasks = time.perf_counter(), clients.plan(state.round + 1)
         result = clients.run_round(state, tasks)
         sent = {
-            "bytes_down": len(tasks) * size(state.weights, state.shared),
+            "bytes_down": len(tasks) * size(state.weights, state.shared, state.pooled),
             "bytes_up": result.bytes_up,
         }
         state, line = result.state, make_record(tasks, result.stats, result.by_client, started)

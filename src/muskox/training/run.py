@@ -10,24 +10,28 @@ import torch
 from torch import nn
 
 from muskox import extras, machine
+from muskox.config import settings as config
 from muskox.config.recipes import Recipe
+from muskox.config.values import show_radius
 from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs import scorer as scores
+from muskox.evaluation.runs import trade
 from muskox.events import bar, warn
 from muskox.methods import registry
 from muskox.methods.function_adapters import Loss
 from muskox.privacy.accountant import Accountant
 from muskox.report import phrases, writer
-from muskox.state import State, Tensors
+from muskox.state import ADVISER_HEAD, ADVISER_SCORE, CLASS_COUNTS, State, Tensors, strip_prefix
 from muskox.store import tensor_files
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
-from muskox.store.records import ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
+from muskox.store.records import Lowered, ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
 from muskox.store.run_folder import RunFolder
 from muskox.training import calibration, loop, server_step, tensorboard
 from muskox.training.client import privacy_checks
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
+from muskox.training.measurements import eps_check
 from muskox.training.setup import (
     auto,
     checks,
@@ -38,7 +42,10 @@ from muskox.training.setup import (
     stored_state,
     warm_start,
 )
-from muskox.training.setup.run_data import DataLayout, DataProvider
+from muskox.training.setup.run_data import DataLayout, DataProvider, SimulatedData
+
+_ENOUGH_ROUNDS = 20  # a shorter run is a trial, which need not have learnt
+_LEAST_GAIN = 0.1  # of the adviser's lead over chance
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,8 @@ class TrainingRun:
         earlier = None if follows else stored
         saved = stored_state.load_state(folder, given.rounds) if earlier else None
         start = None if saved else warm_start.read(given.model.start)
-        layout = self._layout(provider, earlier, start)
+        has_gpu = device.type != "cpu" and isinstance(provider, SimulatedData)
+        layout = self._layout(provider, earlier, start, has_gpu=has_gpu)
         data = provider.provide(layout)
         self.run_data = data = data.with_owners() if given.evaluation.alone else data
         device = device if data.shards else torch.device("cpu")
@@ -95,14 +103,31 @@ class TrainingRun:
             resume.refuse_other_inputs(folder, stored, self.record, same_code=own.same_code)
         is_new = not (follows or saved)
         model = initial_model.build(settings, data.classes, own.model, start, is_new=is_new)
-        self.job = Job(settings, model, methods, data.on(device), device)
+        holders = [folder]
+        if (
+            start
+            and start.folder
+            and start.card
+            and start.card.model.adviser == settings.model.adviser
+        ):
+            holders.append(start.folder)
+        adviser = initial_model.build_adviser(settings, model.classes, holders, fetches=not follows)
+        adviser, validation = adviser and adviser.to(device), data.deal_validation()
+        self.job = Job(settings, model, methods, data.on(device), device, validation, adviser)
         privacy_checks.check_gradients(self.job)
         self.state = self.job.place(
-            self._resumed(earlier, saved) if earlier and saved else self.job.first_state()
+            self._resumed(earlier, saved)
+            if earlier and saved
+            else eps_check.start(self.job, self.job.first_state())
         )
 
     def _layout(
-        self, provider: DataProvider, earlier: RunRecord | None, start: warm_start.Start | None
+        self,
+        provider: DataProvider,
+        earlier: RunRecord | None,
+        start: warm_start.Start | None,
+        *,
+        has_gpu: bool,
     ) -> DataLayout:
         given = self._recipe.settings
         methods = registry.build_methods(given, self.own.loss)
@@ -117,7 +142,7 @@ class TrainingRun:
             survey = provider.survey()
             if isinstance(given.data.window, list) and not survey.window:
                 warn("data.window is for pictures of over 8 bits, and these have none.")
-            settings = auto.from_survey(self._recipe, methods, survey, start)
+            settings = auto.from_survey(self._recipe, methods, survey, start, has_gpu=has_gpu)
             layout = DataLayout.from_settings(
                 settings, start.card.classes if start and start.card else []
             )
@@ -141,6 +166,7 @@ class TrainingRun:
             else tensor_files.hash_weights(own.model.state_dict()),
             start_weights=resume.hash_start(self.settings.model.start),
             federation=data.federation,
+            lowered=earlier.lowered if earlier else None,
             read_by_first_release=earlier.read_by_first_release if earlier else None,
         )
 
@@ -176,6 +202,8 @@ class TrainingRun:
             folder.save_split(self.run_data.split)
         if self.job.frozen and not self._follows:
             folder.save_frozen(self.job.frozen_weights())
+        if self.job.adviser and not (done or self._follows):
+            folder.save_adviser(self.job.adviser.backbone_weights(), {})
         if self.run_data.shards:
             tuned_on = [h.images for part, h in self.run_data.held_out.items() if part != "test"]
             hashes = [each.hashes() for each in self.run_data.shards + tuned_on]
@@ -217,6 +245,7 @@ class TrainingRun:
                     self.folder.keep_round(state.round, server_step.model_weights(state))
                 self.folder.commit(state, line, is_last=state.round == last)
                 plot(line)
+                notices.announce_findings(self.settings, self.state, state)
                 self.state, shown = state, line if line.on else shown
                 advance(state.round, phrases.describe_round(line.loss, shown))
                 if on_round:
@@ -227,6 +256,8 @@ class TrainingRun:
         model, is_balanced, population = self.job.model, self.settings.objective.prior, None
         weights = self.job.frozen_weights() | server_step.model_weights(self.state)
         model.load_state_dict(weights)
+        if not self.run_data.shards and CLASS_COUNTS in self.state.pooled:
+            class_counts = self.state.pooled[CLASS_COUNTS].long().tolist()
         if self.settings.privacy.adds_noise:
             pass  # the model may be published, and counts and ranges of the images are not covered
         elif class_counts:
@@ -242,9 +273,24 @@ class TrainingRun:
             rounds=self.state.round,
             code={k: v for k, v in self.record.code.items() if k == self.settings.model.name},
             window=windowing.from_setting(self.settings.data.window),
+            pad=self.settings.data.pad,
             population=population,
         )
+        if self.job.adviser and (head := strip_prefix(ADVISER_HEAD, self.state.pooled)):
+            self.folder.save_adviser(self.job.adviser.backbone_weights(), head)
         self.folder.save_model(weights, card)
+        self._keep_lowered_eps()
+
+    def _keep_lowered_eps(self) -> None:
+        """From now on the run is scored at the eps that it ended at, unless it is told another."""
+        threat, share = scores.choose_threat(self.settings), self.state.eps_share
+        known = self.record.lowered or Lowered(scored=threat.eps, share=1)
+        if share != known.share:
+            scoring = config.replace(self.settings.evaluation, eps=known.scored * share)
+            self.settings = config.replace(self.settings, evaluation=scoring)
+            lowered = known.changed(share=share)
+            self.record = self.record.changed(settings=self.settings, lowered=lowered)
+            self.folder.save_record(self.record)
 
     @cached_property
     def scorer(self) -> scores.Scorer | None:
@@ -259,6 +305,9 @@ class TrainingRun:
         if self.scorer is None:
             return None, []
         evaluation = self.scorer.score_final(self.state.round)
+        if evaluation.samples and self.job.adviser and self.run_data.shards:
+            parts = self.run_data.held_out
+            trade.save_curves(self.folder, self.settings, self.job.model, parts, evaluation)
         earlier = self.scorer.score_earlier_rounds()
         self.scorer.save_examples(self.state.round)
         return evaluation, earlier
@@ -288,6 +337,25 @@ class TrainingRun:
         self.folder.save_summary(summary)
         writer.write_report([self.folder], self.folder.report)
         return summary
+
+    def refuse_collapse(self, summary: Summary) -> None:
+        """Only where the adviser has shown that the classes can be told apart."""
+        found, score = summary.evaluation, strip_prefix(ADVISER_SCORE, self.state.pooled)
+        if not (found and score and self.settings.rounds >= _ENOUGH_ROUNDS):
+            return
+        chance, lead = eps_check.measure_lead(score)
+        gain = found.clean_figures.balanced - chance if found.clean_figures else lead
+        if lead and (found.is_collapsed or gain < _LEAST_GAIN * lead):
+            eps = show_radius(scores.choose_threat(self.settings).eps)
+            remedy = "Set a smaller attack.eps" + ", or leave it out" * (
+                not self.settings.attack.lower
+            )
+            raise MuskoxError(
+                f"The model has collapsed, and is of no use: it gets {found.clean:.1%} right, and "
+                f"its adviser gets {float(score['right'].sum() / score['images'].sum()):.1%}. A change of "
+                f"{eps} may erase what tells these classes apart. {remedy}, and train again. The "
+                f"figures are in {self.folder.report}."
+            )
 
     def _privacy(self, lines: list[RoundRecord]) -> PrivacyRecord | None:
         privacy = self.settings.privacy

@@ -12,10 +12,12 @@ from muskox.errors import MuskoxError, some
 from muskox.methods.function_adapters import check_tensors
 from muskox.plugins import Server, ServerRule
 from muskox.state import ClientResult, State, Tensors, Update, add_prefix, list_learnt, strip_prefix
+from muskox.training import measurements, muon
 from muskox.training.client.trainer import EXAMPLES, LOCAL
 from muskox.training.codecs.chain import Chain
-from muskox.training.codecs.change import OBJECTIVE, RULE, Change, Sum
+from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change, Sum
 from muskox.training.job import Job
+from muskox.training.measurements import eps_check
 
 _RULE, _VELOCITY, _AVERAGE = "rule", "velocity", "average"  # among the server's tensors
 DIVERGED = "Training diverged"
@@ -72,7 +74,8 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
         with job.fork_rng("decode", state.round):
             combined = rule.decode(total.end, strip_prefix(RULE, total.sums), server)
     combined = _check_weights(job, combined, last)
-    kept = _add_momentum(combined, state, server.learnt, options.momentum)
+    kept = muon.step(job, state, combined) if job.settings.training.optimizer == "muon" else {}
+    kept |= _add_momentum(combined, state, server.learnt, options.momentum)
     weights = dict(state.weights)
     for name, old in last.items():
         new = combined.pop(name)
@@ -88,8 +91,9 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
         )
     shared = check_tensors(shared, "What `merge` returns")
     stats = {name: value.item() for name, value in sorted(total.stats.items())}
-    after = State(server.round, weights, shared, kept, state.clients)
-    return RoundResult(after, stats, by_client, sum(sizes))
+    pooled = measurements.conclude(job, state, strip_prefix(MEASURED, total.sums))
+    after = State(server.round, weights, shared, kept, state.clients, pooled)
+    return RoundResult(eps_check.keep_or_go_back(job, state, after), stats, by_client, sum(sizes))
 
 
 def _combine(job: Job, changes: Iterator[Change], server: Server) -> tuple[Tensors, Change]:

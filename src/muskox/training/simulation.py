@@ -88,6 +88,7 @@ def train(
             summary = finish(run)
     for warning in summary.evaluation.warnings if summary.evaluation else ():
         events.warn(warning.message)
+    run.refuse_collapse(summary)
     return result.from_summary(run.folder, summary)
 
 

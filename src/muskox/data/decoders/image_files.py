@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,8 @@ class Limits:
 
 
 ROOMY = Limits(MAX_PIXELS, MAX_PIXELS)
-Frame = Callable[[Image.Image], Image.Image]  # another maker's way to a model's size
+Reframe = Callable[[Image.Image], Image.Image]  # another maker's way to a model's size
+Frame = Reframe | Literal["pad"]  # without one, a picture is stretched
 
 
 class UnreadableError(Exception):
@@ -156,9 +157,13 @@ def _catch_damage(name: object) -> Iterator[None]:
 
 
 def header(path: Path) -> tuple[int, int, bool]:
-    """The stored height and width, and whether it may have over 8 bits."""
+    """The height and width, and whether it may have over 8 bits."""
     with _open_file(path) as stored:
-        return stored.size[1], stored.size[0], isinstance(stored, Stored) and stored.is_deep
+        width, height = stored.size
+        if isinstance(stored, Image.Image) and stored.format in {"JPEG", "MPO"}:  # as phones save
+            is_sideways = _TURNS.get(_read_orientation(stored)) in _SIDEWAYS
+            width, height = (height, width) if is_sideways else (width, height)
+        return height, width, isinstance(stored, Stored) and stored.is_deep
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -177,13 +182,33 @@ def decode(
     window: Window | None = None,
     frame: Frame | None = None,
 ) -> NDArray[np.uint8]:
-    """uint8 [C,H,W]: upright, in sRGB, on white, and stretched to `size`."""
+    """uint8 [C,H,W]: upright, in sRGB, on white, and brought to `size`."""
+    reframe = None if frame == "pad" else frame
     with _open_file(source) if isinstance(source, Path) else nullcontext(source) as image:
         if isinstance(image, Stored):
             image = windowing.to_image(image.read(), window)
-        elif isinstance(source, Path) and not frame:
+        elif isinstance(source, Path) and not reframe:
             image.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
-        return fit(_render(image, _turn(image), size[::-1], window, frame), channels, size)
+        turn, extent = _turn(image), size[::-1]
+        if frame == "pad":
+            extent = fit_inside(image.size[::-1] if turn in _SIDEWAYS else image.size, size)
+        return fit(pad(_render(image, turn, extent, window, reframe), size), channels, size)
+
+
+def fit_inside(extent: tuple[int, int], size: tuple[int, int]) -> tuple[int, int]:
+    """The width and height that keep a picture's shape. A border of one pixel is not worth it."""
+    width, height = _scale(extent, min(size[1] / extent[0], size[0] / extent[1]))
+    return size[::-1] if size[1] - width <= 1 and size[0] - height <= 1 else (width, height)
+
+
+def pad(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """The whole picture, in its own shape, in the middle of a black one."""
+    if image.size == size[::-1]:
+        return image
+    inner = _resize(image, fit_inside(image.size, size)).convert("RGB")
+    canvas = Image.new("RGB", size[::-1])
+    canvas.paste(inner, ((size[1] - inner.width) // 2, (size[0] - inner.height) // 2))
+    return canvas
 
 
 def upright(
@@ -252,7 +277,7 @@ def _render(
     turn: Image.Transpose | None,
     extent: tuple[int, int],
     window: Window | None = None,
-    frame: Frame | None = None,
+    frame: Reframe | None = None,
 ) -> Image.Image:
     """`extent` is the width and height to give."""
     profile = stored.info.get("icc_profile")

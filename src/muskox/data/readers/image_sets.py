@@ -71,7 +71,8 @@ def find_window(x: Array, *, has_window: bool) -> Window | None:
 
 
 def fit(x: Array, shape: Shape, window: Window | None, frame: Frame | None = None) -> Array:
-    if frame:
+    fills = image_files.fit_inside((x.shape[3], x.shape[2]), shape[1:]) == (shape[2], shape[1])
+    if frame and not (frame == "pad" and fills):
         full = fit(x, (3, x.shape[2], x.shape[3]), window).transpose(0, 2, 3, 1)
         images = map(Image.fromarray, full)
         return np.stack([image_files.decode(i, shape[0], shape[1:], None, frame) for i in images])

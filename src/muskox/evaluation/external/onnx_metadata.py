@@ -11,6 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from muskox import files
+from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.evaluation.external import transformers_folder
 from muskox.evaluation.external.loaders import ExternalModel
@@ -34,7 +35,9 @@ def fill_in(
     model: ExternalModel, graph: onnx.GraphProto, session: Any, path: Path
 ) -> ExternalModel:
     if own := ExportMetadata.from_session(session, path):
-        known = Preprocessing(knows_scaling=True, knows_framing=True)
+        known = Preprocessing(
+            framing=image_files.pad if own.pad else None, knows_scaling=True, knows_framing=True
+        )
         return replace(model, classes=own.classes, window=own.window, preprocessing=known)
     said = {k.lower(): v for k, v in session.get_modelmeta().custom_metadata_map.items()}
     model = replace(model, classes=_find_names(said))

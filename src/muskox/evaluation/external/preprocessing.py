@@ -77,7 +77,7 @@ class Preprocessing:
     def describe(self) -> str:
         if isinstance(self.framing, Crop):
             return f"cropped to the middle {self.framing.share:.1%}"
-        return "resized by its own processor" if self.framing else "stretched"
+        return "resized in its own way" if self.framing else "stretched"
 
     def to_flags(self) -> str:
         share = f"{self.framing.share:g}" if isinstance(self.framing, Crop) else "none"

@@ -1,6 +1,7 @@
 """Scoring a run's model as its settings ask, and keeping the result in its folder."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from muskox.attacks.gradient.losses import margin
 from muskox.attacks.scoring.threat import Threat, pgd
 from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings, replace
-from muskox.config.values import AUTO, radius
+from muskox.config.values import AUTO, radius, show_radius
 from muskox.data import transforms
 from muskox.data.images import Images
 from muskox.documents import digest
@@ -25,7 +26,7 @@ from muskox.evaluation.suite_runner import AttackPlan
 from muskox.evaluation.target import Target
 from muskox.events import warn
 from muskox.store.evaluations import EarlierRound, Evaluation, Finding
-from muskox.store.records import ExamplesMark
+from muskox.store.records import ExamplesMark, RunRecord
 from muskox.store.run_folder import RunFolder
 
 _SAMPLES, _FEWER_SAMPLES = 1000, 500
@@ -79,11 +80,16 @@ def choose_stride(settings: Resolved) -> float:
     return min(0.25, attack.step / attack.eps) if attack.eps and attack.step else 0.25
 
 
+def knows_bfloat16(settings: Resolved) -> bool:
+    return settings.precision == "bfloat16" and settings.backend != "eager"
+
+
 def count_samples(settings: Resolved, images: int) -> int:
     """Fewer by default for the demo, and for a pretrained model, which is slow to attack."""
     if settings.evaluation.samples != AUTO:
         return min(images, settings.evaluation.samples)
-    is_fewer = settings.model.pretrained or settings.data.source == "sample"
+    is_pretrained = settings.model.pretrained or settings.training.optimizer == "muon"
+    is_fewer = is_pretrained or settings.data.source == "sample"
     return min(images, _FEWER_SAMPLES if is_fewer else _SAMPLES)
 
 
@@ -102,9 +108,10 @@ class Scorer:
         self._device, self._tallies = machine.device(settings.device), tallies
         self._surrogate = surrogates.load_or_train(folder, settings, model, train)
 
-    def score_final(self, rounds: int) -> Evaluation:
+    def score_final(self, rounds: int, trade: float = 0) -> Evaluation:
+        """`trade` is the one that the model was mixed for."""
         held, options = self._held, self._settings.evaluation
-        found = self._evaluate(self._model, rounds)
+        found = self._evaluate(self._model, rounds).changed(trade=trade)
         is_test = held.name == "test"
         if is_test and (copies := int(mark_seen(self._folder, held.images).sum())):
             found = found.changed(
@@ -112,7 +119,9 @@ class Scorer:
             )
         if not len(self._folder.seen()):
             found = found.changed(warnings=[*found.warnings, _OVERLAP_UNKNOWN])
+        found = found.changed(warnings=[*found.warnings, *warn_if_lowered(self._folder.record())])
         asked = options.asked() | {"surrogate": found.surrogate or "none"}
+        asked |= {"trade": trade} if trade else {}
         other_data = None if held.name == options.on else held.name
         self._folder.save_evaluation(f"{found.suite}-{digest([asked, other_data])[:8]}", found)
         return found
@@ -142,10 +151,11 @@ class Scorer:
         options, hostile = settings.evaluation, settings.hostile
         images = _augment(held.images, options.augment)
         count, threat = count_samples(settings, len(images)), choose_threat(settings)
+        plan = AttackPlan.from_settings(options, threat, count, choose_stride(settings))
         return evaluator.evaluate(
             model,
             images,
-            AttackPlan.from_settings(options, threat, count, choose_stride(settings)),
+            dataclasses.replace(plan, knows_bfloat16=knows_bfloat16(settings)),
             self._device,
             class_names=model.class_names,
             site_names=held.sites,
@@ -178,6 +188,17 @@ class Scorer:
         tensors = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         mark = ExamplesMark(rounds=rounds, eps=threat.eps, norm=threat.norm)
         self._folder.save_examples(tensors, mark)
+
+
+def warn_if_lowered(record: RunRecord | None) -> list[Finding]:
+    if not (record and (lowered := record.lowered)):
+        return []
+    usual, left = show_radius(lowered.scored), show_radius(lowered.scored * lowered.share)
+    message = (
+        f"The model was trained for eps {left}. At more, it was of no use on validation images, "
+        f"so it is not robust at the usual {usual}."
+    )
+    return [Finding(code="eps-lowered", message=message)]
 
 
 def _warn_of_copies(copies: int, images: int) -> Finding:

@@ -19,7 +19,7 @@ from muskox.data.images import Pool
 from muskox.data.request import READING, TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
-from muskox.evaluation.runs import rescoring, scorer
+from muskox.evaluation.runs import rescoring, scorer, trade
 from muskox.evaluation.runs.held_out import choose_part, select_held_out, select_unseen
 from muskox.evaluation.runs.surrogates import TrainOther
 from muskox.events import note, warn
@@ -27,7 +27,7 @@ from muskox.report import writer
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import RunRecord
 from muskox.store.run_folder import RunFolder
-from muskox.store.saved_model import load_model
+from muskox.store.saved_model import load_classifier, mix, parse_trade
 
 _CHANGEABLE = ("device", "evaluation.", "report.", *READING)
 
@@ -38,8 +38,12 @@ def evaluate_run(
     overrides: Mapping[str, Any],
     train_other: TrainOther,
     sizes: Sequence[float] = (),
+    points: object = 0,
 ) -> list[Evaluation]:
-    """One evaluation, or one for each eps in `sizes`. `train_other` makes a surrogate."""
+    """One evaluation, or one for each eps in `sizes`. `train_other` makes a surrogate.
+
+    `points` is the trade.
+    """
     folder, given = RunFolder.existing(run), recipes.read(None, overrides)
     _refuse_read_only(folder)
     with folder.locked(), plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
@@ -48,7 +52,7 @@ def evaluate_run(
             raise MuskoxError(f"{run} holds a face model, which has no classes to score.")
         settings = _apply_changes(record.settings, data, given.typed)
         every = scorer.with_each_eps(settings, sizes)
-        model, rounds = load_model(folder.path), folder.model()[1].rounds
+        model, rounds = load_classifier(folder.path), folder.model()[1].rounds
         if rounds != settings.rounds:
             warn(
                 f"The run is set to {settings.rounds:,} rounds, but its model is from round "
@@ -59,6 +63,9 @@ def evaluate_run(
             division = splits.divide(pool, settings.data, settings.clients, settings.seed)
             parts = select_held_out(pool.relabelled(model.class_names), division)
             held = choose_part(parts, settings.evaluation.on)
+            summary, as_trained = folder.summary(), replace(record.settings, device=settings.device)
+            verdict = summary.evaluation if summary else None
+            trade.save_curves(folder, as_trained, model, parts, verdict)
         else:
             held = select_unseen(folder, settings.data.source, pool, model.class_names)
 
@@ -73,9 +80,13 @@ def evaluate_run(
             )
             train_other(out, replace(recipe, data=reading))
 
-        scorers = [scorer.Scorer(folder, each, model, held, train) for each in every]
-        results, shows = [each.score_final(rounds) for each in scorers], settings.report.images
-        if not shows or (same and not folder.examples()):
+        scored = mix(folder, model, points := parse_trade(points))
+        scorers = [scorer.Scorer(folder, each, scored, held, train) for each in every]
+        results, shows = (
+            [each.score_final(rounds, points) for each in scorers],
+            settings.report.images,
+        )
+        if not shows or (same and not points and not folder.examples()):
             scorers[0].save_examples(rounds)
         if shows != record.settings.report.images:  # or they would come back the next time
             report = replace(record.settings.report, images=shows)
@@ -148,7 +159,8 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
     own = own if own.split == "folders" else dataclasses.replace(own, split=TOGETHER)
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            pool = open_source(settings.data.source, own).load(channels, (height, width), window)
+            source = open_source(settings.data.source, own)
+            pool = source.load(channels, (height, width), window, settings.data.frame)
         except MuskoxError:
             if settings.data.source == record.settings.data.source:
                 raise
@@ -163,7 +175,7 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
         source, caught = open_source(settings.data.source, other), []
         if window is None and (window := source.survey().window):
             note(f"The model knows 8-bit pictures. These are read from {windowing.show(window)}.")
-        pool = source.load(channels, (height, width), window)
+        pool = source.load(channels, (height, width), window, settings.data.frame)
     for each in caught:
         warnings.warn(each.message, stacklevel=1)
     return pool

@@ -22,7 +22,7 @@ from muskox.events import note
 from muskox.models import factory
 from muskox.models.classifier import Classifier
 from muskox.store.run_folder import RunFolder
-from muskox.store.saved_model import load_model
+from muskox.store.saved_model import load_classifier
 
 _EPOCHS = 10
 
@@ -45,7 +45,7 @@ def choose(settings: Settings) -> str:
     if name == AUTO or name.lower() == "none" or (options.suite == "none" and not options.attacks):
         return "alexnet" if name == AUTO and options.suite == "flats" else "none"
     if Path(name).is_dir() or re.search(r"[/\\]", name.removeprefix("timm/")):
-        load_model(name)
+        load_classifier(name)
         return name
     if factory.is_own(name := factory.canonical_name(name)):
         raise MuskoxError(
@@ -61,7 +61,7 @@ def load_or_train(
     if (name := choose(settings)) == "none":
         return None, None
     if Path(name).is_absolute():
-        return name, _Adapted(load_model(name), model)
+        return name, _Adapted(load_classifier(name), model)
     if not (own := folder.surrogate(name)).has_model:
         if train is None:
             note(
@@ -71,7 +71,7 @@ def load_or_train(
             return None, None
         note(f"Training {name} on the run's training images, as the surrogate.")
         train(own.path, make_recipe(settings, name))
-    return name, _Adapted(load_model(own.path), model)
+    return name, _Adapted(load_classifier(own.path), model)
 
 
 def make_recipe(settings: Settings, name: str) -> Settings:

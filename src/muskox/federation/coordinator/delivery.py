@@ -22,6 +22,7 @@ from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.store.evaluations import SiteScores
 from muskox.store.records import Summary
+from muskox.store.trade_curves import TradeCounts, TradeCurves
 from muskox.training import server_step
 from muskox.training.run import TrainingRun
 
@@ -44,6 +45,7 @@ class Delivery:
         kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
         self._scores = dict(kept.sites) if kept and is_current else {}
+        self._trades = dict(kept.trades) if kept and is_current else {}
         self._score_own_images = cache(run.score)
         self._has_new_score = self._has_written = False
         self._last_reply = time.monotonic()
@@ -55,7 +57,7 @@ class Delivery:
             sites=lambda: sorted({*self._undelivered(), *sites.online()}),
             request=lambda site: messages.Finish(round=state.round, counted=self._counted(site)),
             read=self._read_score,
-            tensors=messages.pack(weights=server_step.model_weights(state)),
+            tensors=messages.pack(weights=server_step.model_weights(state), pooled=state.pooled),
         )
         if self._undelivered():
             note("Sending the final model to the sites, which score it on their held-out images.")
@@ -77,7 +79,10 @@ class Delivery:
         reply_checks.require_round(reply.round, self._run.state.round)
         reply_checks.require_sound_tallies(reply.score, len(self._run.record.classes))
         self._scores[site] = reply.score
-        scores = SiteScores(asked=self._asked, sizes=self._sizes, sites=self._scores)
+        self._trades |= {site: reply.trade} if reply.trade else {}
+        scores = SiteScores(
+            asked=self._asked, sizes=self._sizes, sites=self._scores, trades=self._trades
+        )
         self._run.folder.save_site_scores(scores)
         note(f"{site} has the final model.")
         self._sites.dismiss(site)
@@ -112,5 +117,17 @@ class Delivery:
         if pooled and pooled.clean_figures:
             counts = {row.name: row.images for row in pooled.clean_figures.classes}
             run.save_model([counts.get(name, 0) for name in classes])
+        if pooled:
+            lowered = scorer.warn_if_lowered(run.record)
+            pooled = pooled.changed(warnings=[*pooled.warnings, *lowered])
+        if trades := self._trades.values():
+            run.folder.save_trade(
+                TradeCurves(
+                    rounds=run.state.round,
+                    eps=self._sizes[0],
+                    validation=TradeCounts.add_up(each.validation for each in trades),
+                    test=TradeCounts.add_up(each.test for each in trades),
+                )
+            )
         every = [*run.record.data.sites, *self._sites.link.sites(), *scores]
         return run.finish(own or pooled, earlier, pooled_scores.site_rows(every, scores, classes))

@@ -79,7 +79,7 @@ class MaskedRounds:
         else:
             words, saved = self._collect_sum(state, tasks, counted)
             tensor_files.write(self._path, words, saved)
-        like = self._reader.expect(Chain(self._job, state), saved.round, saved.examples)
+        like = self._reader.expect(state, saved.examples)
         fixed_point = FixedPoint(self._job, saved.planned_shares, [*like.stats], like.sums)
         chain = Chain(self._job, state, [fixed_point, Masking(partial(self._recover_masks, saved))])
         total = Change(start=chain.start, examples=saved.examples, sums=words)
@@ -112,7 +112,7 @@ class MaskedRounds:
                 "sites are still invited. Invite them again, or start a run with another --out."
             )
         adverts, boxes = self._exchange_keys(round_, tasks)
-        expected = [self._reader.expect(chain, round_, held[site].train) for site in boxes]
+        expected = [self._reader.expect(state, held[site].train) for site in boxes]
         planned, stats = sum(each.share for each in expected) or 1.0, list(expected[0].stats)
         layout = FixedPoint(self._job, planned, stats, expected[0].sums).layout(chain.start)
 
@@ -127,14 +127,14 @@ class MaskedRounds:
             )
 
         def read(site: str, packet: Packet) -> tuple[Change, float | None]:
-            return self._reader.read(packet, chain, tasks[site], held[site].train, layout)
+            return self._reader.read(packet, state, tasks[site], held[site].train, layout)
 
         training = Broadcast(
             label=f"Round {round_}",
             sites=lambda: boxes,
             request=request,
             read=read,
-            tensors=messages.pack(weights=state.weights, shared=state.shared),
+            tensors=messages.pack_state(state),
             reply_limit=size(layout) + messages.SMALL_REPLY,
         )
         replies = self._ask(training, others=tasks, state=state)

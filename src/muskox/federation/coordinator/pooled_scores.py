@@ -120,7 +120,9 @@ def _mean(weighted: Iterable[tuple[float, int]]) -> float:
 
 
 def _warnings(scores: dict[str, Evaluation]) -> Iterator[Finding]:
-    for code in sorted({code for score in scores.values() for code in score.codes}):
+    for code in sorted(
+        {code for score in scores.values() for code in score.codes} - {"eps-lowered"}
+    ):
         sites = [site for site, score in scores.items() if code in score.codes]
         text = _WARNINGS.get(code, f"Scoring gave the warning '{code}'")
         # A site with few classes can look like that while the model is fine.

@@ -1,6 +1,7 @@
 """The sites as the round loop's clients: it plans their rounds, trains them and scores them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from muskox.config import settings
 from muskox.errors import MuskoxError, some
@@ -84,10 +85,10 @@ class RemoteClients:
             sites=lambda: tasks,
             request=lambda site: messages.Train(task=tasks[site], counted=self.counted(site)),
             read=lambda site, packet: self._reader.read(
-                packet, chain, tasks[site], held[site].train
+                packet, state, tasks[site], held[site].train
             ),
             needed=lambda asked: self._quorum or majority(asked),
-            tensors=messages.pack(weights=state.weights, shared=state.shared),
+            tensors=messages.pack_state(state),
             reply_limit=self._reader.size_limit,
         )
         replies = self._sites.gather(broadcast, lambda replies: self._has_ended(replies, state))
@@ -118,7 +119,7 @@ class RemoteClients:
             request=lambda site: messages.Evaluate(round=state.round, counted=self.counted(site)),
             read=read,
             # The same bytes as the next round's, which a site then need not download again.
-            tensors=messages.pack(weights=server_step.model_weights(state), shared=state.shared),
+            tensors=messages.pack_state(replace(state, weights=server_step.model_weights(state))),
         )
         replies = self._sites.gather(
             broadcast,

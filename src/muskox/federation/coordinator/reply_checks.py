@@ -12,9 +12,10 @@ from muskox.config import settings
 from muskox.data.images import Images
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
-from muskox.state import Task, Tensors, layout
+from muskox.state import State, Task, Tensors, layout
 from muskox.store.evaluations import Evaluation
 from muskox.store.records import Holdings
+from muskox.training import measurements
 from muskox.training.backends import eager
 from muskox.training.client import stat_names
 from muskox.training.codecs.chain import Chain
@@ -26,6 +27,7 @@ H = TypeVar("H", bound=BaseModel)
 # Far above any weight or loss of a model that works, and far below where float32 overflows.
 _LARGEST = 1e9
 _SPARE = 2**12 + stat_names.MOST_STATS * (stat_names.LONGEST_NAME + 100)  # bytes, for statistics
+_SPARE_BY_CLASS = 64  # for the counts that later rounds measure
 _OTHER_TENSORS = "it holds other tensors than the model's"
 _FAILURES = {
     "settings": "the site refused the settings or the request",
@@ -97,18 +99,24 @@ class ChangeReader:
         train = eager.backend(replace(job, settings=short, shards=[blank]))
         task, first = Task(1, 0, adversarial_ratio=0.0, lr=training.lr, seed=0), job.first_state()
         self._job, self._like = job, next(train(first, [task])).update
-        self.size_limit = len(messages.pack_change(Chain(job, first).weigh(self._like))) + _SPARE
+        largest = messages.pack_change(Chain(job, first).weigh(self._like))  # it measures most
+        self.size_limit = len(largest) + _SPARE + _SPARE_BY_CLASS * job.model.classes
 
-    def expect(self, chain: Chain, round_: int, examples: int) -> Change:
+    def expect(self, state: State, examples: int) -> Change:
         """It has the shapes of a site's change, and its share unless that depends on training."""
-        steps = self._job.steps_on(examples, round_)
-        return chain.weigh(replace(self._like, examples=examples, steps=steps))
+        job = self._job
+        steps, measured = (
+            job.steps_on(examples, state.round + 1),
+            measurements.list_zeros(job, state),
+        )
+        like = replace(self._like, examples=examples, steps=steps, measured=measured)
+        return Chain(job, state).weigh(like)
 
     def read(
-        self, packet: Packet, chain: Chain, task: Task, examples: int, masked: Tensors | None = None
+        self, packet: Packet, state: State, task: Task, examples: int, masked: Tensors | None = None
     ) -> tuple[Change, float | None]:
         """With the epsilon that the site has spent. `masked` is the layout of a masked change."""
-        reply = read_header(packet, messages.TrainReply)
+        reply, chain = read_header(packet, messages.TrainReply), Chain(self._job, state)
         require_round(reply.round, task.round)
         if reply.examples != examples:
             raise BadReplyError(
@@ -132,12 +140,12 @@ class ChangeReader:
         if groups:
             raise BadReplyError(_OTHER_TENSORS)
         if masked is None:
-            self._check_readable(change, chain)
+            self._check_readable(change, chain, measurements.list_zeros(self._job, state))
         elif change.end or change.stats or change.share or layout(change.sums) != layout(masked):
             raise BadReplyError("it is not a masked update of this model")
         return change, reply.epsilon
 
-    def _check_readable(self, change: Change, chain: Chain) -> None:
+    def _check_readable(self, change: Change, chain: Chain, measured: Tensors) -> None:
         update, like = change.as_update(), self._like
         has_loss = "loss" in update.stats
         if not stat_names.is_allowed(update.stats) or has_loss != ("loss" in like.stats):
@@ -145,6 +153,7 @@ class ChangeReader:
         _check_tensors(update.weights, like.weights, change.start)
         _check_tensors(update.stats, dict.fromkeys(update.stats, torch.zeros(())), {})
         _check_tensors(update.sums, like.sums, {})
+        _check_tensors(update.measured, measured, {})
         # A site must not choose its own weight in the mean. Machines may differ in the last bits.
         due = chain.weigh(update)
         if not (

@@ -113,7 +113,8 @@ def coordinate(
     link.offer(
         messages.Offer(config=request.config, classes=request.classes, peers=request.peers).encode()
     )
-    sites.prepare_with(request, messages.pack(weights=run.job.frozen_weights()))
+    backbone = run.job.adviser.backbone_weights() if run.job.adviser else {}
+    sites.prepare_with(request, messages.pack(weights=run.job.frozen_weights(), adviser=backbone))
     run.begin()
     if run.job.local:
         warn(
@@ -129,7 +130,9 @@ def coordinate(
     if clients.masked:
         clients.masked.delete_sum()
     run.save_model()
-    return Delivery(run, sites, clients.counted, options.quorum).deliver()
+    summary = Delivery(run, sites, clients.counted, options.quorum).deliver()
+    run.refuse_collapse(summary)
+    return summary
 
 
 def _for_sites(recipe: Recipe) -> Recipe:
@@ -140,9 +143,8 @@ def _for_sites(recipe: Recipe) -> Recipe:
         "clients": "auto",
         "evaluation.alone": False,
     }
-    return Recipe(
-        keys.apply_changes(recipe.settings, changes), recipe.typed | changes, recipe.preset
-    )
+    given = keys.build(keys.to_given(recipe.settings) | changes)
+    return Recipe(given, recipe.typed | changes, recipe.preset)
 
 
 def _check_counts(given: Settings, quorum: int | None, invited: int | None) -> None:

@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from muskox.config.settings import MOST_MASKED
 from muskox.data.readers.folder.file_tree import MAX_FILES
 from muskox.privacy.secure_aggregation.masker import Advert, Hex
-from muskox.state import Task, Tensors, join_groups, split_groups
+from muskox.state import State, Task, Tensors, join_groups, split_groups
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
+from muskox.store.trade_curves import TradeCurves
 from muskox.training.client.stat_names import MOST_STATS
 from muskox.training.codecs.change import Change
 
@@ -207,6 +208,7 @@ class Finish(ModelRequest):
 class FinishReply(Header):
     round: int
     score: Evaluation | None
+    trade: TradeCurves | None = None
 
 
 class Leave(Header):
@@ -251,6 +253,11 @@ def shareable(evaluation: Evaluation) -> Evaluation:
 
 def pack(**groups: Tensors) -> bytes:
     return safetensors.torch.save(storable(join_groups(groups)))
+
+
+def pack_state(state: State) -> bytes:
+    """What a site needs of it."""
+    return pack(weights=state.weights, shared=state.shared, pooled=state.pooled)
 
 
 def pack_change(change: Change) -> bytes:

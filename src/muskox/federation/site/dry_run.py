@@ -36,10 +36,8 @@ def fetch_offer(invitation: Invitation, site: Site) -> messages.Offer:
 
 def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     """The text, and the policy's objections."""
-    settings, policy = (
-        _resolve_image_format(run_config.accept(offer.config, site.consent.own), site),
-        site.consent.policy,
-    )
+    settings, policy = run_config.accept(offer.config, site.consent.own), site.consent.policy
+    settings = _resolve_image_format(settings, site)
     held = site.images.describe(settings, offer.classes)
     objections = [*policy.objections(settings), *policy.objections_to_size(settings, held.train)]
     if offer.classes:
@@ -61,9 +59,7 @@ def _resolve_image_format(settings: Settings, site: Site) -> Settings:
     """By this site's images alone, where the run has not yet settled it."""
     if AUTO not in (settings.image_size, settings.data.channels):
         return settings
-    offline = replace(
-        settings, clients=MAX_CLIENTS, model=replace(settings.model, pretrained=False)
-    )
+    offline = replace(settings, clients=MAX_CLIENTS)
     found = auto.from_survey(
         Recipe.from_settings(offline),
         registry.build_methods(offline),
@@ -83,7 +79,7 @@ def _list_settings(offer: messages.Offer) -> Iterator[str]:
 def _list_what_leaves(
     offer: messages.Offer, site: Site, settings: Settings, held: messages.DescribeReply
 ) -> Iterator[str]:
-    survey, privacy = site.images.source.survey(), settings.privacy
+    survey, privacy, policy = site.images.source.survey(), settings.privacy, site.consent.policy
     window = f", with values from {windowing.show(survey.window)}" if survey.window else ""
     kind = "colour" if survey.channels == 3 else "grey"
     yield f"Once: that its images are {kind}, of about {survey.size[0]}x{survey.size[1]}{window}"
@@ -95,10 +91,17 @@ def _list_what_leaves(
         f"{held.test:,} test images"
     )
     objective = registry.build_methods(settings).objective
-    what = "the model's weights" + " and its mean loss" * (not privacy.adds_noise)
+    what = "the model's weights"
+    if settings.training.optimizer == "muon":
+        what = "the mean gradient of some of its images"
+    what += " and its mean loss" * (not privacy.adds_noise)
     if type(objective).send is not Objective.send:
         what += f", with the sums that {objective.label} adds"
     yield f"In each of {settings.rounds:,} rounds: {what}"
+    if settings.shares_prior or settings.model.adviser != "none":
+        yield "  in round 1 also its images' number by class, and sums of an adviser's features"
+    if (settings.model.adviser != "none" or settings.attack.lower) and policy.shares_scores:
+        yield "  in some rounds also how many validation images of each class are answered rightly"
     if privacy.secure_aggregation:
         needed = primitives.threshold(privacy.min_sites, len(offer.peers or ()))
         yield f"  masked, so that the coordinator reads only a sum of {needed} sites or more"
@@ -110,7 +113,7 @@ def _list_what_leaves(
         yield f"  trained with noise, to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
     else:
         yield "  with NO differential privacy: they can reveal training images"
-    if site.consent.policy.shares_scores:
+    if policy.shares_scores:
         if every := settings.evaluation.every:
             yield f"Every {counted(every, 'round')}: its accuracy on held-out images, unmasked"
         counts = ", with counts by class and histograms of scores" * settings.sends_counts

@@ -3,7 +3,7 @@
 import json
 import math
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -192,17 +192,18 @@ class Site:
                 self.consent.save_progress(round=request.task.round)
                 return trained
             case messages.Evaluate():
-                point = current.evaluate(request, sent["weights"])
+                point = current.evaluate(request, sent)
                 reply = messages.EvaluateReply(
                     round=request.round, point=point if shares_scores else None
                 )
             case messages.Finish():
-                score = current.finish(request, sent["weights"])
+                score = current.finish(request, sent)
                 self.consent.save_progress(round=request.round, has_ended=True)
                 self.consent.ended = run.folder.path
-                reply = messages.FinishReply(
-                    round=request.round, score=score if shares_scores else None
-                )
+                reply = messages.FinishReply(round=request.round, score=None)
+                if shares_scores:
+                    trade = run.folder.trade()
+                    reply = messages.FinishReply(round=request.round, score=score, trade=trade)
             case messages.Leave():
                 self.consent.leave()
                 self.finished = run.folder
@@ -224,8 +225,12 @@ class Site:
         run = TrainingRun(folder, Recipe(settings, {}), provider, follows=True, accounts=accounts)
         reply = self._describe(settings, request.classes)
         privacy_budget.check_budget(accounts, run.job)
-        frozen = request_checks.unpack(packet.tensors).get("weights", {})
-        run.job.model.load_state_dict(frozen, strict=False)
+        sent = request_checks.unpack(packet.tensors)
+        run.job.model.load_state_dict(sent.get("weights", {}), strict=False)
+        if run.job.adviser:
+            run.job.adviser.load_backbone(sent.get("adviser", {}))
+        if not self.consent.policy.shares_scores:  # its counts of right answers then stay at zero
+            run.job = replace(run.job, validation=[])
         self.consent.agree(request, settings, out)
         self._run = SiteRun(run, packet, self._stack, self._masker(request, settings))
         self._prepared = request, reply

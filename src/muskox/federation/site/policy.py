@@ -1,5 +1,6 @@
 """A site's policy: the limits that it enforces itself. `docs/privacy.md` describes the file."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,7 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from muskox import plugin_loader
 from muskox.config import names, toml_file
 from muskox.config.settings import Settings
-from muskox.config.values import Flag, Listed, Positive, SomeShare, Whole, names_of, read, reason
+from muskox.config.values import (
+    Flag,
+    Listed,
+    Positive,
+    SomeShare,
+    Whole,
+    names_of,
+    pick,
+    read,
+    reason,
+)
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.privacy.secure_aggregation import primitives
 
@@ -70,9 +81,9 @@ class Policy(BaseModel):
     def objections_to_size(self, settings: Settings, images: int) -> Iterator[str]:
         training = settings.training
         # Under differential privacy, any of its images may be in any step.
-        is_capped = training.steps and not settings.privacy.adds_noise
-        used = min(images, training.steps * training.batch_size) if is_capped else images
-        if used < self.min_images:
+        used = math.ceil(images * pick(training.fraction, 1.0))
+        used = min(used, training.steps * training.batch_size or used)
+        if (used := images if settings.privacy.adds_noise else used) < self.min_images:
             yield f"a round would train on {used:,} of its images, and needs {self.min_images:,}"
 
     def objections_to_peers(

@@ -79,7 +79,7 @@ class SiteImages:
                 with events.shown(False):  # it has been said how the folder is read
                     self._request, self.source = request, open_source(self.name, request)
             window = windowing.from_setting(settings.data.window)
-            pool = self.source.load(channels, (size[0], size[1]), window)
+            pool = self.source.load(channels, (size[0], size[1]), window, settings.data.frame)
             if not (pool.parts == Part.TRAIN).any():
                 raise MuskoxError(f"{self.name} has no training part. Add a train folder.")
             self._check_classes(pool.classes)

@@ -52,7 +52,14 @@ class SiteRun:
         if not (privacy.adds_noise or self._last_trained):
             run.accounts.note_unprotected()
         kept = {task.client: self._kept_at(request)}
-        state = State(task.round - 1, sent["weights"], sent.get("shared", {}), {}, kept)
+        state = State(
+            task.round - 1,
+            sent["weights"],
+            sent.get("shared", {}),
+            {},
+            kept,
+            sent.get("pooled", {}),
+        )
         change = Chain(run.job, state, masking).encode(self._train(request, state, model_hash))
         spent = run.accounts.spent(privacy.delta) if privacy.adds_noise else None
         reply = messages.TrainReply(
@@ -118,29 +125,34 @@ class SiteRun:
         self._advance(task.round, phrases.describe_round(stats.get("loss"), self._point))
         return result.update
 
-    def evaluate(self, request: messages.Evaluate, weights: Tensors) -> messages.SitePoint | None:
+    def evaluate(
+        self, request: messages.Evaluate, sent: dict[str, Tensors]
+    ) -> messages.SitePoint | None:
         if (held_out := self.run.run_data.watched) is None:
             return None
-        self._point = point = self._clients.evaluate(self._state(request, weights))
+        self._point = point = self._clients.evaluate(self._state(request, sent))
         if self._line and self._line.round == request.round:
             self._line = self._line.changed(**dict(point))
         return messages.SitePoint(images=len(held_out.images), **point.plain())
 
-    def finish(self, request: messages.Finish, weights: Tensors) -> Evaluation | None:
+    def finish(self, request: messages.Finish, sent: dict[str, Tensors]) -> Evaluation | None:
         self._log(request.counted)
         self._progress.close()
         self._paid.unlink(missing_ok=True)
         if self._masker:
             self._masker.forget()
-        self._advance, self.run.state = None, self._state(request, weights)
+        self._advance, self.run.state = None, self._state(request, sent)
         self.run.save_model()
         note(f"Saved the final model in {self.folder.path}.")
         evaluation, earlier = self.run.score()
         self.run.finish(evaluation, earlier, local_baseline.add_baselines(self.run, evaluation))
         return evaluation and messages.shareable(evaluation)
 
-    def _state(self, request: messages.Evaluate | messages.Finish, weights: Tensors) -> State:
-        return State(request.round, weights, {}, {}, {0: self._kept_at(request)})
+    def _state(
+        self, request: messages.Evaluate | messages.Finish, sent: dict[str, Tensors]
+    ) -> State:
+        kept = {0: self._kept_at(request)}
+        return State(request.round, sent["weights"], {}, {}, kept, sent.get("pooled", {}))
 
     def _kept_at(self, request: messages.ModelRequest) -> Tensors:
         if self.run.job.local:

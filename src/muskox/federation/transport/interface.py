@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Protocol
 
-PROTOCOL = 2  # of `protocol/messages.py`
+PROTOCOL = 3  # of `protocol/messages.py`
 _FLOWER = ".".join(version("flwr").split(".")[:2])
 # Both ends run the installed package, so nothing but this makes them run the same code.
 VERSION = f"muskox {version('muskox')} with protocol {PROTOCOL} and Flower {_FLOWER}"

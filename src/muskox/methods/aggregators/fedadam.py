@@ -19,6 +19,8 @@ class FedAdam(ServerRule):
     beta2: _Decay = 0.99
     tau: Annotated[float, Field(gt=0)] = 1e-3
 
+    needs_local_steps = True
+
     def decode(self, mean: Tensors, sums: Tensors, server: Server) -> Tensors:
         for name in server.learnt:
             change = (mean[name] - server.weights[name]).nan_to_num_()

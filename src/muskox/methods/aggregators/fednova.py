@@ -11,6 +11,8 @@ from muskox.plugins import Server, ServerRule, Tensors, Update
 class FedNova(ServerRule):
     """`last + tau * sum(p * (client - last) / a)`, where `tau` is `sum(p * a)`."""
 
+    needs_local_steps = True
+
     def encode(self, update: Update, settings: Mapping[str, Any]) -> tuple[float, Tensors]:
         has_momentum = settings["training.optimizer"] == "sgd"
         reach = gradient_weight(update.steps, settings["training.momentum"] * has_momentum)

@@ -27,6 +27,7 @@ class FedDynAT(Objective):
     every: Annotated[int, Field(ge=1)] = 5
 
     label = "FedDynAT-style"
+    needs_local_steps = True
 
     def local_epochs(self, epochs: int, round_: int) -> int:
         return max(1, int(epochs * self.decay ** ((round_ - 1) // self.every)))

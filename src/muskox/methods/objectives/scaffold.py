@@ -14,6 +14,7 @@ class Scaffold(Objective):
     """The server's control is `context.shared`, and a client's is `context.kept`."""
 
     label = "SCAFFOLD"
+    needs_local_steps = True
 
     @cached_property
     def requires(self) -> dict[str, str]:

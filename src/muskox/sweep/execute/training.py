@@ -51,7 +51,7 @@ def _make_recipe(run: SharedRun, spec: RunSpec, device: str | None) -> Recipe:
     # A resume checks the settings that the row changes, and takes its device and scoring anew.
     binding = keys.select_binding(flat)
     typed = registry.drop_defaults(flat) | {k: v for k, v in flat.items() if k not in binding}
-    return Recipe(recipes.load(None, flat), typed, photos=run.snapshot.presets[recipes.PHOTOS])
+    return Recipe(recipes.load(None, flat), typed, for_colour=run.snapshot.for_colour)
 
 
 def _complete(job: SweepJob, spec: RunSpec, recipe: Recipe) -> None:

@@ -1,19 +1,28 @@
 """From a study and the command's options to the runs that each row needs."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from muskox import plugin_loader
+from muskox import events, plugin_loader
 from muskox.config import keys, names, recipes
 from muskox.config.keys import Flat
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO
+from muskox.data.images import Survey
+from muskox.data.readers import builtin_datasets
+from muskox.data.request import Request
+from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
 from muskox.files import last_part
 from muskox.methods import registry
 from muskox.sweep.spec import grids, selection, small_study, snapshot
 from muskox.sweep.spec.run_specs import RunSpec, make_spec
 from muskox.sweep.spec.study import MAX_RUNS, PRESET, Choice, Labels, Study, Table
+from muskox.training.setup import photos, warm_start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,12 +142,13 @@ class _Resolver:
         self._small, self._changes = request.small, changes
         self.options_taken: dict[str, bool] = {}  # by any row's method
         self._scored_on = grids.normalise(changes).get("evaluation.on")
-        self._expand = cache(snapshot.load(out).expand)
+        self._snapshot, today = snapshot.load(out), snapshot.current()
+        self._expand, self._surveys = cache(self._snapshot.expand), dict[str, Survey | None]()
         rows = [row for table in tables for row in table.rows()]
         self.outdated = sorted(
             last_part(name or "defaults")
             for name in {row.settings.get(PRESET) for row in rows}
-            if self._expand(name) != snapshot.current().expand(name)
+            if self._snapshot.defaults | self._expand(name) != today.defaults | today.expand(name)
         )
         sources = {self._apply_preset(row.settings)["data.source"] for row in rows}
         labels = (sources - {recipes.NO_DATA}) | {label for row in rows for label in row.labels}
@@ -160,12 +170,17 @@ class _Resolver:
             flat = {k: v for k, v in flat.items() if not k.startswith("model.options.")}
             flat |= small_study.shrink_settings(keys.build(own))
             flat["data.source"] = data.get("data.source", "sample")
-        settings = recipes.load(None, recipes.overlay(flat, self._changes))
+        settings = recipes.load(None, flat := recipes.overlay(flat, self._changes))
         names.refuse_own(settings, "a sweep")
         with plugin_loader.permit(plugin_loader.list_plugins(settings)):
+            if filling := self._fill_for_photos(settings, has_preset=PRESET in row.settings):
+                chosen = {*self._expand(row.settings.get(PRESET)), *row.settings, *self._changes}
+                chosen |= {"data.source", *(key for key in flat if flat[key] != own.get(key))}
+                left = {k: v for k, v in filling.items() if k not in chosen or flat[k] == AUTO}
+                settings = recipes.load(None, flat | left)
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
             untaken = set(registry.find_unused_options(settings))
-            for key in filter(keys.is_option, flat | self._changes):
+            for key in filter(keys.is_option, flat):
                 self.options_taken[key] = self.options_taken.get(key, False) or key not in untaken
             if untaken:
                 settings = keys.build(
@@ -177,4 +192,27 @@ class _Resolver:
     def _apply_preset(self, row: Flat) -> Flat:
         """Its values were checked as they were read, and building `Settings` is slow."""
         own = {key: value for key, value in row.items() if key != PRESET}
-        return recipes.anchor_paths(recipes.overlay(self._expand(row.get(PRESET)), own), Path())
+        preset = self._snapshot.defaults | self._expand(row.get(PRESET))
+        return recipes.anchor_paths(recipes.overlay(preset, own), Path())
+
+    def _fill_for_photos(self, settings: Settings, *, has_preset: bool) -> Flat:
+        """As a run of its own would. A row's rounds must be known before it trains."""
+
+        if (key := settings.data.model_dump_json()) not in self._surveys:
+            self._surveys[key] = _survey(settings)
+        if not ((survey := self._surveys[key]) and photos.are_photos(settings, survey)):
+            return {}
+        start, methods = None, registry.build_methods(settings)
+        with suppress(MuskoxError):  # its run will report that
+            start = warm_start.read(settings.model.start)
+        preset = self._snapshot.for_photos
+        return photos.select(preset, settings, methods, start, has_preset=has_preset)
+
+
+def _survey(settings: Settings) -> Survey | None:
+    """None where the data cannot be read, which its runs will report."""
+    if settings.data.source in builtin_datasets.CONVENTIONS:  # without a download
+        return Survey(len(builtin_datasets.CONVENTIONS[settings.data.source].mean), (0, 0), True)
+    with suppress(MuskoxError), events.shown(False), warnings.catch_warnings(action="ignore"):
+        return open_source(settings.data.source, Request.from_settings(settings)).survey()
+    return None

@@ -7,6 +7,8 @@ nor mixes two recipes in one table.
 from functools import cache
 from pathlib import Path
 
+from pydantic import Field
+
 from muskox import migrations
 from muskox.config import keys, recipes
 from muskox.config.keys import Flat
@@ -25,13 +27,17 @@ class Snapshot(SweepFile):
 
     defaults: Flat  # of every setting, and of every built-in method's options
     presets: dict[str, Flat]
+    for_photos: Flat = Field(default={})  # the preset that rows on photos get unasked
+    for_colour: Flat = Field(
+        default={}
+    )  # what fills their `auto` once a run has seen its images, in format 1
 
     migrated = staticmethod(migrations.sweep_folder)
 
     def expand(self, preset: str | None) -> Flat:
-        """Every setting under a preset, or under a settings file, which may name a preset."""
+        """What a preset sets, or a settings file, which may name a preset."""
         if preset is None or preset in self.presets:
-            return self.defaults | self.presets.get(preset or "", {})
+            return self.presets.get(preset or "", {})
         recipe = recipes.read(preset)
         return recipes.overlay(self.expand(recipe.preset), recipe.typed)
 
@@ -43,9 +49,11 @@ class Snapshot(SweepFile):
 
 @cache
 def current() -> Snapshot:
+    presets = {name: keys.to_given(recipes.load(name)) for name in recipes.presets()}
     return Snapshot(
         defaults={key: value for key, value in registry.defaults().items() if value is not None},
-        presets={name: keys.to_given(recipes.load(name)) for name in recipes.presets()},
+        presets=presets,
+        for_photos=presets[recipes.PHOTOS],
     )
 
 
@@ -53,6 +61,6 @@ def load(folder: Path | None) -> Snapshot:
     """The folder's own, with any setting or preset that has been added since."""
     today = current()
     stored = (Snapshot.read_if_there(folder.expanduser() / FILE) if folder else None) or today
-    return Snapshot(
+    return stored.changed(
         defaults=today.defaults | stored.defaults, presets=today.presets | stored.presets
     )

@@ -171,6 +171,6 @@ def _interleave(lanes: list[_Lane], state: State, tasks: Sequence[Task]) -> Iter
         while running and (result := running[0].result):
             stream = running.popleft().lane.stream
             update = result.update
-            sent = (update.weights, update.stats, update.sums)
+            sent = (update.weights, update.stats, update.sums, update.measured)
             stream.hand_to_main([value for tensors in sent for value in tensors.values()])
             yield result

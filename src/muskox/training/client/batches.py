@@ -32,15 +32,25 @@ def shuffled_batches(job: Job, task: Task) -> Iterator[Batch]:
     """Epoch after epoch. With `training.steps`, the last one may be cut short."""
     shard, mode, left = job.shard(task), job.settings.schedule.abr_mode, job.steps(task)
     epoch = job.batch_sizes(len(shard))
+    chosen = _choose_rows(job, task, sum(epoch))
     ordering = rng.generator(task.seed, "order")
     generator = rng.generator(task.seed, "noise", device=job.device)
     while sizes := epoch[:left]:
-        order = torch.randperm(len(shard), generator=ordering)[: sum(sizes)]
+        order = chosen[torch.randperm(len(chosen), generator=ordering)[: sum(sizes)]]
         order = order.to(shard.rows.device, non_blocking=True)
         counts = schedules.attacked_counts(sizes, task.adversarial_ratio, mode)
         for rows, attacked in zip(order.split(sizes), counts, strict=True):
             yield _load_batch(job, task, rows, attacked, generator)
         left -= len(sizes)
+
+
+def _choose_rows(job: Job, task: Task, count: int) -> Tensor:
+    """For `training.fraction`: the rounds work through the images, and then shuffle them."""
+    if (images := len(job.shard(task))) == count:
+        return torch.arange(images)
+    lap, turn = divmod(task.round - 1, images // count)
+    generator = rng.generator(job.settings.seed, "fraction", task.client, lap)
+    return torch.randperm(images, generator=generator)[turn * count : (turn + 1) * count]
 
 
 def poisson_batches(job: Job, task: Task) -> Iterator[Batch]:
@@ -65,7 +75,7 @@ def _load_batch(
     x, y = job.shard(task).batch(rows, job.device)
     if task.corrupted:
         x = transforms.corrupt(x, corruption.kind, corruption.strength)
-    x = transforms.augment(x, training.shift, training.flip, generator)
+    x = transforms.augment(x, training.shift, task.mirrored, generator)
     x = transforms.warp(x, training.warp, generator)
     x = jitter(x, training.jitter, generator)
     if task.client in job.hostile:

@@ -9,8 +9,7 @@ from muskox.errors import MuskoxError
 from muskox.models.classifier import Classifier
 from muskox.models.networks.embedder import Embedder
 from muskox.plugins import Model
-from muskox.state import State, Task, Tensors, strip_prefix
-from muskox.training.client import poisoning
+from muskox.state import CLASS_COUNTS, State, Task, Tensors, strip_prefix
 from muskox.training.client.model_view import TrainingView
 from muskox.training.job import Job
 
@@ -40,7 +39,7 @@ class ClientContext:
         """`weights` are those that the client begins the round with."""
         self.client, self.round, self.lr = task.client, task.round, task.lr
         self.steps, self._start_weights, self._seed = self._job.steps(task), weights, task.seed
-        self._fill_prior(task)
+        self._fill_prior(state, task)
         self._refill(self.shared, state.shared)
         self.kept = {}
         self._refill(self.kept, strip_prefix(KEPT, state.clients.get(task.client, {})))
@@ -81,14 +80,17 @@ class ClientContext:
             model.tune()
         return TrainingView(model, job, calibrated=False)
 
-    def _fill_prior(self, task: Task) -> None:
-        job, labels = self._job, self._job.shard(task).labels
-        if job.settings.privacy.adds_noise:  # the true prior depends on all the images at once
-            self.prior.fill_(1 / len(self.prior))
-            return
-        if task.client in job.hostile:
-            labels = poisoning.poison_labels(job.settings.hostile, labels, len(self.prior))
-        self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels))).div_(len(labels))
+    def _fill_prior(self, state: State, task: Task) -> None:
+        settings, labels = self._job.settings, self._job.labels(task)
+        pooled = state.pooled.get(CLASS_COUNTS)
+        # Under privacy, the true prior would depend on all the images at once.
+        if settings.privacy.adds_noise or (settings.shares_prior and pooled is None):
+            self.prior.fill_(1)
+        else:
+            self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels)))
+            if pooled is not None:  # a site that came late may hold a class that it lacks
+                self.prior.clamp_(min=pooled.to(self.prior))
+        self.prior.div_(self.prior.sum())
 
     def _refill(self, held: Tensors, new: Tensors) -> None:
         for name in held.keys() - new.keys():

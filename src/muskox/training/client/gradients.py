@@ -30,9 +30,10 @@ class PlainGradient:
 
     def compute(self, batch: Batch) -> tuple[list[Tensor], Tensors]:
         """Each parameter's gradient, which is zero if the loss does not use it, and statistics."""
-        is_single = len(batch.x) == 1  # one image has no batch statistics
-        _set_train_mode(self.model, running_statistics=is_single)
-        loss, stats, attacked = self.loss.compute(batch, partial(self._freeze, is_single))
+        # One image has no batch statistics.
+        is_fixed = len(batch.x) == 1 or self._job.settings.training.batch_norm == "fixed"
+        _set_train_mode(self.model, running_statistics=is_fixed)
+        loss, stats, attacked = self.loss.compute(batch, partial(self._freeze, is_fixed))
         if mu := self._job.settings.objective.proximal:
             pull = proximal.pull(self.loss.view, self.loss.context, mu)
             loss, stats = loss + pull, stats | {"proximal": pull}
@@ -48,7 +49,7 @@ class PlainGradient:
         return means, check_tensors(sums, "What `send` returns")
 
     @contextmanager
-    def _freeze(self, is_single: bool) -> Iterator[Model]:
+    def _freeze(self, is_fixed: bool) -> Iterator[Model]:
         self.model.eval()
         for parameter in self.parameters:
             parameter.requires_grad_(False)
@@ -57,7 +58,7 @@ class PlainGradient:
         finally:
             for parameter in self.parameters:
                 parameter.requires_grad_(True)
-            _set_train_mode(self.model, running_statistics=is_single)
+            _set_train_mode(self.model, running_statistics=is_fixed)
 
 
 class PrivateGradient:

@@ -34,7 +34,7 @@ class ClientLoss:
     def start(self, state: State, task: Task, weights: Tensors) -> None:
         self.context.start(state, task, weights)
         self.view.start(self.context.prior, task.seed)
-        self._ramp.fill_(task.eps_scale)
+        self._ramp.fill_(min(task.eps_scale, state.eps_share))
 
     def compute(self, batch: Batch, frozen: Frozen) -> tuple[Tensor, Tensors, int]:
         """The loss, the objective's statistics, and how many images were attacked."""

@@ -17,7 +17,7 @@ class TrainingView:
 
     def __init__(self, model: Classifier, job: Job, *, calibrated: bool) -> None:
         self._model, self._device = model, job.device
-        self._mixed = job.settings.precision == "bfloat16"
+        self._autocast = job.autocast
         self._calibrated = calibrated
         self._log_prior = torch.zeros(model.classes, device=job.device)
         self._seed = 0
@@ -50,10 +50,5 @@ class TrainingView:
         seeded = self._device.type == "cpu" and self._model.is_random()
         if seeded:
             self._seed = rng.derive(self._seed, "model")
-        with (
-            rng.fork(self._seed) if seeded else nullcontext(),
-            torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
-            if self._mixed
-            else nullcontext(),
-        ):
+        with rng.fork(self._seed) if seeded else nullcontext(), self._autocast():
             yield

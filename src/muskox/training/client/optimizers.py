@@ -14,6 +14,8 @@ from torch.optim.sgd import sgd
 
 from muskox.config.resolved import ResolvedTraining
 
+_LARGEST_GRADIENT = 30.0  # of one weight. It travels as a change, and masking takes none past 31
+
 
 class Optimizer:
     def __init__(self, parameters: Sequence[Tensor], training: ResolvedTraining) -> None:
@@ -33,7 +35,7 @@ class Optimizer:
         self._lr.fill_(lr)
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor]) -> None:
+    def step(self, gradients: list[Tensor], images: int) -> None:
         training, parameters = self._training, self._parameters
         # The kernels pair a parameter's values with its gradient's by their order in memory.
         gradients = [
@@ -52,3 +54,27 @@ class Optimizer:
         else:
             options |= {"momentum": training.momentum, "dampening": 0, "nesterov": False}
             sgd(parameters, gradients, [*self._means], **options)
+
+    def finish(self) -> None:
+        """Every step has been taken already."""
+
+
+class Accumulator:
+    """Under Muon the server steps. A client moves once, against its images' mean gradient."""
+
+    def __init__(self, parameters: Sequence[Tensor], training: ResolvedTraining) -> None:
+        self._parameters = list(parameters)
+        self._sums = [torch.zeros_like(p) for p in parameters]
+        self._images = parameters[0].new_zeros(())
+
+    def reset(self, lr: float) -> None:
+        torch._foreach_zero_([self._images, *self._sums])
+
+    def step(self, gradients: list[Tensor], images: int) -> None:
+        torch._foreach_add_(self._sums, gradients, alpha=images)
+        self._images.add_(images)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        for parameter, total in zip(self._parameters, self._sums, strict=True):
+            parameter.sub_(total.div_(self._images).clamp_(-_LARGEST_GRADIENT, _LARGEST_GRADIENT))

@@ -7,13 +7,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from muskox.config.values import pick
 from muskox.methods.function_adapters import check_tensors
-from muskox.state import ClientResult, State, Steps, Task, Tensors, Update, add_prefix, strip_prefix
+from muskox.state import (
+    MAY_MIRROR,
+    ClientResult,
+    State,
+    Steps,
+    Task,
+    Tensors,
+    Update,
+    add_prefix,
+    strip_prefix,
+)
+from muskox.training import measurements
 from muskox.training.client import poisoning
 from muskox.training.client.batches import Batch, poisson_batches, shuffled_batches
 from muskox.training.client.context import KEPT
 from muskox.training.client.gradients import PlainGradient, PrivateGradient
-from muskox.training.client.optimizers import Optimizer
+from muskox.training.client.optimizers import Accumulator, Optimizer
 from muskox.training.client.seeding import GlobalSeeder
 from muskox.training.job import Job
 
@@ -35,13 +47,16 @@ class Trainer:
         self._batches = poisson_batches if self._is_private else shuffled_batches
         self._gradient = (PrivateGradient if self._is_private else PlainGradient)(job, tuned=tuned)
         self.model = self._gradient.model
-        self._optimizer = Optimizer(self._gradient.parameters, job.settings.training)
+        kind = Accumulator if job.settings.training.optimizer == "muon" else Optimizer
+        self._optimizer = kind(self._gradient.parameters, job.settings.training)
         self._seeder = GlobalSeeder(job)
 
     def run(self, state: State, task: Task, step: Step | None = None) -> Steps:
         """Pauses after each batch. A backend may give a faster form of `self.step`."""
         if self._is_private:  # the coordinator knows the task's own seed
             task = replace(task, seed=secrets.randbits(62))
+        flip = pick(self._job.settings.training.flip, bool(state.pooled.get(MAY_MIRROR, False)))
+        task = replace(task, mirrored=flip)
         weights = state.weights | strip_prefix(LOCAL, state.clients.get(task.client, {}))
         self.model.load_state_dict(weights, strict=False)
         self._gradient.start(state, task, weights)
@@ -61,11 +76,19 @@ class Trainer:
         totals |= {name: total / seen for name, total in totals.items() if total.ndim == 0}
         with self._seeder.seed(task.seed, "send", kind="send"), torch.no_grad():
             stats, sums = self._gradient.report(task, totals)
-        return self._build_result(state, task, stats, sums)
+        self._optimizer.finish()
+        result = self._build_result(state, task, stats, sums)
+        if not measurements.list_zeros(self._job, state):
+            return result
+        self.model.eval().load_state_dict(weights, strict=False)
+        measured = yield from measurements.measure(self._job, state, task, self.model)
+        update = replace(result.update, measured=_copy_to(measured, self._job.state_device))
+        return replace(result, update=update)
 
     def step(self, x: Tensor, y: Tensor, noise: Tensor, attacked: int) -> Tensors:
         gradients, stats = self._gradient.compute(Batch(x, y, noise, attacked))
-        self._optimizer.step(gradients)
+        # The size of a private batch is itself a secret.
+        self._optimizer.step(gradients, 1 if self._is_private else len(x))
         return stats
 
     def _build_result(

@@ -13,7 +13,7 @@ import torch
 
 from muskox.methods.function_adapters import check_tensors
 from muskox.state import State, Update, join_groups
-from muskox.training.codecs.change import OBJECTIVE, RULE, Change
+from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change
 from muskox.training.job import Job
 
 
@@ -56,7 +56,7 @@ class Chain:
             share=torch.tensor(float(share), dtype=torch.float32).item(),
             examples=update.examples,
             stats=update.stats,
-            sums=join_groups({OBJECTIVE: update.sums, RULE: sums}),
+            sums=join_groups({OBJECTIVE: update.sums, RULE: sums, MEASURED: update.measured}),
             client=update.client,
             steps=update.steps,
         )

@@ -8,7 +8,7 @@ import torch
 from muskox.errors import MuskoxError
 from muskox.state import Tensors, Update, size, strip_prefix
 
-OBJECTIVE, RULE = "objective", "rule"  # the prefixes of `Change.sums`
+OBJECTIVE, RULE, MEASURED = "objective", "rule", "measured"  # the prefixes of `Change.sums`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Change:
             weights=self.end,
             stats=self.stats,
             sums=strip_prefix(OBJECTIVE, self.sums),
+            measured=strip_prefix(MEASURED, self.sums),
         )
 
 

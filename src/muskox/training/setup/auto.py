@@ -28,7 +28,8 @@ from muskox.methods import registry
 from muskox.methods.registry import Methods
 from muskox.models import factory
 from muskox.training import server_step
-from muskox.training.setup import auto_model, checks
+from muskox.training.measurements import eps_check
+from muskox.training.setup import auto_model, checks, photos
 from muskox.training.setup.run_data import ClientCounts
 from muskox.training.setup.warm_start import Start
 
@@ -36,13 +37,21 @@ _FEWEST_STEPS = 12  # for an average client in a round
 _MOST_IN_TURN = 10  # clients. With more, some would hardly get a turn
 _EPOCHS_FOR_EACH = 0.6  # of the clients, in a turn: 18 passes over the images in 30 rounds
 _MOST_GPU_STREAMS = 8
+# Under Muon. More passes over a few thousand images overfit under attack.
+_ROUNDS_A_PASS = 12
+_FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND, _MOST_ON_A_GPU = 96, 256, 2048  # of all the clients together
+_RAMP = 0.15  # of the rounds
+_RATES = {"sgd": 0.03, "adamw": 1e-3, "muon": 1.5e-3}
 
 
-def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start | None) -> Settings:
+def from_survey(
+    recipe: Recipe, methods: Methods, survey: Survey, start: Start | None, *, has_gpu: bool = False
+) -> Settings:
     """All but the settings that depend on the number of images, or on the machine."""
-    given = auto_model.from_start(checks.enforce(recipe.settings, methods), start)
+    given = photos.with_preset(recipe, methods, survey, start)
+    given = auto_model.from_start(checks.enforce(given, methods), start)
     given = replace(given, data=_data(given.data, survey), clients=_clients(given, survey))
-    given = auto_model.with_network(given, survey, start.file if start else None, recipe.photos)
+    given = auto_model.with_network(given, survey, start.file if start else None, has_gpu=has_gpu)
     side = max(pick(given.image_size, [0]))
     settings = replace(
         _with_turns(given, methods),
@@ -58,8 +67,7 @@ def from_survey(recipe: Recipe, methods: Methods, survey: Survey, start: Start |
 
 def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) -> Resolved:
     """The rest. A run that resumes has all of it but `workers`."""
-    training, model, sampled = settings.training, settings.model.name, settings.schedule.sampled
-    steps = math.ceil(counts.training_images / counts.clients / training.batch_size)
+    model, sampled = settings.model.name, settings.schedule.sampled
     # bfloat16 gains nothing on the CNN, and a user's model may not be ready for it.
     may_mix = model != "cnn" and not factory.is_own(model) and not settings.privacy.adds_noise
     at_once, cores = (
@@ -74,9 +82,7 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
         replace(
             settings,
             clients=counts.clients,
-            training=replace(
-                training, epochs=pick(training.epochs, math.ceil(_FEWEST_STEPS / steps))
-            ),
+            training=_with_work(settings.training, counts, device),
             precision=pick(
                 settings.precision,
                 "bfloat16" if may_mix and machine.has_bfloat16(device) else "float32",
@@ -84,6 +90,21 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
             threads=threads,
             workers=pick(settings.workers, min(at_once, room)),
         )
+    )
+
+
+def _with_work(
+    training: TrainingSettings, counts: ClientCounts, device: torch.device
+) -> TrainingSettings:
+    """How much of its images a client trains on in a round."""
+    steps = math.ceil(counts.training_images / counts.clients / training.batch_size)
+    epochs, fraction = math.ceil(_FEWEST_STEPS / steps), 1.0
+    if training.optimizer == "muon" and training.epochs == AUTO and not training.steps:
+        most = _MOST_IN_A_ROUND if device.type == "cpu" else _MOST_ON_A_GPU
+        wanted = min(most, max(_FEWEST_IN_A_ROUND, counts.training_images / _ROUNDS_A_PASS))
+        epochs, fraction = 1, min(1.0, float(f"{wanted / counts.training_images:.3g}"))
+    return replace(
+        training, epochs=pick(training.epochs, epochs), fraction=pick(training.fraction, fraction)
     )
 
 
@@ -133,15 +154,18 @@ def _with_turns(given: Settings, methods: Methods) -> Settings:
 def _training(given: Settings, side: int) -> TrainingSettings:
     training, model = given.training, given.model
     fine_tunes = model.pretrained is True or (model.start != "none" and model.name != "cnn")
-    optimizer: Literal["auto", "sgd", "adamw"] = pick(
+    optimizer: Literal["auto", "sgd", "adamw", "muon"] = pick(
         training.optimizer, "adamw" if fine_tunes else "sgd"
     )
     return replace(
         training,
         optimizer=optimizer,
-        lr=pick(training.lr, 1e-3 if optimizer == "adamw" else 0.03),
+        lr=pick(training.lr, _RATES[optimizer]),
         weight_decay=pick(training.weight_decay, 0.1 if optimizer == "adamw" else 0.0),
         shift=pick(training.shift, side // 16),
+        batch_norm=pick(
+            training.batch_norm, "fixed" if fine_tunes and optimizer == "muon" else "batch"
+        ),
     )
 
 
@@ -152,15 +176,25 @@ def _usual_eps(settings: Settings) -> float:
 
 def _attack(given: Settings, usual_eps: float) -> AttackSettings:
     attack, model = given.attack, given.model
+    is_muon = given.training.optimizer == "muon"
     is_cheap = model.name != "cnn" and pick(attack.eps, usual_eps) <= 8 / 255
-    one_step = "nfgsm" if model.pretrained and given.data.channels == 3 else "ffgsm"
+    one_step = "nfgsm" if is_muon or (model.pretrained and given.data.channels == 3) else "ffgsm"
     name = pick(attack.name, one_step if is_cheap and attack.steps == AUTO else "pgd")
     method = registry.build_training_attack(replace(given, attack=replace(attack, name=name)))
     assert method is not None
     eps = pick(attack.eps, method.usual_eps(usual_eps))
     steps = pick(attack.steps, 1 if "attack.steps" in method.ignores else 6 if eps > 0.2 else 3)
     step = pick(attack.step, min(0.999, method.usual_step(eps, steps)))
-    return replace(attack, name=name, eps=eps, steps=steps, step=step)
+    is_free = attack.eps == given.evaluation.eps == AUTO and not method.threat
+    return replace(
+        attack,
+        name=name,
+        eps=eps,
+        steps=steps,
+        step=step,
+        ramp=pick(attack.ramp, round(_RAMP * given.rounds)),
+        lower=pick(attack.lower, is_free and given.rounds >= eps_check.FEWEST_ROUNDS),
+    )
 
 
 def with_scoring_threat(settings: Settings, recipe: Recipe) -> Settings:

@@ -1,14 +1,14 @@
 """What `model.*` and `image_size` become where they are `auto`."""
 
-from muskox.config import keys, names, recipes
+from muskox.config import names
 from muskox.config.settings import ModelSettings, Settings, replace
 from muskox.config.values import AUTO, SMALL_SIDE, pick
 from muskox.data.images import Survey
 from muskox.data.readers import builtin_datasets
 from muskox.errors import MuskoxError
-from muskox.events import warn
 from muskox.models import factory, hub_models, timm_models
 from muskox.models.networks import cnn
+from muskox.training.setup import photos
 from muskox.training.setup.warm_start import Start
 
 _BACKBONE_SIDE, _HUB_SIDE = 64, 112  # a pretrained model sees images at least this large
@@ -30,7 +30,8 @@ def from_start(given: Settings, start: Start | None) -> Settings:
         )
     model = replace(model, **{name: getattr(card.model, name) for name, v in model if v == AUTO})
     if model.name == card.model.name:
-        model = replace(model, options=card.model.options | model.options)
+        options, blocks = card.model.options | model.options, model.blocks or card.model.blocks
+        model = replace(model, options=options, blocks=blocks)
     channels, *size = card.input_shape
     data = replace(
         given.data,
@@ -40,34 +41,25 @@ def from_start(given: Settings, start: Start | None) -> Settings:
     return replace(given, model=model, data=data, image_size=pick(given.image_size, size))
 
 
-def with_network(
-    given: Settings, survey: Survey, file: str | None, photos: keys.Flat | None
-) -> Settings:
+def with_network(given: Settings, survey: Survey, file: str | None, *, has_gpu: bool) -> Settings:
     """`file` holds published weights that the run starts from."""
-    given = _with_photo_preset(given, photos)
     model = given.model
     is_photo = given.data.channels == 3 and max(pick(given.image_size, [*survey.size])) > SMALL_SIDE
     usual = "resnet18" if is_photo or model.pretrained is True else "cnn"
     name = factory.canonical_name(pick(model.name, usual))
-    size = pick(given.image_size, _image_size(name, survey))
     model = replace(model, name=name, pretrained=_is_pretrained(model, name))
+    if model.adviser.lower() != "none":
+        model = replace(model, adviser=timm_models.canonical_name(model.adviser))
+    if given.image_size == AUTO and given.training.optimizer == "muon" and name != "cnn":
+        size = photos.choose_size(survey.size)
+        enlarge = photos.choose_enlargement(size, has_gpu=has_gpu)
+        if _has_published_weights(model, file) and not hub_models.is_name(name):
+            model = replace(model, enlarge=pick(model.enlarge, enlarge))
+    else:
+        size = pick(given.image_size, _image_size(name, survey))
     mean, std = _normalisation(model, given, file)
     model = replace(_backbone(model, max(size), file), mean=mean, std=std)
     return replace(given, model=model, image_size=size)
-
-
-def _with_photo_preset(given: Settings, preset: keys.Flat | None) -> Settings:
-    """Colour images get it, unless a setting speaks of another model."""
-    model = given.model
-    is_open = model.name == model.widths == model.small_stem == AUTO
-    if not (is_open and given.data.channels == 3 and model.pretrained):
-        return given
-    filled = recipes.fill_from(preset or keys.to_given(recipes.load(recipes.PHOTOS)), given)
-    if model.pretrained == AUTO and not _can_fetch(filled.model.name):
-        return replace(given, model=replace(model, pretrained=False))
-    if given.data.source == "svhn":  # a mirrored digit is another, or none
-        return replace(filled, training=replace(filled.training, flip=given.training.flip))
-    return filled
 
 
 def _is_pretrained(model: ModelSettings, name: str) -> bool:
@@ -75,22 +67,7 @@ def _is_pretrained(model: ModelSettings, name: str) -> bool:
         if model.pretrained is True:
             raise MuskoxError(f"{name} has no pretrained weights. Set model.pretrained=false.")
         return False
-    if model.pretrained != AUTO or model.small_stem is True:
-        return model.pretrained is True
-    return _can_fetch(name) if model.name == AUTO else bool(factory.pretrained_weights(name))
-
-
-def _can_fetch(name: str) -> bool:
-    try:
-        factory.pretrained_weights(name)
-    except MuskoxError:
-        warn(
-            f"The pretrained weights {name} cannot be downloaded from huggingface.co, so the "
-            "model starts from scratch, and will be much less accurate. Connect, and give "
-            "another --out; or set model.pretrained=false to train from scratch unwarned."
-        )
-        return False
-    return True
+    return pick(model.pretrained, model.small_stem is not True)
 
 
 def _image_size(model: str, survey: Survey) -> list[int]:

@@ -6,6 +6,7 @@ from muskox.config.values import AUTO
 from muskox.errors import MuskoxError
 from muskox.methods.registry import Methods
 from muskox.models.networks import embedder
+from muskox.training.measurements import eps_check
 
 
 def enforce(settings: Settings, methods: Methods) -> Settings:
@@ -20,8 +21,20 @@ def enforce(settings: Settings, methods: Methods) -> Settings:
                 f"{method} needs {key}={str(value).lower()}, and it is {str(now).lower()}. "
                 "Set it so."
             )
-    if settings.privacy.adds_noise:  # the prior would tie each image's gradient to all the labels
-        settings = replace(settings, objective=replace(settings.objective, prior=False))
+    if settings.training.optimizer == "muon" and methods.needs_local_steps:
+        raise MuskoxError(
+            f"{methods.label} needs clients that take steps of their own, and under muon they send "
+            "one gradient. Set training.optimizer to adamw or sgd."
+        )
+    if (
+        settings.privacy.adds_noise
+    ):  # these would tie the result to all of a client's images at once
+        settings = replace(
+            settings,
+            objective=replace(settings.objective, prior=False),
+            model=replace(settings.model, adviser="none"),
+            attack=replace(settings.attack, lower=False),
+        )
     if settings.model.start != "none":
         settings = replace(settings, model=replace(settings.model, pretrained=False))
     return settings
@@ -34,6 +47,11 @@ def check(settings: Settings, clients: int) -> None:
         raise MuskoxError(
             "A classifier needs labels, and a face model is hardened without. For a face "
             "model, use `muskox faces harden`. Otherwise leave data.labelled on."
+        )
+    if settings.attack.lower is True and settings.rounds < eps_check.FEWEST_ROUNDS:
+        raise MuskoxError(
+            f"attack.lower needs {eps_check.FEWEST_ROUNDS} rounds or more. Raise rounds, or set "
+            "attack.lower=false."
         )
     sampled = schedule.sampled if isinstance(schedule.sampled, int) else clients
     everyone = ("clients", clients)

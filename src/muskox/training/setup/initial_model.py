@@ -1,5 +1,7 @@
 """The model that a run begins with."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from muskox import rng
@@ -7,8 +9,12 @@ from muskox.config.resolved import Resolved
 from muskox.errors import MuskoxError
 from muskox.events import warn
 from muskox.models import factory, timm_models
+from muskox.models.adviser import Adviser
 from muskox.models.classifier import Classifier
+from muskox.store.run_folder import RunFolder
 from muskox.training.setup import warm_start
+
+_NO_ADVISER = "or set model.adviser=none to do without it"
 
 
 def build(
@@ -35,6 +41,20 @@ def build(
             "The model has no parameter to train. Freeze less, or call model.requires_grad_(True)."
         )
     return model
+
+
+def build_adviser(
+    settings: Resolved, classes: int, folders: Iterable[RunFolder], *, fetches: bool
+) -> Adviser | None:
+    """Its backbone is the first that one of the `folders` holds. A site gets it sent."""
+    if (name := settings.model.adviser) == "none":
+        return None
+    stored = next(filter(None, (folder.adviser()[0] for folder in folders)), None)
+    file = timm_models.weights(name, _NO_ADVISER) if fetches and not stored else None
+    adviser = Adviser(timm_models.canonical_name(name), settings.input_shape, classes, file)
+    if stored:
+        adviser.load_backbone(stored)
+    return adviser
 
 
 def _warn_of_lost_pixels(model: Classifier) -> None:

@@ -11,10 +11,11 @@ from muskox.config.settings import Settings
 from muskox.config.values import AUTO, UNLABELLED, show_radius
 from muskox.data.decoders import windowing
 from muskox.errors import counted, some
+from muskox.evaluation.runs import scorer
 from muskox.events import note, warn
 from muskox.methods import registry
 from muskox.models import factory, timm_models
-from muskox.state import State, size
+from muskox.state import ADVISER_SCORE, MAY_MIRROR, State, size, strip_prefix
 from muskox.store.records import RunRecord
 from muskox.training.job import Job
 from muskox.training.setup import time_estimate
@@ -53,10 +54,13 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
         settings.attack,
     )
     height, width = settings.image_size
+    seen = factory.choose_inner_size(model, settings.image_size)
     split = f"Dirichlet {data.dirichlet:g}" if data.split == "dirichlet" else data.split
     window, scored, epochs = windowing.from_setting(data.window), settings.evaluation.eps, ""
     if settings.schedule.sampled == 1 != given.schedule.sampled:
         epochs = f"one client a round, for {training.epochs} epochs"
+    elif training.fraction < 1:
+        epochs = f"{training.fraction:.1%} of each client's images in a round"
     elif training.epochs != 1 and not training.steps:
         epochs = f"{training.epochs} epochs a round, as clients are small"
     choices = [
@@ -65,17 +69,20 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
             given.model.stages,
             f"its first {model.stages} stages" * (model.stages < timm_models.STAGES),
         ),
-        (given.model.enlarge, f"enlarged {model.enlarge:.3g} times inside" * (model.enlarge != 1)),
         (given.image_size, f"image size {height}x{width}"),
+        (given.model.enlarge, f"seen at {seen[0]}x{seen[1]}" * (model.enlarge != 1)),
         (given.data.window, f"window {windowing.show(window)}" if window else ""),
         (given.data.split, f"split {split.replace('folders', 'by site')}"),
         (given.attack.eps, f"eps {show_radius(attack.eps)}"),
         (given.evaluation.eps, "" if scored == AUTO else f"scored at {show_radius(scored)}"),
         (given.attack.name, f"attack {attack.name}"),
+        (given.training.optimizer, f"optimiser {training.optimizer}" * model.pretrained),
         (given.training.epochs, epochs),
     ]
     said = [text for asked, text in choices if text and asked == AUTO]
-    return "; ".join(said + ["mirroring"] * (training.flip > given.training.flip))
+    if given.model.adviser == "none" != model.adviser:
+        said.append(f"adviser {model.adviser}")
+    return "; ".join(said)
 
 
 def _mention_privacy(settings: Resolved, run_data: RunData) -> None:
@@ -100,11 +107,39 @@ def _mention_untrained_classes(settings: Resolved, record: RunRecord) -> None:
         )
 
 
+def announce_findings(settings: Resolved, before: State, after: State) -> None:
+    """What the last round's measurements have shown."""
+    score = strip_prefix(ADVISER_SCORE, after.pooled)
+    if (
+        score
+        and not strip_prefix(ADVISER_SCORE, before.pooled)
+        and (images := score["images"].sum())
+    ):
+        mirrors = settings.training.flip == AUTO and after.pooled[MAY_MIRROR]
+        note(
+            f"The adviser gets {float(score['right'].sum() / images):.1%} of {int(images):,} validation "
+            "images right, and is not robust. Compare the robust model with that."
+            + " Mirroring changes none of its classes, so training mirrors images."
+            * bool(mirrors)
+        )
+    if after.eps_share < before.eps_share:
+        eps = scorer.choose_threat(settings).eps
+        note(
+            f"At eps {show_radius(eps * before.eps_share)} the model is of no use on validation "
+            f"images. Going back to {show_radius(eps * after.eps_share)}."
+        )
+
+
 def announce_cost(job: Job, state: State, run_data: RunData) -> None:
     if not factory.is_published(job.settings.model.name):
         return
-    sent = decimal(size(job.select_sent(state.weights), state.shared))
-    note(f"Each round sends {sent} to each client that trains, and as much back.")
+    sent = size(job.select_sent(state.weights), state.shared)
+    total = 2 * sent * (job.settings.rounds - state.round)
+    total += size(job.adviser.backbone_weights()) if job.adviser else 0
+    note(
+        f"Each round sends {decimal(sent)} to each client that trains, and as much back: up to "
+        f"{decimal(total)} for a client in all."
+    )
     if (
         events.are_shown()
         and run_data.shards

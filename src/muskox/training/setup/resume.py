@@ -200,8 +200,8 @@ def default_folder(root: Path, label: str, recipe: Recipe, data: str) -> Path:
     def place(given: keys.Flat) -> Path:
         return root / "runs" / f"{label}-{digest([given, data, code])[:6]}"
 
-    given = registry.drop_defaults(flat)
-    if recipe.settings.model.name != AUTO:
+    given, name = registry.drop_defaults(flat), recipe.settings.model.name
+    if name != AUTO and (recipe.preset or not factory.is_published(name)):
         return place(given)
     # Typing a default still overrules the preset for photos. Format 1 left that out of the name.
     of_photos = _fixed(recipe.typed).keys() & keys.to_given(recipes.load(recipes.PHOTOS)).keys()

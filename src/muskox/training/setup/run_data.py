@@ -36,8 +36,9 @@ class DataLayout:
         return cls(settings, channels, (size[0], size[1]), clients, [*kept_classes])
 
     def load(self, source: Source) -> Pool:
+        data = self.settings.data
         return source.load(
-            self.channels, self.size, windowing.from_setting(self.settings.data.window)
+            self.channels, self.size, windowing.from_setting(data.window), data.frame
         )
 
     def classes(self, found: list[str]) -> list[str]:
@@ -114,6 +115,11 @@ class RunData:
     def watched(self) -> HeldOut | None:
         """The images of the learning curves."""
         return self.held_out.get("validation") or self.held_out.get("test")
+
+    def deal_validation(self) -> list[Images]:
+        """Only sums over all the clients are used, so it does not matter who gets which."""
+        held, count = self.held_out.get("validation"), len(self.shards)
+        return [held.images.take(slice(n, None, count)) for n in range(count)] if held else []
 
     def scored(self, part: str) -> HeldOut:
         return choose_part(self.held_out, part)

@@ -1,7 +1,9 @@
 """How long a run will take, from the time of a few of its steps."""
 
 import time
-from itertools import islice
+from collections.abc import Callable
+
+import torch
 
 from muskox import machine
 from muskox.errors import counted
@@ -9,47 +11,65 @@ from muskox.evaluation.runs import scorer
 from muskox.methods import schedules
 from muskox.state import State
 from muskox.training import learning_curves
+from muskox.training.client.batches import shuffled_batches
 from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
+from muskox.training.measurements import adviser
 from muskox.training.setup.run_data import RunData
 
-_TIMED_STEPS = 2
-# In passes through the model. The quick suite gives a survivor 1,000 steps of two passes, and
-# about a third of the images survive.
-_QUICK_SUITE = 700
-_FLOAT32_COST = 1.5  # against bfloat16, which scoring does not use
+# In passes of one image through the model: the quick suite, and the curve of the trade.
+_QUICK_SUITE, _TRADE = 280, 80
+# The server sums, steps and saves on one thread. So many weights take it about a second.
+_WEIGHTS_A_SECOND = 10**7
 
 
 def describe(job: Job, state: State, run_data: RunData) -> str:
     settings, rounds = job.settings, job.settings.rounds - state.round
-    tasks = schedules.plan(settings, state.round + 1)
+    tasks = schedules.plan(settings, settings.rounds)
     task = max(tasks, key=lambda each: len(job.shard(each)) * job.step_cost(each))
-    with machine.threads(settings.threads):
-        steps = Trainer(job, tuned=settings.backend != "eager").run(state, task)
-        next(steps)  # the first is slow
-        started = time.perf_counter()
-        timed = sum(1 for _ in islice(steps, _TIMED_STEPS))
-        step = (time.perf_counter() - started) / max(1, timed)
-    every = [job.steps_on(len(shard), task.round) for shard in job.shards]
-    in_a_round = len(tasks) * sum(every) / len(every)
-    seconds = rounds * step * max(in_a_round / settings.workers, job.steps(task) * (len(tasks) > 1))
-
-    one_pass = (
-        step / min(settings.training.batch_size, len(job.shard(task))) / (2 * job.step_cost(task))
+    trainer, batch = (
+        Trainer(job, tuned=settings.backend != "eager"),
+        next(shuffled_batches(job, task)),
     )
-    one_pass *= (_FLOAT32_COST if settings.precision == "bfloat16" else 1) / settings.workers
+    next(trainer.run(state, task))  # the first is slow
+    image = _time(job, lambda: trainer.step(*batch)) / len(batch.x)
+
+    every = [_count_images(job, len(shard)) for shard in job.shards]
+    in_a_round = len(tasks) * sum(every) / len(every)
+    seconds = image * max(in_a_round / settings.workers, max(every) * (len(tasks) > 1))
+    seconds += sum(each.numel() for each in state.weights.values()) / _WEIGHTS_A_SECOND
+    seconds *= rounds
+    passes = 0.0
     if run_data.watched and settings.evaluation.every:
+        passes += (
+            rounds / settings.evaluation.every * learning_curves.count_passes(run_data.watched)
+        )
+    if is_quick := settings.evaluation.suite == "quick" and not settings.evaluation.attacks:
+        scored = len(run_data.scored(settings.evaluation.on).images)
+        passes += scorer.count_samples(settings, scored) * (
+            _QUICK_SUITE + _TRADE * bool(job.adviser)
+        )
+    seconds += passes * image / (2 * job.step_cost(task)) / settings.workers
+    if job.adviser and not state.round:
+        x, images = batch.x[:8], min(run_data.record.images, adviser.MOST_IMAGES)
         seconds += (
-            rounds
-            / settings.evaluation.every
-            * learning_curves.count_passes(run_data.watched)
-            * one_pass
+            _time(job, lambda: adviser.compute_features(job, x))
+            / len(x)
+            * images
+            / settings.workers
         )
-    is_quick = settings.evaluation.suite == "quick" and not settings.evaluation.attacks
-    if is_quick:
-        samples = scorer.count_samples(
-            settings, len(run_data.scored(settings.evaluation.on).images)
-        )
-        seconds += samples * _QUICK_SUITE * one_pass
     scoring = "scoring included" if is_quick else "before scoring"
     return f"It should take about {counted(max(1, round(seconds / 60)), 'minute')}, {scoring}."
+
+
+def _count_images(job: Job, held: int) -> float:
+    """That a client trains on in a round."""
+    sizes = job.batch_sizes(held)
+    return job.steps_on(held, job.settings.rounds) * sum(sizes) / len(sizes)
+
+
+def _time(job: Job, work: Callable[[], object]) -> float:
+    with machine.threads(job.settings.threads), torch.random.fork_rng(devices=[]):
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started

@@ -1,14 +1,15 @@
 """`model.start`: beginning from another run's weights, or from a file."""
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
+from muskox.config.values import ON_THE_HUB
 from muskox.data import class_names
 from muskox.errors import MuskoxError, some
+from muskox.models import weight_files
 from muskox.models.classifier import Classifier
 from muskox.state import Tensors
 from muskox.store import tensor_files
@@ -21,31 +22,27 @@ class Start:
     weights: Tensors
     card: ModelCard | None  # None for weights that no run of ours wrote
     file: str | None = None  # of those
+    folder: RunFolder | None = None  # of a run
 
 
 def read(path: str) -> Start | None:
     if path == "none":
         return None
-    if not Path(path).is_file():
-        return Start(*RunFolder.existing(path).model())
-    try:
-        with safe_open(path, "pt") as file:
-            is_ours = "muskox" in (file.metadata() or {})
-        return (
-            Start(*tensor_files.read(Path(path), ModelCard))
-            if is_ours
-            else Start(load_file(path), None, path)
-        )
-    except (OSError, SafetensorError):
-        raise MuskoxError(
-            f"model.start: {path} is not a safetensors file. muskox unpickles nothing, so convert "
-            "a .pt or .pth file with safetensors.torch.save_file(torch.load(...), ...)."
-        ) from None
+    is_elsewhere = path.startswith(ON_THE_HUB)
+    if not is_elsewhere and (not Path(path).exists() or Path(path, "run.json").exists()):
+        return Start(*(folder := RunFolder.existing(path)).model(), folder=folder)
+    file = weight_files.find(path)
+    with suppress(OSError, SafetensorError), safe_open(file, "pt") as opened:
+        if "muskox" in (opened.metadata() or {}):
+            return Start(*tensor_files.read(file, ModelCard))
+    return Start(weight_files.read(file), None, str(file))
 
 
 def load_into(model: Classifier, start: Start) -> None:
     """Classes are matched by name. One that the start lacks keeps its fresh last layer."""
-    given = start.weights if start.card else {_ours(k): v for k, v in start.weights.items()}
+    given = start.weights
+    if not start.card:
+        given = {f"network.{name.removeprefix('network.')}": v for name, v in given.items()}
     head = {id(tensor) for tensor in model.head.parameters()}
     last = {name for name, tensor in model.named_parameters() if id(tensor) in head}
     places = class_names.positions(model.class_names, start.card.classes if start.card else [])
@@ -72,8 +69,3 @@ def load_into(model: Classifier, start: Start) -> None:
         raise MuskoxError(
             f"The weights of model.start do not fit this model ({some(body, 3)}). {remedy}"
         )
-
-
-def _ours(name: str) -> str:
-    """DataParallel and torch.compile each put a word of their own in front."""
-    return "network." + re.sub(r"^(?:(?:module|_orig_mod|network)\.)+", "", name)

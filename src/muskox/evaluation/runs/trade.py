@@ -1,0 +1,88 @@
+"""Measuring what a run's adviser adds to clean accuracy, and what that costs under attack."""
+
+from collections.abc import Mapping
+
+import torch
+
+from muskox import cpu, machine
+from muskox.attacks.gradient.losses import margins
+from muskox.attacks.scoring import rivals
+from muskox.attacks.scoring.threat import Threat
+from muskox.config.resolved import Resolved
+from muskox.data.images import Images
+from muskox.evaluation.runs import scorer
+from muskox.evaluation.runs.held_out import HeldOut
+from muskox.evaluation.target import PROBED, Target
+from muskox.events import bar
+from muskox.models.adviser import Adviser
+from muskox.models.classifier import Classifier
+from muskox.models.mixture import blend, measure_lead
+from muskox.store.evaluations import Evaluation
+from muskox.store.run_folder import RunFolder
+from muskox.store.saved_model import load_adviser
+from muskox.store.trade_curves import THRESHOLDS, TradeCounts, TradeCurves
+
+_MOST_IMAGES, _BATCH = 1000, 32
+
+
+def save_curves(
+    folder: RunFolder,
+    settings: Resolved,
+    model: Classifier,
+    parts: Mapping[str, HeldOut],
+    verdict: Evaluation | None = None,
+) -> None:
+    """Unless they are there already. Test images are used only where the `verdict` is on them."""
+    threat, rounds, known = scorer.choose_threat(settings), folder.model()[1].rounds, folder.trade()
+    has_test = bool(verdict and verdict.samples and verdict.on == "test" and not verdict.augment)
+    is_known = known and (known.rounds, known.eps) == (rounds, threat.eps)
+    if threat.is_sparse or (known and is_known and (known.test or not has_test)):
+        return
+    if (adviser := load_adviser(folder)) is None:
+        return
+    device = machine.device(settings.device)
+    adviser = adviser.to(device)
+
+    def measure(part: str, samples: int) -> TradeCounts | None:
+        if part not in parts:
+            return None
+        images = parts[part].images.take(slice(max(samples, _MOST_IMAGES)))
+        with machine.threads(min(cpu.cores(), torch.get_num_threads())):
+            target = Target(model, images.batch(slice(PROBED), device)[0])
+            searched = target.in_bfloat16() if scorer.knows_bfloat16(settings) else target
+            return _count(target, searched, adviser, images, threat, min(samples, len(images)))
+
+    test = None
+    if verdict and has_test and (test := measure("test", verdict.samples or 1)):
+        most = round((verdict.robust or 0) * test.samples)  # the suite is the stronger attack
+        test = test.changed(robust=[min(most, each) for each in test.robust])
+    validation = measure("validation", _MOST_IMAGES)
+    folder.save_trade(TradeCurves(rounds=rounds, eps=threat.eps, validation=validation, test=test))
+
+
+def _count(
+    target: Target, searched: Target, adviser: Adviser, images: Images, threat: Threat, samples: int
+) -> TradeCounts:
+    thresholds, rows, leads = torch.tensor(THRESHOLDS), [], []
+    with bar("The trade", len(images)) as advance:
+        for done, (x, y) in enumerate(images.batches(_BATCH, target.device)):
+            with torch.no_grad():
+                logits, advice = target(x) * target.scale, adviser(x)
+            answers = (each.argmax(1) == y for each in (logits, blend(logits, advice), advice))
+            rows.append(torch.stack([measure_lead(logits), *answers], 1).cpu())
+            if (left := samples - done * _BATCH) > 0:
+                x, y = x[:left], y[:left]
+                found, is_right = logits[:left], logits[:left].argmax(1) == y
+                if is_right.any():
+                    worst = rivals.attack(searched, x[is_right], y[is_right], threat)
+                    found[is_right] = target(worst) * target.scale
+                leads.append(-margins(found, y).cpu())
+            advance(sum(map(len, rows)), "images")
+    lead, alone, advised, advisers = torch.cat(rows)[:, :, None].unbind(1)
+    return TradeCounts(
+        images=len(images),
+        adviser=int(advisers.sum()),
+        clean=torch.where(lead > thresholds, alone, advised).sum(0).long().tolist(),
+        samples=samples,
+        robust=(torch.cat(leads)[:, None] > thresholds).sum(0).tolist(),
+    )

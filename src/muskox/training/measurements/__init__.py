@@ -1,0 +1,59 @@
+"""What clients measure beside their training, and what the server works out from the sums.
+
+The sums travel with a round's change, so masking hides them too. What is worked out goes into
+`State.pooled`. A measurement that a void round loses is asked for again.
+"""
+
+from collections.abc import Generator, Iterator
+
+from muskox.models.classifier import Classifier
+from muskox.state import State, Task, Tensors, add_prefix, strip_prefix
+from muskox.training.job import Job
+from muskox.training.measurements.adviser import AdviserAccuracy, AdviserHead
+from muskox.training.measurements.class_counts import ClassCounts
+from muskox.training.measurements.eps_check import EpsCheck
+from muskox.training.measurements.measurement import Measurement
+
+_EVERY: dict[str, Measurement] = {
+    "counts": ClassCounts(),
+    "adviser": AdviserHead(),
+    "adviser-accuracy": AdviserAccuracy(),
+    "eps": EpsCheck(),
+}
+
+
+def _due(job: Job, state: State) -> Iterator[tuple[str, Measurement]]:
+    """None under differential privacy, whose budget does not cover them."""
+    if not job.settings.privacy.adds_noise:
+        yield from ((name, each) for name, each in _EVERY.items() if each.is_due(job, state))
+
+
+def list_zeros(job: Job, state: State) -> Tensors:
+    """In the shapes of what a client sends in the round after `state`."""
+    return {
+        key: value
+        for name, each in _due(job, state)
+        for key, value in add_prefix(name, each.zeros(job)).items()
+    }
+
+
+def measure(
+    job: Job, state: State, task: Task, model: Classifier
+) -> Generator[None, None, Tensors]:
+    """One client's sums. It pauses after each batch. `model` has the round's first weights."""
+    found: Tensors = {}
+    for name, each in _due(job, state):
+        sums = {key: value.to(job.device) for key, value in each.zeros(job).items()}
+        yield from each.add_up(sums, job, state, task, model)
+        found |= add_prefix(name, sums)
+    return found
+
+
+def conclude(job: Job, state: State, sums: Tensors) -> Tensors:
+    """The next `State.pooled`."""
+    pooled = dict(state.pooled)
+    for name, each in _due(job, state):
+        totals = {key: value.cpu().double() for key, value in strip_prefix(name, sums).items()}
+        found = each.conclude(totals, job, state)
+        pooled |= {key: value.float().to(job.state_device) for key, value in found.items()}
+    return pooled

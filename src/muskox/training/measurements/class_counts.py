@@ -1,0 +1,29 @@
+"""The federation's images by class. Under Muon, their prior replaces each client's own."""
+
+from collections.abc import Iterator
+
+import torch
+
+from muskox.models.classifier import Classifier
+from muskox.state import CLASS_COUNTS, State, Task, Tensors
+from muskox.training.job import Job
+from muskox.training.measurements.measurement import count_by_class
+
+
+class ClassCounts:
+    """Taken once: the difference of two such sums would give away a site that left or joined."""
+
+    def is_due(self, job: Job, state: State) -> bool:
+        return job.settings.shares_prior and CLASS_COUNTS not in state.pooled
+
+    def zeros(self, job: Job) -> Tensors:
+        return {"images": torch.zeros(job.model.classes)}
+
+    def add_up(
+        self, sums: Tensors, job: Job, state: State, task: Task, model: Classifier
+    ) -> Iterator[None]:
+        count_by_class(sums["images"], job.labels(task))
+        yield
+
+    def conclude(self, sums: Tensors, job: Job, state: State) -> Tensors:
+        return {CLASS_COUNTS: sums["images"].clamp(min=0)}

@@ -1,0 +1,49 @@
+"""The form of a measurement, and what several of them share."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from muskox.data.images import Images
+from muskox.models.classifier import Classifier
+from muskox.state import State, Task, Tensors
+from muskox.training.job import Job
+
+_BATCH = 16
+_MOST_VALIDATED = 1000  # images, of all the clients together
+
+
+class Measurement(Protocol):
+    def is_due(self, job: Job, state: State) -> bool:
+        """Whether the round after `state` takes it."""
+
+    def zeros(self, job: Job) -> Tensors: ...
+
+    def add_up(
+        self, sums: Tensors, job: Job, state: State, task: Task, model: Classifier
+    ) -> Iterator[None]:
+        """Adds one client's images to `sums`, and pauses after each batch."""
+
+    def conclude(self, sums: Tensors, job: Job, state: State) -> Tensors:
+        """Entries for `State.pooled`, from all the clients' sums in float64."""
+
+
+def balanced_batches(job: Job, images: Images, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """A client's part of `most` images. Where it has more, its commonest classes give way."""
+    labels = images.labels.cpu()
+    order = labels.argsort(stable=True)
+    ranks = torch.arange(len(labels)) - torch.searchsorted(labels[order], labels[order])
+    chosen = order[ranks.argsort(stable=True)][: -(-most // job.settings.clients)]
+    return images.take(chosen.to(images.rows.device)).batches(_BATCH, job.device)
+
+
+def validation_batches(job: Job, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
+    if job.validation:
+        own = job.validation[task.client if len(job.validation) > 1 else 0]
+        yield from balanced_batches(job, own, _MOST_VALIDATED)
+
+
+def count_by_class(totals: Tensor, labels: Tensor, marks: Tensor | None = None) -> None:
+    totals.index_add_(0, labels, (torch.ones_like(labels) if marks is None else marks).float())

@@ -1,0 +1,75 @@
+"""Which runs get the preset for photos unasked, and how large their images are."""
+
+import math
+
+from muskox.config import keys, recipes
+from muskox.config.recipes import Recipe
+from muskox.config.settings import Settings
+from muskox.config.values import AUTO, MAX_SIDE, SMALL_SIDE, pick
+from muskox.data.images import Survey
+from muskox.methods.registry import Methods
+from muskox.models import factory
+from muskox.training.setup.warm_start import Start
+
+# The side of a square with the area of an image, as it is kept and as a backbone sees it.
+_KEPT_SIDE, _SEEN_SIDE, _SEEN_ON_A_GPU = 128, 68, 128
+_SHORTEST = 8
+
+
+def with_preset(recipe: Recipe, methods: Methods, survey: Survey, start: Start | None) -> Settings:
+    """It fills only what was left out, or left on `auto`."""
+    given = recipe.settings
+    if recipe.for_colour is not None:
+        is_due = _is_open(given) and pick(given.data.channels, survey.channels) == 3
+        return recipes.fill_from(recipe.for_colour, given) if is_due else given
+    preset = keys.to_given(recipes.load(recipes.PHOTOS))
+    part = select(preset, given, methods, start, has_preset=recipe.preset is not None)
+    return recipes.fill_from(part, given) if part and are_photos(given, survey) else given
+
+
+def are_photos(given: Settings, survey: Survey) -> bool:
+    """Small grey images, such as digits, do as well on a CNN that needs no download."""
+    return pick(given.data.channels, survey.channels) == 3 or max(survey.size) > SMALL_SIDE
+
+
+def select(
+    preset: keys.Flat, given: Settings, methods: Methods, start: Start | None, *, has_preset: bool
+) -> keys.Flat:
+    """All of it where no model is named, and all but its network for another with trained weights.
+
+    Someone who names both a model and an optimiser, or a preset that does, has another recipe.
+    """
+    if methods.needs_local_steps:
+        preset = {key: value for key, value in preset.items() if key != "training.optimizer"}
+    if _is_open(given):
+        return preset
+    model = given.model
+    name = pick(model.name, start.card.model.name if start and start.card else AUTO)
+    is_trained = start is not None or (
+        model.pretrained is not False and model.small_stem is not True
+    )
+    is_backbone = name != AUTO and factory.is_published(name) and is_trained
+    if has_preset or not is_backbone or given.training.optimizer not in {AUTO, "muon"}:
+        return {}
+    part = {k: v for k, v in preset.items() if k == "model.adviser" or not k.startswith("model.")}
+    if start and part:  # which needs no hub, so neither does its adviser
+        part["model.adviser"] = start.card.model.adviser if start.card else "none"
+        part["data.pad"] = start.card.pad if start.card else part["data.pad"]
+    return part
+
+
+def _is_open(given: Settings) -> bool:
+    model = given.model
+    is_unnamed = model.name == model.widths == model.small_stem == AUTO
+    return is_unnamed and model.start == "none" and model.pretrained is not False
+
+
+def choose_size(typical: tuple[int, int]) -> list[int]:
+    """In the shape of a typical picture, and never larger than one."""
+    scale = min(1, _KEPT_SIDE / math.sqrt(math.prod(typical)), MAX_SIDE / max(typical))
+    return [max(min(side, _SHORTEST), round(side * scale)) for side in typical]
+
+
+def choose_enlargement(size: list[int], *, has_gpu: bool) -> float:
+    seen = _SEEN_ON_A_GPU if has_gpu else _SEEN_SIDE
+    return round(min(32, seen / math.sqrt(math.prod(size))), 3)
