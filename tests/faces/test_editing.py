@@ -123,6 +123,7 @@ def test_a_released_gallery_can_be_edited_and_gains_its_pictures(release, capsys
     assert command(capsys, "faces", "undo").out == "Renamed Ann to Anna.\n"
 
 
+@pytest.mark.filterwarnings("ignore:Ana and Ann look like one person")
 def test_the_api_asks_edits_and_undoes():
     def register(name, photos, **more):
         files = {str(n): photo.read_bytes() for n, photo in enumerate(photos)}

@@ -8,6 +8,7 @@ const REFRESH_MS = 3000;
 const WHEN = { weekday: "short", hour: "numeric", minute: "2-digit" };
 const cards = new Map(); // the recent faces on the page, by id
 let trying;
+let keeps;
 
 const kind = (face) => (face.name ? "known" : "unknown");
 const title = (face) => face.name || "Unknown";
@@ -19,7 +20,8 @@ door.show = (state) => {
   showPeople(state);
   find("#basis").textContent = state.one_in ? `The door is set to take at most 1 in ${state.one_in} strangers for one of you.` : "";
   find("#keeping").hidden = !state.may_keep;
-  find("#keeping input").checked = state.keeps;
+  // An answer that was already on its way must not take back a tap.
+  if (keeps !== state.keeps) find("#keeping input").checked = keeps = state.keeps;
   const none = state.keeps ? "None yet. Faces from the camera appear here." : "Switched off.";
   find("#none-recent").textContent = state.recent.length ? "" : none;
   showRecent(state.recent);

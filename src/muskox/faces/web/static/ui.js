@@ -38,7 +38,7 @@ function open(title, pictures, fill) {
     const images = pictures.filter(Boolean).map((src) => make("img", { src, alt: "" }));
     const form = make("form", {}, make("h2", {}, title), make("div", { className: "row" }, ...images));
     const dialog = make("dialog", { ariaLabel: title, oncancel: () => answer() }, form);
-    dialog.onmousedown = (event) => event.target === dialog && event.preventDefault(); // keeps the focus
+    dialog.onmousedown = (event) => event.target.closest("input, button") || event.preventDefault(); // keeps the focus
     form.append(...fill(answer, form).filter(Boolean));
     document.body.append(dialog);
     dialog.showModal();
