@@ -19,7 +19,7 @@ from muskox.models.classifier import tune
 MEMORY_BYTES = 2**30
 LARGEST_BATCH = 250  # AutoAttack's own
 PROBED = 64  # images that are enough for a check of the model
-_LARGE = 10**6  # weights
+_LARGE, _LARGE_ON_A_CPU = 10**6, 32  # weights; and images in a batch
 _COPIES_OF_IMAGE = 60  # FAB's projections hold the most
 _HEADROOM = 1.5  # for the kernels' scratch space, and what the allocator holds on to
 _SATURATED_GAP = 30  # float32 cross-entropy loses the true class's gradient from about 17
@@ -48,6 +48,8 @@ class Target:
             tune(self._model, pair.to(self._dtype, copy=True))
         self.tracks_gradients = self._tracks_gradients(pair)
         self.batch_size = self._batch_size(pair)
+        if x.is_cpu and self.is_large:  # more would take memory, and be no faster
+            self.batch_size = min(self.batch_size, _LARGE_ON_A_CPU)
         x = x[: min(PROBED, self.batch_size)]
         with torch.no_grad():
             self._inspect_outputs(x if len(x) > 1 else pair)

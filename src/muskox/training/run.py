@@ -346,13 +346,14 @@ class TrainingRun:
         chance, lead = eps_check.measure_lead(score)
         gain = found.clean_figures.balanced - chance if found.clean_figures else lead
         if lead and (found.is_collapsed or gain < _LEAST_GAIN * lead):
+            best = float(score["right"].sum() / score["images"].sum())
             eps = show_radius(scores.choose_threat(self.settings).eps)
             remedy = "Set a smaller attack.eps" + ", or leave it out" * (
                 not self.settings.attack.lower
             )
             raise MuskoxError(
                 f"The model has collapsed, and is of no use: it gets {found.clean:.1%} right, and "
-                f"its adviser gets {float(score['right'].sum() / score['images'].sum()):.1%}. A change of "
+                f"its adviser gets {best:.1%}. A change of "
                 f"{eps} may erase what tells these classes apart. {remedy}, and train again. The "
                 f"figures are in {self.folder.report}."
             )

@@ -115,9 +115,10 @@ def announce_findings(settings: Resolved, before: State, after: State) -> None:
         and not strip_prefix(ADVISER_SCORE, before.pooled)
         and (images := score["images"].sum())
     ):
+        right = int(score["right"].sum())
         mirrors = settings.training.flip == AUTO and after.pooled[MAY_MIRROR]
         note(
-            f"The adviser gets {float(score['right'].sum() / images):.1%} of {int(images):,} validation "
+            f"The adviser gets {right / int(images):.1%} of {int(images):,} validation "
             "images right, and is not robust. Compare the robust model with that."
             + " Mirroring changes none of its classes, so training mirrors images."
             * bool(mirrors)
