@@ -15,6 +15,8 @@ import muskox
 from muskox import MuskoxError, rng
 from muskox.config import keys, recipes
 from muskox.data.images import Survey
+from muskox.federation.protocol import messages, run_config
+from muskox.federation.site import dry_run
 from muskox.methods import registry
 from muskox.serving import predictions
 from muskox.serving.loader import open_model
@@ -271,16 +273,48 @@ def faint(count=300):
 
 FAINT = {"rounds": 50, "clients": 2, "training.fraction": 0.15, "data.validation": 0.2}
 FAINT |= {"evaluation.suite": "quick", "evaluation.attacks": "bim", "model.mean": 0.49}
-FAINT |= {"model.std": 0.02}  # or a random network would not see them
+FAINT |= {"model.std": 0.02, "training.lr": 0.005}  # or a random network would not see them
 
 
 def test_an_eps_that_erases_the_classes_is_lowered_and_the_headline_says_so(train):
-    with pytest.warns(muskox.MuskoxWarning, match=r"trained for eps [12]/255\..*the usual 8/255"):
+    with pytest.warns(muskox.MuskoxWarning, match=r"trained for eps [12]/255, .*the usual 8/255"):
         run = train(FAINT, data=faint())
     assert run.summary["evaluation"]["eps"] <= 2 / 255
     assert run.robust > 0.9
     with pytest.warns(muskox.MuskoxWarning):
+        assert train(FAINT | {"evaluation.eps": "auto"}, data=faint()).summary == run.summary
+    Path("run/checkpoint.safetensors").unlink()
+    with pytest.warns(muskox.MuskoxWarning):
         assert train(FAINT, data=faint()).summary == run.summary
+    assert RunFolder(run.path).record().settings.evaluation.eps == 8 / 255
+
+
+def test_eps_is_not_lowered_for_a_model_that_has_no_defence():
+    for typed in ({"objective.name": "fst"}, {"schedule.n_a": 0}, {"attack.eps": 0.01}):
+        assert not choose(typed).attack.lower
+
+
+def test_a_long_strip_is_still_as_wide_as_the_networks_stride():
+    found = choose({}, Survey(3, (40, 1600), False))
+    assert round(found.image_size[0] * found.model.enlarge) == 16
+
+
+def test_the_dry_run_names_what_the_recipe_sends_before_the_run_is_settled(network):
+    shutil.rmtree("sites")
+    write_sites("sites", channels=3)
+    network.join("east")
+    given = recipes.load(None, {"data.source": "none"})
+    offer = messages.Offer(config=run_config.share(given, given))
+    text, _ = dry_run.describe(offer, network.online["east"])
+    assert "In each of 60 rounds: the mean gradient" in text
+    assert "number by class" in text
+
+
+def test_a_site_alone_gets_as_many_images_a_round_as_the_federation(train):
+    train({"evaluation.alone": True, "clients": 2, "training.fraction": 0.2, "rounds": 1})
+    whole, own = (RunFolder(Path(name)).record() for name in ("run", "run/alone/0"))
+    used = own.settings.training.fraction * own.data.train
+    assert used == pytest.approx(min(own.data.train, 0.2 * whole.data.train))
 
 
 def test_a_typed_eps_is_kept_and_a_collapse_is_a_failure(train):

@@ -93,9 +93,13 @@ def fill_from(preset: keys.Flat, settings: Settings) -> Settings:
 
 
 def overlay(recipe: keys.Flat, changes: keys.Flat) -> keys.Flat:
-    """A head on unit features goes with its recipe's network, and replaces no other's layer."""
+    """A head on unit features goes with its recipe's network, and so does a cut within a stage."""
     is_other = any(recipe.get(k) != changes[k] for k in changes.keys() & _OF_THE_NETWORK)
-    plain = {"model.head": AUTO} if is_other and recipe.get("model.head") == "unit" else {}
+    plain: keys.Flat = (
+        {"model.head": AUTO} if is_other and recipe.get("model.head") == "unit" else {}
+    )
+    if is_other and recipe.get("model.blocks"):
+        plain |= {"model.stages": AUTO, "model.blocks": 0}
     return recipe | plain | changes
 
 

@@ -53,7 +53,7 @@ class ReportedRun:
     @cached_property
     def headline(self) -> Evaluation | None:
         own = self.summary.evaluation if self.summary else None
-        return headline.choose(own, self.evaluations, self.settings)
+        return headline.choose(own, self.evaluations, self.record.scored_settings)
 
     @property
     def other_evaluations(self) -> list[Evaluation]:

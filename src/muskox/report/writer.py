@@ -104,7 +104,7 @@ def _read(folder: RunFolder, name: str, images: bool) -> ReportedRun:
         summary=summary,
         evaluations=[each for each in folder.evaluations() if each.rounds == rounds],
         examples=_read_examples(folder, rounds) if images else None,
-        trade=curves if (curves := folder.trade()) and curves.rounds == rounds else None,
+        trade=folder.trade(),
     )
 
 

@@ -8,7 +8,8 @@ from pydantic_core.core_schema import SerializerFunctionWrapHandler
 from muskox import migrations
 from muskox.config import keys
 from muskox.config.resolved import Resolved, ResolvedModel
-from muskox.config.values import Window
+from muskox.config.settings import replace
+from muskox.config.values import Window, pick
 from muskox.documents import Document, Record
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
 from muskox.store.population import Population
@@ -79,8 +80,8 @@ class ScheduleChange(Record):
 class Lowered(Record):
     """What `attack.lower` made of eps."""
 
-    scored: float  # the eps that the run was to be scored at
-    share: float  # of that, and of `attack.eps`, that it ended at
+    share: float  # of the eps of training, and of scoring, that the run ended at
+    has_failed_above: bool  # if not, the model learnt too slowly for eps to rise
 
 
 class RunRecord(Document, _Sparse):
@@ -108,6 +109,15 @@ class RunRecord(Document, _Sparse):
     read_by_first_release: bool | None = None  # which may have found other images or classes
 
     migrated = staticmethod(migrations.run_record)
+
+    @property
+    def scored_settings(self) -> Resolved:
+        """With the eps that the run ended at. The stored ones keep the eps that it aimed for."""
+        given = self.settings
+        if self.lowered is None:
+            return given
+        eps = pick(given.evaluation.eps, given.attack.eps) * self.lowered.share
+        return replace(given, evaluation=replace(given.evaluation, eps=eps))
 
     @property
     def site(self) -> str | None:

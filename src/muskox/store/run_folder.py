@@ -209,7 +209,9 @@ class RunFolder:
         return groups.get("backbone", {}), groups.get("head", {})
 
     def trade(self) -> TradeCurves | None:
-        return TradeCurves.read_if_there(self.path / _TRADE)
+        """None unless it is of the saved model."""
+        curves = TradeCurves.read_if_there(self.path / _TRADE)
+        return curves if curves and curves.rounds == self.model()[1].rounds else None
 
     def save_trade(self, curves: TradeCurves) -> None:
         curves.write(self.path / _TRADE)

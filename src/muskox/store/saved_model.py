@@ -39,8 +39,7 @@ def mix(folder: RunFolder, classifier: Classifier, trade: object) -> Classifier 
             f"{folder.path} has no adviser, so it has nothing to trade. Runs on photos have one, "
             "unless they are private. Others get one from model.adviser."
         )
-    curves = folder.trade()
-    if curves is None or curves.rounds != folder.model()[1].rounds:
+    if (curves := folder.trade()) is None:
         raise MuskoxError(
             f"The trade of {folder.path} has not been measured. Run: muskox evaluate {folder.path}"
         )

@@ -15,6 +15,7 @@ from muskox.config.settings import (
     Settings,
     replace,
 )
+from muskox.config.values import pick
 from muskox.data.decoders import windowing
 from muskox.data.decoders.windowing import Window
 from muskox.data.images import Images, Survey
@@ -22,6 +23,7 @@ from muskox.documents import digest
 from muskox.evaluation.runs.held_out import HeldOut
 from muskox.methods import schedules
 from muskox.models import factory
+from muskox.state import MAY_MIRROR
 from muskox.store.evaluations import Evaluation, OnItsOwn, SiteRow
 from muskox.store.records import DataRecord
 from muskox.training.run import TrainingRun
@@ -102,7 +104,16 @@ def _supply(run: TrainingRun, train: Images, test: HeldOut) -> RunData:
 
 def _settings(run: TrainingRun, client: int, row: SiteRow) -> Settings:
     """The run's own, less how clients take turns, are combined and are kept apart."""
-    whole = run.settings
+    whole, share = run.record.scored_settings, run.state.eps_share
+    attack = replace(
+        whole.attack, eps=whole.attack.eps * share, step=whole.attack.step * share, lower=False
+    )
+    # It has no validation images, so it takes the federation's word on eps and on mirroring.
+    flip = pick(whole.training.flip, bool(run.state.pooled.get(MAY_MIRROR, False)))
+    in_a_round = whole.training.fraction * run.run_data.count.training_images
+    fraction = min(1, in_a_round / len(run.run_data.shards[client]))
+    if run.record.site and whole.training.fraction < 1:  # which knows only its own images
+        fraction = min(1, fraction * whole.clients)
     schedule = replace(whole.schedule, sampled="all")
     everyone = replace(whole, schedule=schedule)
     is_hit = not run.record.site and schedules.plan(everyone, 1)[client].corrupted
@@ -114,6 +125,9 @@ def _settings(run: TrainingRun, client: int, row: SiteRow) -> Settings:
         whole,
         clients=1,
         workers=1,
+        model=replace(whole.model, adviser="none"),
+        training=replace(whole.training, flip=flip, fraction=fraction),
+        attack=attack,
         data=replace(whole.data, split="iid"),
         server=ServerSettings(momentum=whole.server.momentum, average=whole.server.average),
         schedule=replace(schedule, n_a=0 if schedule.n_a == 0 else "all"),

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from muskox import extras, machine
-from muskox.config import settings as config
 from muskox.config.recipes import Recipe
 from muskox.config.values import show_radius
 from muskox.data.decoders import windowing
@@ -22,10 +21,18 @@ from muskox.methods import registry
 from muskox.methods.function_adapters import Loss
 from muskox.privacy.accountant import Accountant
 from muskox.report import phrases, writer
-from muskox.state import ADVISER_HEAD, ADVISER_SCORE, CLASS_COUNTS, State, Tensors, strip_prefix
+from muskox.state import (
+    ADVISER_HEAD,
+    ADVISER_SCORE,
+    CLASS_COUNTS,
+    EPS_SHARE,
+    State,
+    Tensors,
+    strip_prefix,
+)
 from muskox.store import tensor_files
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
-from muskox.store.records import Lowered, ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
+from muskox.store.records import ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
 from muskox.store.run_folder import RunFolder
 from muskox.training import calibration, loop, server_step, tensorboard
 from muskox.training.client import privacy_checks
@@ -190,6 +197,7 @@ class TrainingRun:
                 "This run began from other weights than your module now has, and carries on from "
                 "its own. To train from these, give another out."
             )
+        saved = eps_check.restore(saved, earlier.lowered)
         return replace(saved, weights=self.job.select_trained(every))
 
     def begin(self) -> None:
@@ -279,17 +287,8 @@ class TrainingRun:
         if self.job.adviser and (head := strip_prefix(ADVISER_HEAD, self.state.pooled)):
             self.folder.save_adviser(self.job.adviser.backbone_weights(), head)
         self.folder.save_model(weights, card)
-        self._keep_lowered_eps()
-
-    def _keep_lowered_eps(self) -> None:
-        """From now on the run is scored at the eps that it ended at, unless it is told another."""
-        threat, share = scores.choose_threat(self.settings), self.state.eps_share
-        known = self.record.lowered or Lowered(scored=threat.eps, share=1)
-        if share != known.share:
-            scoring = config.replace(self.settings.evaluation, eps=known.scored * share)
-            self.settings = config.replace(self.settings, evaluation=scoring)
-            lowered = known.changed(share=share)
-            self.record = self.record.changed(settings=self.settings, lowered=lowered)
+        if EPS_SHARE in self.state.pooled:
+            self.record = self.record.changed(lowered=eps_check.summarise(self.state))
             self.folder.save_record(self.record)
 
     @cached_property
@@ -297,7 +296,9 @@ class TrainingRun:
         """None where this machine has no images to score."""
         if held := self.run_data.held_out.get(self.settings.evaluation.on):
             train, tallies = self.run_data.train_other, self._follows and self.settings.sends_counts
-            return scores.Scorer(self.folder, self.settings, self.job.model, held, train, tallies)
+            return scores.Scorer(
+                self.folder, self.record.scored_settings, self.job.model, held, train, tallies
+            )
         return None
 
     def score(self) -> tuple[Evaluation | None, list[EarlierRound]]:
@@ -306,8 +307,8 @@ class TrainingRun:
             return None, []
         evaluation = self.scorer.score_final(self.state.round)
         if evaluation.samples and self.job.adviser and self.run_data.shards:
-            parts = self.run_data.held_out
-            trade.save_curves(self.folder, self.settings, self.job.model, parts, evaluation)
+            settings, parts = self.record.scored_settings, self.run_data.held_out
+            trade.save_curves(self.folder, settings, self.job.model, parts, evaluation)
         earlier = self.scorer.score_earlier_rounds()
         self.scorer.save_examples(self.state.round)
         return evaluation, earlier
@@ -347,7 +348,7 @@ class TrainingRun:
         gain = found.clean_figures.balanced - chance if found.clean_figures else lead
         if lead and (found.is_collapsed or gain < _LEAST_GAIN * lead):
             best = float(score["right"].sum() / score["images"].sum())
-            eps = show_radius(scores.choose_threat(self.settings).eps)
+            eps = show_radius(scores.choose_threat(self.record.scored_settings).eps)
             remedy = "Set a smaller attack.eps" + ", or leave it out" * (
                 not self.settings.attack.lower
             )

@@ -193,10 +193,16 @@ class Scorer:
 def warn_if_lowered(record: RunRecord | None) -> list[Finding]:
     if not (record and (lowered := record.lowered)):
         return []
-    usual, left = show_radius(lowered.scored), show_radius(lowered.scored * lowered.share)
+    usual = choose_threat(record.settings).eps
+    cause = (
+        "At more, it was of no use on validation images."
+        if lowered.has_failed_above
+        else "It was not useful on validation images soon enough for eps to rise. More rounds may "
+        "help."
+    )
     message = (
-        f"The model was trained for eps {left}. At more, it was of no use on validation images, "
-        f"so it is not robust at the usual {usual}."
+        f"The model was trained for eps {show_radius(usual * lowered.share)}, and is not robust at "
+        f"the usual {show_radius(usual)}. {cause}"
     )
     return [Finding(code="eps-lowered", message=message)]
 

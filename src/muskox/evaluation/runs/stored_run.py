@@ -50,7 +50,7 @@ def evaluate_run(
         record = folder.existing_record()
         if not record.settings.data.labelled:
             raise MuskoxError(f"{run} holds a face model, which has no classes to score.")
-        settings = _apply_changes(record.settings, data, given.typed)
+        settings = _apply_changes(record.scored_settings, data, given.typed)
         every = scorer.with_each_eps(settings, sizes)
         model, rounds = load_classifier(folder.path), folder.model()[1].rounds
         if rounds != settings.rounds:
@@ -63,7 +63,10 @@ def evaluate_run(
             division = splits.divide(pool, settings.data, settings.clients, settings.seed)
             parts = select_held_out(pool.relabelled(model.class_names), division)
             held = choose_part(parts, settings.evaluation.on)
-            summary, as_trained = folder.summary(), replace(record.settings, device=settings.device)
+            summary, as_trained = (
+                folder.summary(),
+                replace(record.scored_settings, device=settings.device),
+            )
             verdict = summary.evaluation if summary else None
             trade.save_curves(folder, as_trained, model, parts, verdict)
         else:

@@ -33,10 +33,9 @@ def save_curves(
     verdict: Evaluation | None = None,
 ) -> None:
     """Unless they are there already. Test images are used only where the `verdict` is on them."""
-    threat, rounds, known = scorer.choose_threat(settings), folder.model()[1].rounds, folder.trade()
+    threat, known = scorer.choose_threat(settings), folder.trade()
     has_test = bool(verdict and verdict.samples and verdict.on == "test" and not verdict.augment)
-    is_known = known and (known.rounds, known.eps) == (rounds, threat.eps)
-    if threat.is_sparse or (known and is_known and (known.test or not has_test)):
+    if threat.is_sparse or (known and known.eps == threat.eps and (known.test or not has_test)):
         return
     if (adviser := load_adviser(folder)) is None:
         return
@@ -56,7 +55,7 @@ def save_curves(
     if verdict and has_test and (test := measure("test", verdict.samples or 1)):
         most = round((verdict.robust or 0) * test.samples)  # the suite is the stronger attack
         test = test.changed(robust=[min(most, each) for each in test.robust])
-    validation = measure("validation", _MOST_IMAGES)
+    validation, rounds = measure("validation", _MOST_IMAGES), folder.model()[1].rounds
     folder.save_trade(TradeCurves(rounds=rounds, eps=threat.eps, validation=validation, test=test))
 
 

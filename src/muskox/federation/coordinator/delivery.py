@@ -35,7 +35,7 @@ class Delivery:
     ) -> None:
         """Who has the model is on disk, because a site leaves for good once it is dismissed."""
         self._run, self._sites, self._counted, self._quorum = run, sites, counted, quorum
-        settings, options = run.settings, run.settings.evaluation
+        settings, options = run.record.scored_settings, run.settings.evaluation
         plugins = (name for name in options.attacks if names.is_plugin(names.SCORING, name))
         self._asked = digest(
             [settings.rounds, options.asked() | plugin_loader.hash_sources(plugins)]
@@ -113,7 +113,7 @@ class Delivery:
         run, classes = self._run, self._run.record.classes
         own, earlier = self._score_own_images()
         scores = dict(sorted(self._scores.items()))
-        pooled = pooled_scores.pool_evaluations(scores, run.settings, classes)
+        pooled = pooled_scores.pool_evaluations(scores, run.record.scored_settings, classes)
         if pooled and pooled.clean_figures:
             counts = {row.name: row.images for row in pooled.clean_figures.classes}
             run.save_model([counts.get(name, 0) for name in classes])

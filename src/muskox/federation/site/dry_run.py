@@ -37,7 +37,7 @@ def fetch_offer(invitation: Invitation, site: Site) -> messages.Offer:
 def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     """The text, and the policy's objections."""
     settings, policy = run_config.accept(offer.config, site.consent.own), site.consent.policy
-    settings = _resolve_image_format(settings, site)
+    settings = _resolve_choices(settings, site)
     held = site.images.describe(settings, offer.classes)
     objections = [*policy.objections(settings), *policy.objections_to_size(settings, held.train)]
     if offer.classes:
@@ -55,19 +55,14 @@ def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     return "\n".join(lines), objections
 
 
-def _resolve_image_format(settings: Settings, site: Site) -> Settings:
+def _resolve_choices(settings: Settings, site: Site) -> Settings:
     """By this site's images alone, where the run has not yet settled it."""
     if AUTO not in (settings.image_size, settings.data.channels):
         return settings
-    offline = replace(settings, clients=MAX_CLIENTS)
-    found = auto.from_survey(
-        Recipe.from_settings(offline),
-        registry.build_methods(offline),
-        site.images.source.survey(),
-        None,
-    )
-    data = replace(settings.data, channels=found.data.channels, window=found.data.window)
-    return replace(settings, image_size=found.image_size, data=data)
+    given = keys.build(registry.drop_defaults(keys.table(settings)) | {"clients": MAX_CLIENTS})
+    methods, survey = registry.build_methods(given), site.images.source.survey()
+    found = auto.from_survey(Recipe.from_settings(given), methods, survey, None)
+    return replace(found, clients=settings.clients)
 
 
 def _list_settings(offer: messages.Offer) -> Iterator[str]:
@@ -98,6 +93,8 @@ def _list_what_leaves(
     if type(objective).send is not Objective.send:
         what += f", with the sums that {objective.label} adds"
     yield f"In each of {settings.rounds:,} rounds: {what}"
+    if settings.training.fraction == AUTO:
+        yield "  how many depends on the other sites' sizes, and min_images is checked again then"
     if settings.shares_prior or settings.model.adviser != "none":
         yield "  in round 1 also its images' number by class, and sums of an adviser's features"
     if (settings.model.adviser != "none" or settings.attack.lower) and policy.shares_scores:

@@ -31,27 +31,29 @@ def _forward(conv: nn.Conv2d, x: Tensor) -> Tensor:
     is_trained = conv.weight.requires_grad and torch.is_grad_enabled()
     if not (is_trained and x.is_cpu and x.ndim == 4 and x.shape[2:].numel() <= _MOST_PIXELS):
         return nn.Conv2d.forward(conv, x)
-    # With constant weights, the library's own pass gives the input's gradient.
-    out: Tensor = _WithWeightGradient.apply(
-        conv._conv_forward(x, conv.weight.detach(), None), x.detach(), conv.weight
-    )
-    return out if conv.bias is None else out + conv.bias.to(out.dtype).view(-1, 1, 1)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    bias = None if conv.bias is None else conv.bias.to(dtype)
+    out: Tensor = _Depthwise.apply(x.to(dtype), conv.weight.to(dtype), bias)
+    return out
 
 
-class _WithWeightGradient(torch.autograd.Function):
+class _Depthwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x.to(out.dtype))
-        ctx.padding = [side // 2 for side in weight.shape[2:]]
-        ctx.mark_dirty(out)  # or it could not be changed in place afterwards
-        return out
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.options = {"padding": [side // 2 for side in weight.shape[2:]], "groups": len(weight)}
+        return functional.conv2d(x, weight, bias, **ctx.options)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, Tensor]:
-        (x,) = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """It is made of plain operations, so it has a gradient too."""
+        x, weight = ctx.saved_tensors
         images, channels, height, width = x.shape
         side_by_side = x.permute(2, 3, 0, 1).reshape(1, height, width, -1).movedim(-1, 1)
         kernels = upstream.reshape(-1, 1, height, width)
-        each = functional.conv2d(side_by_side, kernels, padding=ctx.padding, groups=len(kernels))
-        return upstream, None, each.unflatten(1, (images, channels)).float().sum(1).movedim(0, 1)
+        each = functional.conv2d(side_by_side, kernels, **ctx.options | {"groups": len(kernels)})
+        return (
+            functional.conv2d(upstream, weight.flip(2, 3), **ctx.options),
+            each.unflatten(1, (images, channels)).sum(1).movedim(0, 1),
+            upstream.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None,
+        )

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from muskox import events, plugin_loader
@@ -144,6 +144,7 @@ class _Resolver:
         self._scored_on = grids.normalise(changes).get("evaluation.on")
         self._snapshot, today = snapshot.load(out), snapshot.current()
         self._expand, self._surveys = cache(self._snapshot.expand), dict[str, Survey | None]()
+        self._read_start = lru_cache(1)(warm_start.read)
         rows = [row for table in tables for row in table.rows()]
         self.outdated = sorted(
             last_part(name or "defaults")
@@ -204,7 +205,7 @@ class _Resolver:
             return {}
         start, methods = None, registry.build_methods(settings)
         with suppress(MuskoxError):  # its run will report that
-            start = warm_start.read(settings.model.start)
+            start = self._read_start(settings.model.start)
         preset = self._snapshot.for_photos
         return photos.select(preset, settings, methods, start, has_preset=has_preset)
 

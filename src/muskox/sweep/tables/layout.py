@@ -61,7 +61,7 @@ def _column(rows: dict[Labels, RowResult], labels: list[Labels], measure: str) -
     means = {
         own: sign * round(figure.mean, 1)
         for own, row in rows.items()
-        if (figure := row.estimate(measure)) and "collapsed" not in row.warnings
+        if (figure := row.estimate(measure)) and not {"collapsed", "eps-lowered"} & {*row.warnings}
     }
     best = max(means.values()) if len(means) > 1 else math.nan
     return [
@@ -89,7 +89,8 @@ def _cell(row: RowResult, measure: str) -> Cell:
     # A model that always gives one answer survives every attack on that class.
     marked = figure and measure != measures.CLEAN and "collapsed" in row.warnings
     return Cell(
-        text + "†" * bool(marked), "" if published is None else _show_published(published, row)
+        text + "†" * bool(marked) + "‡" * bool(figure and "eps-lowered" in row.warnings),
+        "" if published is None else _show_published(published, row),
     )
 
 

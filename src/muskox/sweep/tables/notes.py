@@ -51,7 +51,8 @@ def _describe_row(row: RowResult) -> str:
     if score.samples:
         suite = "chosen attacks" if score.suite == "custom" else f"the {score.suite} suite"
         samples = show_range(each.final.samples or 0 for each in done)
-        text += f"; {samples} attacked at {phrases.describe_threat(score)} with {suite}"
+        threats = " or ".join(sorted({phrases.describe_threat(each.final) for each in done}))
+        text += f"; {samples} attacked at {threats} with {suite}"
     if score.surrogate:
         text += f"; transfer from {_surrogate(score.surrogate)}"
     total, counts = done[0].spec.rounds[-1], [len(each.scores) for each in done]
@@ -103,6 +104,8 @@ def _list_warnings(result: TableResult) -> Iterator[str]:
             warned.setdefault(code, []).append(row)
     if warned.pop("collapsed", None):
         yield "† With at least one seed the model has collapsed, which is not robustness."
+    if warned.pop("eps-lowered", None):
+        yield "‡ At least one seed ended at a smaller eps, so set attack.eps to compare."
     for code, rows in sorted(warned.items()):
         yield f"Warning, {code.replace('-', ' ')}: {_name_rows(rows, result) or 'this run'}."
     if any(len(outcome.scores) < len(outcome.spec.rounds) for outcome in result.done):

@@ -11,9 +11,11 @@ from dataclasses import replace
 
 import torch
 
+from muskox.attacks.gradient.losses import margin
 from muskox.attacks.scoring.threat import Threat, pgd
 from muskox.models.classifier import Classifier
 from muskox.state import ADVISER_SCORE, EPS_SHARE, State, Task, Tensors, add_prefix, strip_prefix
+from muskox.store.records import Lowered
 from muskox.training.job import Job
 from muskox.training.measurements.measurement import count_by_class, validation_batches
 
@@ -46,7 +48,9 @@ class EpsCheck:
         for x, y in validation_batches(job, task):
             with torch.no_grad(), job.autocast():
                 is_right = model(x).argmax(1) == y
-                attacked = pgd(model, x, y, threat, steps=_STEPS, stride=0.4, random_start=False)
+                attacked = pgd(
+                    model, x, y, threat, steps=_STEPS, stride=0.4, loss=margin, random_start=False
+                )
                 is_robust = is_right & (model(attacked).argmax(1) == y)
             count_by_class(sums["images"], y)
             count_by_class(sums["right"], y, is_right)
@@ -72,6 +76,23 @@ class EpsCheck:
 def start(job: Job, state: State) -> State:
     pooled = {EPS_SHARE: torch.tensor(_FIRST_SHARE)} if job.settings.attack.lower else {}
     return replace(state, pooled=pooled)
+
+
+def summarise(state: State) -> Lowered | None:
+    has_failed = float(state.pooled.get(_CEILING, 1)) < 1
+    return (
+        Lowered(share=share, has_failed_above=has_failed)
+        if (share := state.eps_share) < 1
+        else None
+    )
+
+
+def restore(state: State, lowered: Lowered | None) -> State:
+    """For a finished model whose checkpoint is gone."""
+    if lowered is None or EPS_SHARE in state.pooled:
+        return state
+    found = {EPS_SHARE: lowered.share, _CEILING: lowered.share if lowered.has_failed_above else 1}
+    return replace(state, pooled={name: torch.tensor(value) for name, value in found.items()})
 
 
 def keep_or_go_back(job: Job, before: State, after: State) -> State:

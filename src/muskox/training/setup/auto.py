@@ -55,7 +55,7 @@ def from_survey(
     side = max(pick(given.image_size, [0]))
     settings = replace(
         _with_turns(given, methods),
-        attack=_attack(given, _usual_eps(given)),
+        attack=_attack(given, _usual_eps(given), methods),
         corruption=replace(
             given.corruption,
             strength=pick(given.corruption.strength, STRENGTHS.get(given.corruption.kind, 1.0)),
@@ -174,7 +174,7 @@ def _usual_eps(settings: Settings) -> float:
     return builtin_datasets.usual_eps(builtin_datasets.CONVENTIONS.get(settings.data.source), side)
 
 
-def _attack(given: Settings, usual_eps: float) -> AttackSettings:
+def _attack(given: Settings, usual_eps: float, methods: Methods) -> AttackSettings:
     attack, model = given.attack, given.model
     is_muon = given.training.optimizer == "muon"
     is_cheap = model.name != "cnn" and pick(attack.eps, usual_eps) <= 8 / 255
@@ -185,7 +185,8 @@ def _attack(given: Settings, usual_eps: float) -> AttackSettings:
     eps = pick(attack.eps, method.usual_eps(usual_eps))
     steps = pick(attack.steps, 1 if "attack.steps" in method.ignores else 6 if eps > 0.2 else 3)
     step = pick(attack.step, min(0.999, method.usual_step(eps, steps)))
-    is_free = attack.eps == given.evaluation.eps == AUTO and not method.threat
+    is_defended = "attack.name" not in methods.idle and given.schedule.n_a and given.schedule.abr
+    is_free = bool(is_defended) and attack.eps == given.evaluation.eps == AUTO and not method.threat
     return replace(
         attack,
         name=name,

@@ -36,6 +36,7 @@ def from_start(given: Settings, start: Start | None) -> Settings:
     data = replace(
         given.data,
         channels=pick(given.data.channels, channels),
+        pad=given.data.pad if "pad" in given.data.model_fields_set else card.pad,
         window=pick(given.data.window, list(card.window)) if card.window else given.data.window,
     )
     return replace(given, model=model, data=data, image_size=pick(given.image_size, size))
@@ -52,7 +53,9 @@ def with_network(given: Settings, survey: Survey, file: str | None, *, has_gpu: 
         model = replace(model, adviser=timm_models.canonical_name(model.adviser))
     if given.image_size == AUTO and given.training.optimizer == "muon" and name != "cnn":
         size = photos.choose_size(survey.size)
-        enlarge = photos.choose_enlargement(size, has_gpu=has_gpu)
+        enlarge = photos.choose_enlargement(
+            size, pick(model.stages, timm_models.STAGES), has_gpu=has_gpu
+        )
         if _has_published_weights(model, file) and not hub_models.is_name(name):
             model = replace(model, enlarge=pick(model.enlarge, enlarge))
     else:

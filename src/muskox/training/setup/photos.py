@@ -70,6 +70,7 @@ def choose_size(typical: tuple[int, int]) -> list[int]:
     return [max(min(side, _SHORTEST), round(side * scale)) for side in typical]
 
 
-def choose_enlargement(size: list[int], *, has_gpu: bool) -> float:
-    seen = _SEEN_ON_A_GPU if has_gpu else _SEEN_SIDE
-    return round(min(32, seen / math.sqrt(math.prod(size))), 3)
+def choose_enlargement(size: list[int], stages: int, *, has_gpu: bool) -> float:
+    """A long strip must still be as wide as the network's stride."""
+    seen, stride = _SEEN_ON_A_GPU if has_gpu else _SEEN_SIDE, 2 * 2**stages
+    return round(min(32, max(seen / math.sqrt(math.prod(size)), stride / min(size))), 3)
