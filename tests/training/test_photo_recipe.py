@@ -1,5 +1,6 @@
 """The recipe that photos and scans get unasked: who gets it, and what it promises."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -336,3 +337,8 @@ def test_pictures_of_other_shapes_keep_them_in_training_and_in_predict(train):
     paths = [Path("photos", name) for name in run.split()["test"]]
     found = predictions.predict(open_model(run.path), paths, predictions.Options())
     assert [each["class"] for each in found] == [path.parent.name for path in paths]
+
+
+def test_a_model_does_not_hold_on_to_the_file_that_it_came_from():
+    job, _ = make_job({"model.widths": "auto"}, data=blobs(channels=3))
+    assert len(pickle.dumps(job.model.network.pretrained_cfg)) < 10_000

@@ -131,6 +131,8 @@ def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module
     network: Any = timm.create_model(
         name, pretrained=True, pretrained_cfg_overlay=source, **options
     )
+    for config in (network.pretrained_cfg, network.default_cfg):
+        config.pop("state_dict", None)  # or each copy of the model would hold the whole file
     head = _head_parameters(network)
     lacking = [
         key

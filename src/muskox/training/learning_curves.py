@@ -55,7 +55,9 @@ class LearningCurves:
         """Under this share of eps."""
         settings, model, right = self.job.settings, self._model, 0
         norm, eps = self.job.attack.threat or ("linf", settings.attack.eps)
-        for x, y in images.batches(max(64, settings.training.batch_size), self.job.device):
+        # A pretrained network's activations would take as much memory as all the clients'.
+        size = max(settings.training.batch_size, 1 if settings.model.pretrained else 64)
+        for x, y in images.batches(size, self.job.device):
             if share:
                 x = pgd(model, x, y, Threat(eps * share, norm), steps=_STEPS, stride=0.4)
             with torch.no_grad():
