@@ -58,15 +58,17 @@ def test_the_robust_figure_is_exact_for_an_attacker_who_controls_the_adviser(cla
 @given(st.lists(st.floats(-1, 9), min_size=1, max_size=300), st.floats(0, 100))
 def test_the_fit_is_the_last_threshold_within_the_points_given(leads, points):
     robust, count = [sum(lead > t for lead in leads) for t in THRESHOLDS], len(leads)
-    counts = TradeCounts(images=count, adviser=0, clean=[0] * 80, samples=count, robust=robust)
+    counts = TradeCounts(images=count, adviser=1, clean=[0] * 80, samples=count, robust=robust)
     step = counts.fit(points)
     assert robust[0] - robust[step] <= points / 100 * count
     assert step == 79 or robust[0] - robust[step + 1] > points / 100 * count - 1
 
 
 def test_an_adviser_that_does_harm_is_not_asked():
-    counts = TradeCounts(images=99, adviser=0, clean=[50] + [49] * 79, samples=99, robust=[9] * 80)
+    counts = TradeCounts(images=99, adviser=60, clean=[50] + [49] * 79, samples=99, robust=[9] * 80)
     assert counts.fit(5) == 0
+    assert counts.changed(clean=[50] * 80).fit(5) == 79
+    assert counts.changed(clean=[50] * 80, adviser=40).fit(5) == 0
     assert TradeCounts.add_up([counts, None, counts]).clean[:2] == [100, 98]
 
 

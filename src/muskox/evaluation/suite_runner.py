@@ -167,7 +167,7 @@ class SuiteRunner:
                 survivors = survivors & ~tried | self._attack(attack, tried)
                 done, fallen = done + len(rows), (~survivors[queue]).nonzero()[:, 0].tolist()
                 due = max(fallen, default=-1) + 1 + _PATIENCE + _MORE_PATIENCE * len(fallen)
-            self._add_row(attack.label, attack, survivors, alone=False)
+            self._add_row(f"{attack.label}, on the nearest", attack, survivors, alone=False)
 
     def _add_row(self, name: str, attack: SuiteAttack, survivors: Tensor, *, alone: bool) -> None:
         self._robust &= survivors

@@ -44,7 +44,8 @@ class TradeCounts(Record):
         """
         allowed = points / 100 * (self.samples + 1) - 1
         step = max(0, sum(self.robust[0] - each <= allowed for each in self.robust) - 1)
-        return step if self.clean[step] >= self.clean[0] else 0  # the adviser may be the worse
+        helps = self.adviser > self.clean[0] and self.clean[step] >= self.clean[0]
+        return step if helps else 0
 
 
 class TradeCurves(Document):
