@@ -83,7 +83,7 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
     replied = [reply for reply in network.replied if reply]
     assert {key for reply in replied for key in json.loads(reply.header)} == {
         *("channels", "size", "uniform", "classes", "train", "validation", "test"),
-        *("round", "examples", "share", "point", "score", "epsilon", "identity"),
+        *("round", "examples", "share", "point", "score", "trade", "epsilon", "identity"),
         *("window", "blinded", "names_its_classes", "compared"),
     }
     groups = messages.unpack(

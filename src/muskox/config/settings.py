@@ -158,7 +158,7 @@ class ModelSettings(Section):
     """Divides the pixels inside the model."""
     config: Annotated[str, Field(max_length=MOST_CONFIG)] = AUTO
     """The architecture of an embedder or a model from the hub, as JSON. Others have none."""
-    adviser: Annotated[str, Field(max_length=200)] = "none"
+    adviser: Annotated[str, Field(max_length=200, pattern=r"^(timm/)?[\w.-]+$")] = "none"
     """A timm model that stays frozen, and gets a linear head in round 1, for --trade; or none."""
     options: Options = Field(default={})
 

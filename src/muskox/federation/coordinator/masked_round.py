@@ -127,7 +127,7 @@ class MaskedRounds:
             )
 
         def read(site: str, packet: Packet) -> tuple[Change, float | None]:
-            return self._reader.read(packet, state, tasks[site], held[site].train, layout)
+            return self._reader.read(packet, chain, tasks[site], held[site].train, layout)
 
         training = Broadcast(
             label=f"Round {round_}",

@@ -85,7 +85,7 @@ class RemoteClients:
             sites=lambda: tasks,
             request=lambda site: messages.Train(task=tasks[site], counted=self.counted(site)),
             read=lambda site, packet: self._reader.read(
-                packet, state, tasks[site], held[site].train
+                packet, chain, tasks[site], held[site].train
             ),
             needed=lambda asked: self._quorum or majority(asked),
             tensors=messages.pack_state(state),

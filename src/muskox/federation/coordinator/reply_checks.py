@@ -113,10 +113,10 @@ class ChangeReader:
         return Chain(job, state).weigh(like)
 
     def read(
-        self, packet: Packet, state: State, task: Task, examples: int, masked: Tensors | None = None
+        self, packet: Packet, chain: Chain, task: Task, examples: int, masked: Tensors | None = None
     ) -> tuple[Change, float | None]:
         """With the epsilon that the site has spent. `masked` is the layout of a masked change."""
-        reply, chain = read_header(packet, messages.TrainReply), Chain(self._job, state)
+        reply = read_header(packet, messages.TrainReply)
         require_round(reply.round, task.round)
         if reply.examples != examples:
             raise BadReplyError(
@@ -140,7 +140,7 @@ class ChangeReader:
         if groups:
             raise BadReplyError(_OTHER_TENSORS)
         if masked is None:
-            self._check_readable(change, chain, measurements.list_zeros(self._job, state))
+            self._check_readable(change, chain, measurements.list_zeros(self._job, chain.state))
         elif change.end or change.stats or change.share or layout(change.sums) != layout(masked):
             raise BadReplyError("it is not a masked update of this model")
         return change, reply.epsilon

@@ -28,7 +28,7 @@ class Codec(Protocol):
 class Chain:
     def __init__(self, job: Job, state: State, masking: Sequence[Codec] = ()) -> None:
         """For the round after `state`. Masks hide the rest, so `masking` stays last."""
-        self._job, self._round = job, state.round
+        self._job, self.state = job, state
         self.start = job.select_sent(state.weights)
         self._codecs = [*masking]
 
@@ -46,7 +46,7 @@ class Chain:
     def weigh(self, update: Update) -> Change:
         """The update as a change, with the share and the sums that the server's rule gives it."""
         rule = self._job.methods.rule
-        with self._job.fork_rng("encode", self._round, update.client):
+        with self._job.fork_rng("encode", self.state.round, update.client):
             share, sums = rule.encode(update, self._job.visible_settings)
         sums = check_tensors(sums, f"What {rule.label}'s `encode` adds up")
         return Change(
