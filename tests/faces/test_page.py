@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from muskox.faces.http import uploads
+from muskox.serving.http import uploads
 from tests.support.faces_server import serving
 from tests.support.faces_support import no_face, photo_of, portrait, saved, side_by_side, tint_model
 

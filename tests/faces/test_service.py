@@ -21,10 +21,10 @@ from muskox import MuskoxError, MuskoxWarning
 from muskox.faces import enrolment
 from muskox.faces.gallery import edits
 from muskox.faces.gallery.folder import GalleryFolder
-from muskox.faces.http import server, sockets, uploads
 from muskox.faces.models.face_model import open_face_model
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import page, service
+from muskox.serving.http import server, sockets, uploads
 from tests.support.common import snapshot
 from tests.support.faces_server import Served, serving
 from tests.support.faces_support import (

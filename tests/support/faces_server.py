@@ -9,9 +9,9 @@ import requests
 from deepstack.core import DeepstackFace
 
 from muskox.faces.gallery.folder import GalleryFolder
-from muskox.faces.http import sockets
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import service
+from muskox.serving.http import sockets
 
 
 class Served:

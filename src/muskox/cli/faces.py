@@ -182,7 +182,7 @@ def serve(
 ) -> None:
     """Serve the household's page, and DeepStack's face API for Double Take and Home Assistant."""
     from muskox.faces import memory
-    from muskox.faces.http import sockets
+    from muskox.serving.http import sockets
 
     if api_key is not None and not api_key.strip():
         raise MuskoxError("The API key is blank. Give a long random one.")

@@ -7,13 +7,13 @@ from starlette.datastructures import FormData, UploadFile
 from muskox.faces import embeddings
 from muskox.faces.gallery import edits
 from muskox.faces.gallery.faces import UNKNOWN, check_name
-from muskox.faces.http import uploads
-from muskox.faces.http.server import Reply
-from muskox.faces.http.uploads import RefusedError
 from muskox.faces.matching import doubts
 from muskox.faces.photos import Photo
 from muskox.faces.recognizer import predictions
 from muskox.faces.web.door import Door, DoorRoute, userid
+from muskox.serving.http import uploads
+from muskox.serving.http.server import Reply
+from muskox.serving.http.uploads import RefusedError
 
 
 def detect(door: Door, form: FormData) -> Reply:

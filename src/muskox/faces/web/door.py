@@ -17,14 +17,14 @@ from muskox.events import warn
 from muskox.faces import memory, photos
 from muskox.faces.gallery.contents import Gallery
 from muskox.faces.gallery.folder import Edit
-from muskox.faces.http import uploads
-from muskox.faces.http.server import Reply
-from muskox.faces.http.uploads import RefusedError
 from muskox.faces.matching import visits
 from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.photos import Photo
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web.kept_faces import KeptFace, KeptFaces
+from muskox.serving.http import uploads
+from muskox.serving.http.server import Reply
+from muskox.serving.http.uploads import RefusedError
 
 # Phones take JPEG of up to 200 million pixels, and HEIC of 24.5 million.
 LIMITS = image_files.Limits(shrunk=image_files.MAX_PIXELS, whole=25_000_000)

@@ -9,10 +9,10 @@ from starlette.datastructures import FormData
 from muskox.faces.gallery import edits
 from muskox.faces.gallery.contents import Gallery
 from muskox.faces.gallery.faces import EditError
-from muskox.faces.http import uploads
-from muskox.faces.http.server import Reply
 from muskox.faces.matching import doubts
 from muskox.faces.web.door import Door, DoorRoute, userid
+from muskox.serving.http import uploads
+from muskox.serving.http.server import Reply
 
 _MOST_PICTURES = 500  # in one answer
 

@@ -13,15 +13,15 @@ from muskox.faces import embeddings
 from muskox.faces.gallery import edits
 from muskox.faces.gallery.contents import Gallery
 from muskox.faces.gallery.faces import EditError, FaceTable, check_name
-from muskox.faces.http import uploads
-from muskox.faces.http.server import Reply
-from muskox.faces.http.uploads import RefusedError
 from muskox.faces.matching import doubts
 from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.photos import Photo
 from muskox.faces.web.door import MOST_UPLOADED, Door, DoorRoute, TooLargeError
 from muskox.faces.web.editing import data_url, read_ids
 from muskox.faces.web.kept_faces import KeptFace
+from muskox.serving.http import uploads
+from muskox.serving.http.server import Reply
+from muskox.serving.http.uploads import RefusedError
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PREVIEW = 960

@@ -14,11 +14,11 @@ from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.faces.detection import mtcnn_networks
 from muskox.faces.gallery.faces import EditError
-from muskox.faces.http import server
-from muskox.faces.http.uploads import RefusedError
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import deepstack, editing, page
 from muskox.faces.web.door import Door, DoorRoute
+from muskox.serving.http import server
+from muskox.serving.http.uploads import RefusedError
 
 API = deepstack.ROUTES | editing.ROUTES
 _MAINTAIN_SECONDS = 2

@@ -24,8 +24,8 @@ from starlette.routing import Route as Path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from muskox.errors import MuskoxError, printable
-from muskox.faces.http import uploads
-from muskox.faces.http.uploads import RefusedError
+from muskox.serving.http import uploads
+from muskox.serving.http.uploads import RefusedError
 
 MAX_QUEUED = 32  # requests that are being read, are waiting or are being answered, in each queue
 _LOGGED_PATH = 200
