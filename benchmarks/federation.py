@@ -1,4 +1,4 @@
-"""What a round costs over Flower on loopback, beside the same round in a simulation.
+"""What a round costs over HTTPS on loopback, beside the same round in a simulation.
 
     python -m benchmarks.federation [--model cnn|resnet18] [--rounds N] [--every 0|1]
 

@@ -95,6 +95,16 @@ def _warnings(score: Content) -> Content:
     return {"warnings": [{"code": code} for code in score["warnings"]]}
 
 
+def roster(content: Content, version: int) -> Content:
+    """Up to format 2 the coordinator made each site's key, so every site is enrolled."""
+    if version > 2:
+        return content
+    ends = content.get("expires", {})
+    keys = dict.fromkeys(ends, "") | content["sites"]  # an expired site had lost its key
+    sites = {k: {"invitation": v, "key": v, "expires": ends.get(k)} for k, v in keys.items()}
+    return {"sites": sites}
+
+
 def gallery(header: Content) -> Content:
     """Format 1 had no undo, and set no photo aside."""
     history = {"previous": None, "last_change": "", "is_undone": False, "removals": 0}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from muskox import MuskoxError
 from muskox.cli.main import main
-from muskox.federation.enrolment import addresses, credentials, invitation
+from muskox.federation.enrolment import addresses, invitation
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from tests.support.common import snapshot, write_folder
 
@@ -58,7 +58,8 @@ def test_private_keys_are_their_owners_alone(invited):
     assert (mode("federation"), mode("federation/key.pem"), mode(invited)) == (0o700, 0o600, 0o600)
     read = invitation.read(invited)
     assert (read.site, str(read.address)) == ("Zoë's clinic", ADDRESS)
-    assert roster() == {"Zoë's clinic": credentials.public_text(read.key)}
+    assert roster()["Zoë's clinic"].key is None
+    assert "PRIVATE" not in invited.read_text()
     secret = [
         path.name for path, content in snapshot("federation").items() if b"PRIVATE" in content
     ]
@@ -76,17 +77,16 @@ def test_an_invitation_survives_the_mail(invited):
     invited.write_bytes(b"\xef\xbb\xbf" + invited.read_bytes().replace(b"\n", b"\r\n"))
     invited.chmod(0o644)
     after = invitation.read(invited)
-    assert credentials.private_text(after.key) == credentials.private_text(before.key)
-    assert (after.certificate, mode(invited)) == (before.certificate, 0o600)
+    assert (after, mode(invited)) == (before, 0o600)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-80], "was damaged on its way"),
+        (lambda text: text[:-100], "was damaged on its way"),
         (lambda text: "", "is not an invitation"),
         (lambda text: text.replace("MI", "X", 1), "was damaged on its way"),
-        (lambda text: text.replace("format = 1", "format = 2"), "Upgrade muskox"),
+        (lambda text: text.replace("format = 2", "format = 3"), "Upgrade muskox"),
         (lambda text: text.replace("Zoë's clinic", "../up"), "cannot name a site"),
     ],
 )
@@ -101,6 +101,12 @@ def test_a_damaged_invitation_is_refused(muskox, invited, damage, message):
         (f"init --address {ADDRESS}", "already a coordinator's folder"),
         (f"init --address {ADDRESS} --dir pictures", "holds other files"),
         ("init --address 127.0.0.1:70000 --dir new", "is not an address"),
+        ("init --dir new --listen a/b", "is not an address"),
+        ("init --dir new --ca nothing.pem", "No such file"),
+        ("init --dir new --ca federation/key.pem", "it holds no certificate"),
+        ("init --dir new --certificate federation/certificate.pem", "they are no pair"),
+        ("init --dir new --key federation/key.pem", "Cannot use the certificate"),
+        ("join INVITATION --data pictures --ca pictures", "Give a CA's certificate"),
         ("invite east --dir nowhere", "muskox federation init"),
         ("invite ../east", "cannot name a site"),
         ('invite "ZOË\'S CLINIC"', "is already invited"),
@@ -137,6 +143,15 @@ def test_revoking_leaves_the_other_sites(muskox):
     assert "No site is invited" in muskox("serve", status=2)
 
 
+def test_a_site_that_had_expired_in_format_2_stays_out(muskox):
+    stored = {"format": 2, "sites": {"east": "key"}, "expires": {"East 2": 1.0, "east": 2e10}}
+    Path("federation/sites.json").write_text(json.dumps(stored))
+    assert list(roster()) == ["east"]
+    assert "expired" in muskox("status")
+    muskox("invite", "east 2")
+    assert muskox("revoke", "EAST 2") == "Revoked east 2.\n"
+
+
 def test_sites_past_the_limit_are_refused(muskox):
     sites = {f"site {number}": "" for number in range(256)}
     Path("federation/sites.json").write_text(json.dumps({"format": 1, "sites": sites}))
@@ -149,6 +164,7 @@ def test_sites_past_the_limit_are_refused(muskox):
         ("127.0.0.1", "127.0.0.1:9092", "127.0.0.1:9092"),
         ("::1", "[::1]:9092", "[::1]:9092"),
         (" HTTPS://Hub.Example:443/ ", "hub.example:443", "0.0.0.0:443"),
+        ("https://hub.example", "hub.example:443", "0.0.0.0:443"),
         ("[2001:db8::1]:80", "[2001:db8::1]:80", "[::]:80"),
     ],
 )

@@ -21,7 +21,7 @@ from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.protocol import messages
 from muskox.federation.site.join import Site, SiteOptions
 from muskox.federation.site.site_folder import SiteFolder
-from muskox.federation.transport.flower.node import Node
+from muskox.federation.transport.https.node import Node
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import primitives
 from muskox.privacy.secure_aggregation.masker import (
@@ -382,7 +382,11 @@ def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypa
                 SiteFolder.named(name),
                 SiteOptions(),
             )
-            with closing(site), closing(Node(invitation.read(path))) as node, suppress(Killed):
+            with (
+                closing(site),
+                closing(Node(invitation.read(path), site.state.path)) as node,
+                suppress(Killed),
+            ):
                 while not site.finished:
                     request = node.receive()
                     is_due = (kill := (name, *stage_of(request.header))) in site_kills
@@ -390,7 +394,7 @@ def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypa
                     reply = None if is_due and name < names[5] else site.answer(request)
                     if is_due:
                         site_kills.remove(kill)
-                        node._unreachable = True  # so that it says no goodbye
+                        node._is_connected = False  # so that it says no goodbye
                         raise Killed
                     if reply:
                         node.reply(reply)

@@ -44,13 +44,24 @@ def init(
             help="Where sites reach this machine. The default is its host name, and port 9092.",
         ),
     ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Where to listen, behind a reverse proxy."),
+    ] = None,
+    certificate: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own TLS certificate, with its chain.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
+    ca: federation_site.Authority = None,
     directory: CoordinatorDir = _DEFAULT_DIR,
 ) -> None:
-    """Make the coordinator's folder, with its TLS certificate."""
+    """Make the coordinator's folder, with its keys."""
     extras.require("federation")
     from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
-    folder = CoordinatorFolder.create(directory.expanduser(), address)
+    folder = CoordinatorFolder.create(
+        directory.expanduser(), address, listen, certificate=certificate, key=key, ca=ca
+    )
     option = "" if directory == _DEFAULT_DIR else f" --dir {shlex.quote(str(directory))}"
     print(
         printable(
@@ -69,22 +80,24 @@ def invite(
     expires: Annotated[
         str | None,
         typer.Option(
-            metavar="WHEN", help="Shut the site out after this, such as 30d or 2027-06-30."
+            metavar="WHEN",
+            help="Shut the site out after this, such as 30d or 2027-06-30. Without it, a site "
+            "that joins within 14 days stays.",
         ),
     ] = None,
     directory: CoordinatorDir = _DEFAULT_DIR,
 ) -> None:
     """Write the one file that a site needs in order to join."""
     folder = _open_folder(directory)
-    from muskox.federation.enrolment.invitation import expiry
+    from muskox.federation.enrolment.invitation import expiry, read
 
     path = folder.invite(
         name, out and out.expanduser(), None if expires is None else expiry(expires)
     )
     print(
         printable(
-            f"Wrote {path}. It holds the site's private key: hand it over as you would a password, "
-            "and delete your copy.\nThe site runs: muskox federation join "
+            f"Wrote {path}. It works once, until {read(path).expires:%Y-%m-%d %H:%M} UTC. Hand it "
+            "over as you would a password.\nThe site runs: muskox federation join "
             f"{shlex.quote(path.name)} --data FOLDER"
         )
     )

@@ -1,6 +1,7 @@
 """The commands of `muskox federation` that a site types."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
     from muskox.store.records import Summary
 
 InvitationFile = Annotated[Path, typer.Argument(help="The file that the coordinator sent.")]
+Authority = Annotated[
+    str | None,
+    typer.Option(
+        "--ca",
+        metavar="FILE",
+        help="The CA that signed the certificate which sites are shown, or 'system'.",
+    ),
+]
 State = Annotated[
     Path | None,
     typer.Option(
@@ -53,16 +62,19 @@ def join(
         bool, typer.Option("--new-run", help="Agree to another run, or to changed settings.")
     ] = False,
     state: State = None,
+    ca: Authority = None,
     _plugins: Plugins = None,
 ) -> None:
     """Take part as a site, until it has the final model."""
     extras.require("federation")
     from muskox import events
     from muskox.config import recipes
+    from muskox.federation.enrolment import credentials
     from muskox.federation.enrolment import invitation as invitations
 
     with events.shown(True):
         invited = invitations.read(invitation.expanduser())
+        invited = replace(invited, ca=credentials.read_ca(ca) if ca else invited.ca)
         source = recipes.load(None, {"data.source": data}).data.source
         own = recipes.parse_assignments(changes or [])
         events.note(f"Starting as {invited.site}. Loading PyTorch.")

@@ -1,8 +1,8 @@
 """How a federation stands: what `serve` writes as it goes, and `status` reads."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +69,13 @@ def read(coordinator: CoordinatorFolder) -> dict[str, Any]:
             is_serving = False
     except filelock.Timeout:
         is_serving = True
-    ends, sites = coordinator.expiries(), {}
+    ends, sites = {k: v.end for k, v in coordinator.members().items()}, {}
     for name in sorted({*roster, *status.sites, *ends}):
         site = status.sites.get(name, SiteStatus())
         if name not in roster:
-            has_expired = name in ends and ends[name].timestamp() <= time.time()
-            site = site.changed(state="expired" if has_expired else "revoked")
+            site = site.changed(state="expired" if name in ends else "revoked")
         elif not is_serving and site.state != "has the final model":
             site = site.changed(state="invited")
-        sites[name] = site.plain() | {"expires": ends[name].isoformat() if name in ends else None}
+        end = (when := ends.get(name)) and datetime.fromtimestamp(when, UTC).isoformat()
+        sites[name] = site.plain() | {"expires": end}
     return {"serving": is_serving} | status.plain() | {"sites": sites}

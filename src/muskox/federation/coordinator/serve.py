@@ -19,7 +19,7 @@ from muskox.federation.coordinator.site_pool import ReplanError, SitePool
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.status import StatusBoard
-from muskox.federation.transport.flower.link import open_link
+from muskox.federation.transport.https.server import open_link
 from muskox.federation.transport.interface import Link
 from muskox.methods import registry
 from muskox.privacy.secure_aggregation import primitives

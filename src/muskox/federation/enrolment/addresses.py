@@ -40,10 +40,11 @@ class Address:
 
 def address(typed: str) -> Address:
     text = typed.strip().lower().removeprefix("https://").rstrip("/")
+    usual = 443 if "://" in typed else PORT
     if _number(text):
-        return Address(text, PORT)
+        return Address(text, usual)
     if found := re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?", text):
-        host, port = found[1] or found[2], int(found[3] or PORT)
+        host, port = found[1] or found[2], int(found[3] or usual)
         if (_number(host) or (found[2] and _HOST.fullmatch(host))) and 0 < port < 2**16:
             return Address(host, port)
     raise MuskoxError(

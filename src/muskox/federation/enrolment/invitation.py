@@ -1,36 +1,40 @@
-"""The one file that a site needs: where the coordinator is, who it is, and the site's key."""
+"""The one file that a site needs: where the coordinator is, who it is, and a token."""
 
 import os
 import re
+import ssl
 import stat
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 
+import filelock
 import tomli_w
-from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
 from muskox import files
 from muskox.config import toml_file
-from muskox.documents import Document
+from muskox.documents import Document, digest
 from muskox.errors import MuskoxError
 from muskox.events import note, warn
 from muskox.federation.enrolment import addresses, credentials
 
 _HEADING = """\
-# An invitation to a muskox federation. It holds a private key, so keep it as you would a password.
+# An invitation to a muskox federation. Whoever uses it first is the site, so keep it secret.
 # muskox federation join THIS_FILE --data FOLDER
 """
 
 
 class _Written(Document):
+    FORMAT = 2
     FAULT = "is not an invitation, or was damaged on its way. Ask the coordinator for a new one."
 
     site: str
     address: str
     certificate: str
-    key: str
+    token: str = ""
+    key: str = ""  # format 1 had it in place of a token
+    ca: str = ""
     expires: datetime | None = None  # the coordinator enforces it. This copy gives the reason
 
 
@@ -39,17 +43,33 @@ class Invitation:
     site: str
     address: addresses.Address
     certificate: str
-    key: credentials.Key = field(repr=False)
-    expires: datetime | None = None
+    token: str = field(repr=False)
+    ca: str
+    expires: datetime | None
+    key: credentials.Key | None = field(default=None, repr=False)
 
     def write(self, path: Path) -> None:
-        key = credentials.private_text(self.key)
-        content = _Written(
-            site=self.site, address=str(self.address), certificate=self.certificate, key=key
-        ).versioned()
-        del content["expires"]
-        content |= {"expires": self.expires} if self.expires else {}
-        files.write(path, _HEADING + tomli_w.dumps(content, multiline_strings=True), private=True)
+        content = {"format": _Written.FORMAT} | vars(self) | {"address": str(self.address)}
+        text = tomli_w.dumps({k: v for k, v in content.items() if v}, multiline_strings=True)
+        files.write(path, _HEADING + text, private=True)
+
+    def load_key(self, state: Path) -> credentials.Key:
+        """The site's own key for this invitation, which is made at the first call."""
+        if self.key:
+            return self.key
+        path = state / f"link-{digest(self.token)[:16]}.pem"
+        with files.writing(path), filelock.FileLock(state / ".key.lock"):
+            if not path.exists():
+                files.write(path, credentials.private_text(credentials.new_key()), private=True)
+        return credentials.read_key_file(path)
+
+    def explain_refusal(self) -> str:
+        if self.expires and self.expires.timestamp() < datetime.now(UTC).timestamp():
+            return (
+                f"The invitation of {self.site} expired on {self.expires:%Y-%m-%d at %H:%M} UTC, "
+                "or was revoked. Ask the coordinator for a new one."
+            )
+        return f"The coordinator has revoked the invitation of {self.site}. Ask it for a new one."
 
 
 def expiry(typed: str) -> datetime:
@@ -81,13 +101,13 @@ def read(path: Path) -> Invitation:
         content = None
     found = _Written.parse(content, path)
     try:
-        x509.load_pem_x509_certificate(found.certificate.encode("ascii"))
-        key = credentials.read_key(found.key)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+        credentials.trust(found.certificate, found.ca)
+        key = None if found.token else credentials.read_key(found.key)
+    except (ValueError, TypeError, UnsupportedAlgorithm, ssl.SSLError):
         raise MuskoxError(f"{path} {_Written.FAULT}") from None
     _keep_private(path)
     site, address = addresses.site_name(found.site), addresses.address(found.address)
-    return Invitation(site, address, found.certificate, key, found.expires)
+    return Invitation(site, address, found.certificate, found.token, found.ca, found.expires, key)
 
 
 def _keep_private(path: Path) -> None:
@@ -96,6 +116,6 @@ def _keep_private(path: Path) -> None:
         return
     try:
         path.chmod(files.OWNER_ONLY)
-        note(f"{path} holds a private key, so it is now readable by its owner alone.")
+        note(f"{path} holds a secret, so it is now readable by its owner alone.")
     except OSError:
-        warn(f"{path} holds a private key, and others can read it. Run chmod 600 on it.")
+        warn(f"{path} holds a secret, and others can read it. Run chmod 600 on it.")

@@ -13,7 +13,7 @@ from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.site.join import Site
-from muskox.federation.transport.flower.node import Node
+from muskox.federation.transport.https.node import Node
 from muskox.methods import registry
 from muskox.plugins import Objective
 from muskox.privacy import accountant
@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 15
 
 
 def fetch_offer(invitation: Invitation, site: Site) -> messages.Offer:
-    with closing(Node(invitation)) as node:
+    with closing(Node(invitation, site.state.path)) as node:
         content = node.offer(_PATIENCE_SECONDS)
     if content is None:
         raise MuskoxError(

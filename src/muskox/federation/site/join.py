@@ -23,7 +23,7 @@ from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.site.site_images import SiteDataProvider, SiteImages
 from muskox.federation.site.site_run import SiteRun, Training
-from muskox.federation.transport.flower.node import Node
+from muskox.federation.transport.https.node import Node
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.accountant import Accountant, OverBudgetError
 from muskox.privacy.secure_aggregation import primitives, set_intersection
@@ -54,7 +54,7 @@ class SiteOptions:
 
 def take_part(invitation: Invitation, site: "Site") -> RunFolder:
     """Returns once the site has the final model, and the coordinator its score."""
-    with closing(site), closing(Node(invitation)) as node:
+    with closing(site), closing(Node(invitation, site.state.path)) as node:
         note(f"Joining as {invitation.site}. Its audit log and budget are in {site.state.path}.")
         while not site.finished:
             packet = node.receive(math.inf if site.consent.ended is None else PATIENCE_SECONDS)

@@ -1,1 +1,1 @@
-"""Moving packets between a coordinator and its sites. Nothing else imports Flower."""
+"""Moving packets between a coordinator and its sites."""

@@ -1,13 +1,9 @@
 """What crosses the network, and what the coordinator knows of the other end."""
 
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Protocol
 
-PROTOCOL = 3  # of `protocol/messages.py`
-_FLOWER = ".".join(version("flwr").split(".")[:2])
-# Both ends run the installed package, so nothing but this makes them run the same code.
-VERSION = f"muskox {version('muskox')} with protocol {PROTOCOL} and Flower {_FLOWER}"
+PROTOCOL = 4  # of the messages and their transport. Any two versions that share it work together
 
 
 @dataclass(frozen=True)
