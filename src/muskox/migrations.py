@@ -23,6 +23,7 @@ _FIRST_SETTINGS = {f"model.{name}": value for name, value in _FIRST_MODEL.items(
     "evaluation.alone": False,
     "report.tensorboard": False,
 }
+_DRAW = {"data.draw": "exact"}  # both releases of format 1 held images out so
 
 
 def settings(values: Content) -> Content:
@@ -31,14 +32,18 @@ def settings(values: Content) -> Content:
 
 
 def with_settings(content: Content, version: int) -> Content:
-    """A site's consent, or a sweep's note of a training."""
+    """A sweep's note of a training."""
     return content | {"settings": settings(content["settings"])}
+
+
+def consent(content: Content, version: int) -> Content:
+    return content | {"settings": _DRAW | settings(content["settings"])}
 
 
 def run_record(content: Content, version: int) -> Content:
     if version > 1:
         return content
-    stored = _FIRST_SETTINGS | settings(content["settings"])
+    stored = _FIRST_SETTINGS | _DRAW | settings(content["settings"])
     if is_first := content["settings"].get("edition", 1) == 1:
         # It looked for no table of labels and for no patients.
         stored |= {
@@ -121,7 +126,7 @@ def sweep_folder(content: Content, version: int) -> Content:
     if version > 1:
         return content
     presets = released_presets(is_first=content.get("edition", 1) == 1)
-    defaults = _released()["defaults"]
+    defaults = _released()["defaults"] | _DRAW
     return {"defaults": defaults, "presets": presets, "for_colour": presets["colour-photos"]}
 
 
@@ -137,8 +142,8 @@ def _released() -> Content:
 
 def surrogate_keys(recipe: Content) -> list[Content]:
     """What a sweep of format 1 may have hashed, to name the surrogate with these settings."""
-    usual = sweep_folder({}, 1)["defaults"]
-    recipe = {k: v for k, v in recipe.items() if (k, v) != ("data.pad", False)}
+    usual, later = _released()["defaults"], [("data.pad", False), *_DRAW.items()]
+    recipe = {k: v for k, v in recipe.items() if (k, v) not in later}
     second = {k: v for k, v in usual.items() if k.startswith("data.")} | recipe
     added = ("labels", "columns", "group", "classes", "window", "shards", "labelled")
     first = {k: v for k, v in second.items() if k.removeprefix("data.") not in added}

@@ -160,10 +160,9 @@ def test_simulated_clients_are_compared_on_their_own_mix_with_their_own_first_we
 
 
 def write_clinics(root):
-    for site, bits in zip(clinics.SITES, (12, 10, 12), strict=True):
-        rows = clinics.write(
-            f"{root}/{site}", "{patient}_{view}.png", {site: 15}, views=2 + bits // 12, bits=bits
-        )
+    for seed, (site, bits) in enumerate(zip(clinics.SITES, (12, 10, 12), strict=True)):
+        place, views = "{patient}_{view}.png", 2 + bits // 12
+        rows = clinics.write(f"{root}/{site}", place, {site: 15}, views, bits, seed)
         spelt = [
             row | {"label": row["label"].title() if site == "west" else row["label"]}
             for row in rows
@@ -177,6 +176,7 @@ def test_a_federation_agrees_on_classes_and_window_and_sums_the_figures(network)
     network.join("east", "west")
     network.join("north", own={"evaluation.alone": True})
     window = {"data.window": "0,4095"}  # or the sites' depths, which differ, would stop it
+    window["data.draw"] = "auto"
     summary = network.serve(SETTINGS | QUICK | window)
     run = simulated("sites", SETTINGS | window, "simulated")
     assert same(weights("run"), weights(run))
@@ -289,9 +289,9 @@ def test_a_class_that_validation_lacks_keeps_its_probability(train):
         data={
             "x_train": x,
             "y_train": y,
-            "x_val": x[::3],
+            "x_val": blobs(seed=1)[0][::3],
             "y_val": y[::3],
-            "x_test": x,
+            "x_test": blobs(seed=2)[0],
             "y_test": y,
         }
     )

@@ -26,13 +26,20 @@ def test_a_run_has_the_figures_that_evaluate_gives(train):
     assert (run.clean, run.robust) == (expected.clean, expected.robust)
 
 
-def test_a_test_part_that_repeats_training_images_is_flagged(train):
+def test_copies_of_training_images_are_not_scored(train):
     (x, y), (x_test, y_test) = blobs(), blobs(30, seed=1)
-    assert not train(data=(x, y, x_test, y_test)).summary["evaluation"]["warnings"]
     x_test[:6] = x[:6]
-    with pytest.warns(MuskoxWarning, match="6 of the 30 test images are exact copies"):
-        run = train(data=(x, y, x_test, y_test))
-    assert run.summary["evaluation"]["warnings"][0]["code"] == "seen-in-training"
+    run = train(data=(x, y, x_test, y_test))
+    (again,) = evaluate_run(run, _save(x, y, x_test, y_test), CHEAP, train_other)
+    for found in (run.summary["evaluation"], dict(again)):
+        assert (found["on"], found["images"], found["left_out"]) == ("test", 24, 6)
+    with pytest.raises(MuskoxError, match="no such images, apart from any copies"):
+        train(data=(x, y, x[:9], y[:9]))
+
+
+def _save(x, y, x_test, y_test):
+    np.savez("same.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    return "same.npz"
 
 
 def test_images_left_out_of_other_data_are_counted(train, tmp_path):

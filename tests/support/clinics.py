@@ -31,9 +31,9 @@ def save(path, pixels, bits=8):
     Image.fromarray(deep).save(path)
 
 
-def write(root, place, sites=SITES, views=3, bits=8):
+def write(root, place, sites=SITES, views=3, bits=8, seed=0):
     """`place` is a path with {site}, {patient}, {label} and {view}. Gives the table's rows."""
-    generator, rows = np.random.default_rng(0), []
+    generator, rows = np.random.default_rng(seed), []
     for site, patients in sites.items():
         for number in range(patients):
             label, patient = (
@@ -109,7 +109,10 @@ def are_apart(groups):
 
 def divide(source, group, /, **data):
     """As `sides`, for the split that a run of three clients would have. Nothing is trained."""
-    pool, settings = read(source, **data), recipes.load(None, {"data.split": "dirichlet"})
-    division = splits.divide(pool, settings.data, 3, seed=0)
+    pool, settings = (
+        read(source, **data),
+        recipes.load(None, {"data.split": "dirichlet", "data.draw": "hash"}),
+    )
+    division = splits.divide(pool, settings, 3)
     every = [*division.shards, division.validation, division.test]
     return [{group(pool.files[row]) for row in rows} for rows in every]

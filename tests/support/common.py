@@ -23,6 +23,7 @@ TINY = {
     "rounds": 2,
     "clients": 3,
     "device": "cpu",
+    "data.draw": "exact",  # so that a few images give parts of a known size
     "model.widths": [4, 6, 16, 8],
     "training.epochs": 1,
     "training.batch_size": 16,

@@ -66,7 +66,7 @@ def test_the_run_folder_and_its_model(train):
     data = {
         "x_train": x,
         "y_train": y,
-        "x_test": x[:30],
+        "x_test": blobs(30, seed=1)[0],
         "y_test": y[:30],
         "class_names": list("abc"),
     }
@@ -86,7 +86,7 @@ def test_the_run_folder_and_its_model(train):
     model = muskox.load_model(run.path)
     assert torch.equal(torch.get_rng_state(), before)
     assert not any(layer.training for layer in model.modules())
-    answers = model(torch.from_numpy(x[:30]) / 255).argmax(1).numpy()
+    answers = model(torch.from_numpy(data["x_test"]) / 255).argmax(1).numpy()
     assert (answers == y[:30]).mean() == run.clean == summary["clean"]
 
 

@@ -106,6 +106,8 @@ def _format_by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[s
                     f"{title:<17}{name}: sensitivity {row.sensitivity:.1%} ({row.right:,} of "
                     f"{row.images:,}), specificity {percent(row.specificity)}{auc}"
                 )
+    if left_out := phrases.describe_left_out(evaluation):
+        lines.append(left_out)
     if backdoor := phrases.describe_backdoor(evaluation):
         lines.append(f"Backdoor         {backdoor}")
     if missed := phrases.describe_missed(evaluation):

@@ -100,6 +100,8 @@ class DataSettings(Section):
     """Validation images, as a share of those used. Taken from unused images first."""
     test: Annotated[Number, Field(gt=0, le=0.9)] = 0.2
     """The share held out for testing, where the data has no test part."""
+    draw: Annotated[Literal["auto", "hash", "exact"], AnySpelling] = AUTO
+    """hash holds out so that a new image moves no other. exact keeps to the shares to the image."""
     group_duplicates: Flag = True
     """Keep near duplicates in a folder on one side of these splits."""
     split: Annotated[

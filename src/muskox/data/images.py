@@ -119,7 +119,6 @@ class Pool:
     group_names: Sequence[str] = ()
     files: Sequence[str] | None = None  # each image's path in its folder
     is_deep: bool = False  # whether any of those has over 8 bits
-    may_repeat: bool = False  # photos in folders often do
     release: Callable[[], None] = lambda: None  # frees the pages of a mapped file
 
     @property
@@ -127,11 +126,24 @@ class Pool:
         return None if self.groups is None else len(np.unique(self.groups[self.groups >= 0]))
 
     def group_hashes(self, rows: Indices) -> Tensor:
-        """63 bits for each of these images' groups, or -1 where that has no name."""
-        if self.groups is None or not self.group_names:
+        """63 bits for each of these images' groups, or -1 where it has none."""
+        if self.groups is None:
             return torch.full((len(rows),), -1)
         hashes = [_hash(f"group {name}".encode()) for name in self.group_names]
         return torch.tensor([*hashes, -1])[self.groups[rows]]
+
+    def name_units(self, rows: Indices) -> NDArray[np.object_]:
+        """What a split knows these rows by: their group, their path at their site, or pixels."""
+        names, sites = np.full(len(self.labels), "", object), [*self.site_names, ""]
+        if self.files is None:
+            names[rows] = self.select(rows).hashes().numpy().astype(str).tolist()
+        for row in rows.tolist():
+            if self.groups is not None and self.groups[row] >= 0:
+                names[row] = f"group {self.group_names[self.groups[row]]}"
+            elif self.files:
+                site = sites[-1 if self.sites is None else self.sites[row]]
+                names[row] = f"/{self.files[row]}".replace(f"/{site}/", "/", 1)
+        return names
 
     def select(self, rows: Indices) -> Images:
         labels = torch.from_numpy(self.labels[rows])

@@ -53,6 +53,13 @@ def describe_missed(evaluation: Evaluation) -> str | None:
     return f"The model finds only {found}. {hides}"
 
 
+def describe_left_out(evaluation: Evaluation) -> str | None:
+    if not evaluation.left_out:
+        return None
+    count = counted(evaluation.left_out, "image")
+    return f"Left out {count} that training had seen, as a copy or as the same patient."
+
+
 def describe_backdoor(evaluation: Evaluation) -> str | None:
     if evaluation.backdoor is None:
         return None

@@ -37,8 +37,7 @@ def preview(given: Settings) -> DataSheet:
     pool, read = _read(source, layout)
     data, shape = layout.settings.data, (layout.channels, *layout.size)
     try:
-        outline = pool if len(read.labels) == len(pool.labels) else replace(pool, may_repeat=False)
-        division = splits.divide(outline, data, layout.clients, layout.settings.seed)
+        division = splits.divide(pool, layout.settings, layout.clients)
     except MuskoxError as error:
         warn(f"Training would refuse this. {error}")
         division = None

@@ -98,6 +98,7 @@ def _supply(run: TrainingRun, train: Images, test: HeldOut) -> RunData:
         count=ClientCounts(1, len(train), 1),
         record=record,
         shards=[train],
+        seen=train.hashes(),
         held_out={run.settings.evaluation.on: dataclasses.replace(test, images=images)},
     )
 

@@ -100,7 +100,7 @@ class TrainingRun:
         start = None if saved else warm_start.read(given.model.start)
         has_gpu = device.type != "cpu" and isinstance(provider, SimulatedData)
         layout = self._layout(provider, earlier, start, has_gpu=has_gpu)
-        data = provider.provide(layout)
+        data = provider.provide(layout).without(folder.seen())
         self.run_data = data = data.with_owners() if given.evaluation.alone else data
         device = device if data.shards else torch.device("cpu")
         self.settings = settings = auto.from_counts(layout.settings, data.count, device)
@@ -212,12 +212,8 @@ class TrainingRun:
             folder.save_frozen(self.job.frozen_weights())
         if self.job.adviser and not (done or self._follows):
             folder.save_adviser(self.job.adviser.backbone_weights(), {})
-        if self.run_data.shards:
-            tuned_on = [h.images for part, h in self.run_data.held_out.items() if part != "test"]
-            hashes = [each.hashes() for each in self.run_data.shards + tuned_on]
-            if (groups := self.run_data.groups) is not None:
-                hashes.append(groups[groups >= 0])
-            folder.add_seen(torch.cat(hashes))
+        if self.run_data.seen is not None:
+            folder.add_seen(self.run_data.seen)
         if not self._follows:
             folder.rewind(done)
             folder.drop_damaged_checkpoint()

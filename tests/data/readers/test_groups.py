@@ -148,8 +148,9 @@ def test_a_patient_who_is_in_the_test_folder_is_not_trained_on(train):
     seed=st.integers(0, 99),
     split=st.sampled_from(["iid", "dirichlet", "shards", "quantity", "folders"]),
     share=st.sampled_from([0.6, 1.0]),
+    draw=st.sampled_from(["hash", "exact"]),
 )
-def test_no_group_is_on_two_sides_whatever_its_labels_and_sites(seed, split, share):
+def test_no_group_is_on_two_sides_whatever_its_labels_and_sites(seed, split, share, draw):
     generator = np.random.default_rng(seed)
     groups, by_site = generator.integers(-1, 90, 400), split == "folders"
     pool = Pool(
@@ -160,17 +161,17 @@ def test_no_group_is_on_two_sides_whatever_its_labels_and_sites(seed, split, sha
         sites=generator.integers(0, 3, 400) if by_site else None,
         site_names=list("xyz") * by_site,
         groups=groups,
+        group_names=[*map(str, range(90))],
     )
-    division = splits.divide(
-        pool, keys.build({"data.split": split, "data.share": share}).data, 3, seed
-    )
+    asked = {"data.split": split, "data.share": share, "data.draw": draw, "seed": seed}
+    division = splits.divide(pool, keys.build(asked), 3)
     shards = [np.concatenate(division.shards)] if by_site else division.shards
     parts = [*shards, division.validation, division.test]
     assert are_apart([set(groups[rows]) - {-1} for rows in parts])
     used = np.concatenate(parts)
     assert len(set(used)) == len(used)
     assert (len(used) == 400) == (share == 1)
-    assert 50 < len(division.test) < 110
+    assert 20 < len(division.test) < 150
 
 
 @given(clients=st.integers(1, 20), each=st.integers(1, 3), seed=st.integers(0, 99))
@@ -239,9 +240,12 @@ def test_a_picture_in_two_classes_is_named_and_left_out():
         assert len(clinics.labels(read("d"))) == 23
 
 
-def test_scoring_other_pictures_of_the_training_patients_gives_a_warning(train):
+def test_other_pictures_of_the_training_patients_are_not_scored(train):
     clinics.write("d", BY_NAME, views=2)
-    clinics.write("later", BY_NAME, {"west": 10})
+    clinics.write("later", BY_NAME, {"west": 10}, seed=1)
     run = train({"data.group": "(.*)_"}, data="d")
-    with pytest.warns(MuskoxWarning, match="of patients or groups with the same names"):
-        evaluate_run(run, "later", {"evaluation.suite": "none"}, train_other)
+    with pytest.warns(MuskoxWarning, match="counts patients by their names"):
+        (found,) = evaluate_run(run, "later", {"evaluation.suite": "none"}, train_other)
+    held = {name.rpartition("_")[0] for name in run.split()["test"]}
+    later = [path.relative_to("later").as_posix() for path in Path("later").rglob("*.png")]
+    assert found.images == sum(name.rpartition("_")[0] in held for name in later) < len(later)

@@ -35,6 +35,7 @@ class Arrays:
                 f"data.group is '{request.group}', but the data has no such column, and no files. "
                 "Give each image's group as the array group_train."
             )
+        groups, group_names = _encode(image_sets, "groups") if grouped else (None, [])
         self._outline = Pool(
             pixels=torch.empty(len(parts), 0, 0, 0, dtype=torch.uint8),
             labels=labels,
@@ -42,7 +43,8 @@ class Arrays:
             classes=classes,
             sites=sites,
             site_names=site_names,
-            groups=_encode(image_sets, "groups")[0] if grouped else None,
+            groups=groups,
+            group_names=group_names,
         ).keep_classes(request.classes)
 
     def survey(self) -> Survey:

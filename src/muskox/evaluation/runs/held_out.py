@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from muskox.data import splits
 from muskox.data.images import Images, Indices, Part, Pool
 from muskox.errors import MuskoxError, printable, some, suggestion
 from muskox.events import note, warn
 from muskox.store.run_folder import RunFolder
+
+_NAMED_ALIKE = " That counts patients by their names. If these are others, set data.group=none."
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class HeldOut:
     name: str  # "test", "validation", or that of data which is not the run's own
     left_out: int = 0  # images that were dropped, as training used them
     sites: Sequence[str] = ()  # the names that go with `images.sites`
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def without(self, hashes: Tensor) -> "HeldOut":
+        return self.leave_out(torch.isin(self.images.hashes(), hashes))
+
+    def leave_out(self, marks: Tensor) -> "HeldOut":
+        left_out = self.left_out + int(marks.sum())
+        return replace(self, images=self.images.take(~marks), left_out=left_out)
 
 
 def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
@@ -30,14 +43,23 @@ def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
 def choose_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:
     if name not in parts:
         raise MuskoxError(
-            f"evaluation.on is '{name}', but there are no such images. Raise data.{name}."
+            f"evaluation.on is '{name}', but there are no such images, apart from any copies of "
+            f"training images. Raise data.{name}, or add images."
         )
     return parts[name]
 
 
-def select_held_out(pool: Pool, division: splits.Division) -> dict[str, HeldOut]:
-    parts = {"validation": division.validation, "test": division.test}
-    return {name: _select(pool, rows, name) for name, rows in parts.items() if len(rows)}
+def select_held_out(pool: Pool, division: splits.Division) -> tuple[dict[str, HeldOut], Tensor]:
+    """Each part, less the copies of an earlier one. And hashes of all that training uses."""
+    parts, train = {}, np.concatenate(division.shards)
+    seen = pool.select(train).hashes()
+    if len(held := _select(pool, division.validation, "validation").without(seen)):
+        parts["validation"] = held
+    seen = torch.cat([seen, pool.select(division.validation).hashes()])
+    if len(held := _select(pool, division.test, "test").without(seen)):
+        parts["test"] = held
+    groups = pool.group_hashes(np.concatenate([train, division.validation]))
+    return parts, torch.cat([seen, groups[groups >= 0]])
 
 
 def select_unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]) -> HeldOut:
@@ -53,21 +75,13 @@ def select_unseen(folder: RunFolder, source: str, pool: Pool, classes: list[str]
             "remove those classes."
         )
     held = _select(matched, rows, printable(f"{Path(source).name} ({pool.fingerprint()[:6]})"))
-    seen = mark_seen(folder, held.images)
-    if seen.all():
+    is_known = torch.isin(pool.group_hashes(rows), seen := folder.seen())
+    if not len(unseen := held.leave_out(is_known).without(seen)):
         raise MuskoxError(
             "Training used every one of these images. Give images that it has not seen."
+            f"{_NAMED_ALIKE * bool(is_known.any())}"
         )
-    if seen.any():
-        warn(f"Left out {int(seen.sum()):,} of {len(rows):,} images, which training used.")
-    if known := int((torch.isin(pool.group_hashes(rows), folder.seen()) & ~seen).sum()):
-        warn(
-            f"{known:,} of these images are of patients or groups with the same names as some in "
-            "training. If they are the same, the figures are too high: take those images out."
-        )
-    return replace(held, images=held.images.take(~seen), left_out=int(seen.sum()))
-
-
-def mark_seen(folder: RunFolder, images: Images) -> torch.Tensor:
-    """Marks the exact copies of the run's training and validation images, where it kept a list."""
-    return torch.isin(images.hashes(), folder.seen())
+    if unseen.left_out:
+        alike = _NAMED_ALIKE * bool(is_known.any())
+        warn(f"Left out {unseen.left_out:,} of {len(rows):,} images, which training used.{alike}")
+    return unseen

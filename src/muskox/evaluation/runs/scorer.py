@@ -20,7 +20,7 @@ from muskox.errors import MuskoxError
 from muskox.evaluation import evaluator, plugin_attacks, suites
 from muskox.evaluation.metrics import classify
 from muskox.evaluation.runs import surrogates
-from muskox.evaluation.runs.held_out import HeldOut, mark_seen
+from muskox.evaluation.runs.held_out import HeldOut
 from muskox.evaluation.runs.surrogates import NamedClasses, TrainOther
 from muskox.evaluation.suite_runner import AttackPlan
 from muskox.evaluation.target import Target
@@ -112,11 +112,6 @@ class Scorer:
         """`trade` is the one that the model was mixed for."""
         held, options = self._held, self._settings.evaluation
         found = self._evaluate(self._model, rounds).changed(trade=trade)
-        is_test = held.name == "test"
-        if is_test and (copies := int(mark_seen(self._folder, held.images).sum())):
-            found = found.changed(
-                warnings=[*found.warnings, _warn_of_copies(copies, len(held.images))]
-            )
         if not len(self._folder.seen()):
             found = found.changed(warnings=[*found.warnings, _OVERLAP_UNKNOWN])
         found = found.changed(warnings=[*found.warnings, *warn_if_lowered(self._folder.record())])
@@ -205,14 +200,6 @@ def warn_if_lowered(record: RunRecord | None) -> list[Finding]:
         f"the usual {show_radius(usual)}. {cause}"
     )
     return [Finding(code="eps-lowered", message=message)]
-
-
-def _warn_of_copies(copies: int, images: int) -> Finding:
-    return Finding(
-        code="seen-in-training",
-        message=f"{copies:,} of the {images:,} test images are exact copies of images that "
-        "training used, so the figures may be too high. Remove the copies, and train again.",
-    )
 
 
 def _augment(images: Images, kinds: Sequence[str]) -> Images:

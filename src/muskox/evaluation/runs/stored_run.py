@@ -60,8 +60,8 @@ def evaluate_run(
             )
         pool = _read_images(settings, record, given.settings)
         if same := pool.fingerprint() == record.data.fingerprint:
-            division = splits.divide(pool, settings.data, settings.clients, settings.seed)
-            parts = select_held_out(pool.relabelled(model.class_names), division)
+            division = splits.divide(pool, settings, settings.clients)
+            parts, _ = select_held_out(pool.relabelled(model.class_names), division)
             held = choose_part(parts, settings.evaluation.on)
             summary, as_trained = (
                 folder.summary(),

@@ -23,7 +23,6 @@ _WARNINGS = {
     "no-standard-suite": "No suite for this threat is well tried, so the figure is an upper bound",
     "weak-suite": "The attacks are too weak to establish robustness",
     "non-standard": "AutoAttack is non-standard, with so few classes",
-    "seen-in-training": "Some test images are exact copies of training images",
 }
 
 
@@ -82,6 +81,7 @@ def _pool(scores: list[Evaluation]) -> Evaluation:
     found = Evaluation(
         clean=_mean((each.clean, each.images) for each in scores),
         images=sum(each.images for each in scores),
+        left_out=sum(each.left_out for each in scores),
     )
     if not (attacked := [(each, each.samples) for each in scores if each.samples]):
         return found

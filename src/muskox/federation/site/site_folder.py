@@ -35,7 +35,7 @@ class Consent(Document):
     has_ended: bool = False
     has_left: bool = False  # `join` ended as it should, so only a person starts it again
 
-    migrated = staticmethod(migrations.with_settings)
+    migrated = staticmethod(migrations.consent)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ class SiteImages:
         channels, size = settings.data.channels, settings.image_size
         if channels == "auto" or size == "auto":
             raise MuskoxError("The coordinator's settings do not say how to read the images.")
-        how = (size, settings.data.model_dump(exclude={"source", "split"}), settings.seed)
+        data = settings.data.model_dump(exclude={"source", "split"})
+        how = (size, data, settings.seed, settings.privacy.adds_noise)
         if self._read is None or self._read[0] != how:
             request = replace(Request.from_settings(settings), split=TOGETHER)
             if request != self._request:
@@ -83,7 +84,7 @@ class SiteImages:
             if not (pool.parts == Part.TRAIN).any():
                 raise MuskoxError(f"{self.name} has no training part. Add a train folder.")
             self._check_classes(pool.classes)
-            self._read = (how, pool, splits.hold_out(pool, settings.data, settings.seed))
+            self._read = (how, pool, splits.hold_out(pool, settings))
         return self._read[1:]
 
     def _check_classes(self, names: list[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from muskox import cpu, machine
 from muskox.config import keys
-from muskox.config.recipes import Recipe
+from muskox.config.recipes import DATA_SETS, Recipe
 from muskox.config.resolved import Resolved
 from muskox.config.settings import (
     AttackSettings,
@@ -50,7 +50,7 @@ def from_survey(
     """All but the settings that depend on the number of images, or on the machine."""
     given = photos.with_preset(recipe, methods, survey, start)
     given = auto_model.from_start(checks.enforce(given, methods), start)
-    given = replace(given, data=_data(given.data, survey), clients=_clients(given, survey))
+    given = replace(given, data=_data(given, survey), clients=_clients(given, survey))
     given = auto_model.with_network(given, survey, start.file if start else None, has_gpu=has_gpu)
     side = max(pick(given.image_size, [0]))
     settings = replace(
@@ -108,11 +108,14 @@ def _with_work(
     )
 
 
-def _data(data: DataSettings, survey: Survey) -> DataSettings:
+def _data(given: Settings, survey: Survey) -> DataSettings:
+    data = given.data
+    is_fixed = data.source in DATA_SETS and not given.privacy.adds_noise  # nobody adds an image
     survey.refuse_doubt(data.window)
     return replace(
         data,
         channels=pick(data.channels, survey.channels),
+        draw=pick(data.draw, "exact" if is_fixed else "hash"),
         window=pick(data.window, list(survey.window) if survey.window else "none"),
         split=pick(
             data.split, "folders" if survey.sites else "dirichlet" if data.labelled else "iid"

@@ -67,7 +67,7 @@ class RunData:
     held_out: dict[str, HeldOut] = field(default_factory=dict)  # by `evaluation.on`
     train_other: TrainOther | None = None
     split: Split | None = None
-    groups: torch.Tensor | None = None  # a hash of each that is trained or tuned on
+    seen: torch.Tensor | None = None  # a hash of each image and group that is trained or tuned on
 
     @classmethod
     def from_pool(
@@ -76,6 +76,7 @@ class RunData:
         """`classes` are the model's, where it has more than the pool."""
         fingerprint, pool = pool.fingerprint(), pool.relabelled(classes or pool.classes)
         train, clients = sum(map(len, division.shards)), len(division.shards)
+        held_out, seen = select_held_out(pool, division)
         record = DataRecord(
             fingerprint=fingerprint,
             images=len(pool.labels),
@@ -95,10 +96,17 @@ class RunData:
             count=ClientCounts(clients, train, clients),
             record=record,
             shards=[pool.select(rows) for rows in division.shards],
-            held_out=select_held_out(pool, division),
+            held_out=held_out,
             split=_split(pool, division),
-            groups=pool.group_hashes(np.concatenate([*division.shards, division.validation])),
+            seen=seen,
         )
+
+    def without(self, seen: torch.Tensor) -> "RunData":
+        """A site's images may come and go, so it may have trained on one that it now holds out."""
+        if not (len(seen) and "test" in self.held_out):
+            return self
+        parts = self.held_out | {"test": self.held_out["test"].without(seen)}
+        return replace(self, held_out={name: held for name, held in parts.items() if held})
 
     def with_owners(self) -> "RunData":
         """Held-out images that are no site's own are dealt out, in each client's mix of classes."""
@@ -155,7 +163,7 @@ class SimulatedData:
 
     def provide(self, layout: DataLayout) -> RunData:
         pool, settings = layout.load(self.source), layout.settings
-        division = splits.divide(pool, settings.data, layout.clients, settings.seed)
+        division = splits.divide(pool, settings, layout.clients)
         run_data = RunData.from_pool(pool, division, layout.classes(pool.classes))
         if settings.data.labelled:
             run_data.scored(settings.evaluation.on)  # refused now, and not after hours of training

@@ -135,7 +135,6 @@ class Folder:
             group_names=index.group_names,
             files=[file_tree.normalise(self._files[row]) for row in rows.tolist()],
             is_deep=bool(self._headers[:, 2].any()),
-            may_repeat=True,
         )
         return pool.keep_classes(self._request.classes)
 
