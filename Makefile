@@ -22,16 +22,14 @@ bench: .venv/.installed-bench
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-BUILT_FROM := pyproject.toml setup.py $(wildcard src/muskox/models/kernels/*.[ch])
-
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: $(BUILT_FROM) | $(BIN)/python
+.venv/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
-.venv/.installed-dev: $(BUILT_FROM) | $(BIN)/python
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch .venv/.installed $@
 

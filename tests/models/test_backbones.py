@@ -3,14 +3,13 @@
 import copy
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
@@ -21,7 +20,7 @@ from muskox.config import recipes
 from muskox.data.images import Survey
 from muskox.methods import registry
 from muskox.models import hub_models
-from muskox.models.kernels import resnet, stem
+from muskox.models.kernels import fixed, layers
 from muskox.store.run_folder import RunFolder
 from muskox.training.setup import auto
 from tests.support import parity
@@ -126,12 +125,11 @@ def test_a_tuned_network_equals_the_plain_one(monkeypatch, name, options, mode):
     monkeypatch.setattr(torch.Tensor, "relu", lambda x: x.tanh())
     monkeypatch.setattr(torch.Tensor, "relu_", lambda x: x.tanh())
     monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.tanh())
+    run = fixed.Pass.apply
     monkeypatch.setattr(
-        "muskox.models.kernels.winograd.frozen_layer",
-        lambda x, w, scale, shift, shortcut: (
-            functional.conv2d(x, w * scale.view(-1, 1, 1, 1), shift, padding=1)
-            + (0 if shortcut is None else shortcut)
-        ).tanh(),
+        fixed.Pass,
+        "apply",
+        lambda x, w, relu: run(x, w, False).tanh() if relu else run(x, w, False),
     )
     plain = build(name, (3, 19, 22), **options)
     with rng.fork(0):
@@ -143,27 +141,12 @@ def test_a_tuned_network_equals_the_plain_one(monkeypatch, name, options, mode):
     fast.tune()
     for model in (plain, fast):
         model.train(mode == "training").requires_grad_(mode == "training")
-    calls, layer = [], resnet.fast_layer
-    monkeypatch.setattr(resnet, "fast_layer", lambda *given: calls.append(1) or layer(*given))
-    ours = parity.results(fast, x)
+    calls, convolve = [], layers.convolve
+    monkeypatch.setattr(layers, "convolve", lambda *a, **k: calls.append(1) or convolve(*a, **k))
+    with fixed.FixedWeights().use() if mode == "attacked" else nullcontext():
+        ours = parity.results(fast, x)
     assert len(calls) >= 3
     assert parity.error(ours, parity.results(plain.double(), x.double())) < 3e-4
-
-
-@given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 12))
-def test_the_stacked_stem_equals_pytorchs(channels, height, width):
-    with rng.fork(0):
-        conv, x = (
-            nn.Conv2d(channels, 4, 7, 2, 3).double(),
-            torch.rand(2, channels, height, width).double(),
-        )
-    point = x.requires_grad_()
-
-    def results(out):
-        return out, *torch.autograd.grad(out.sin().sum(), [point, *conv.parameters()])
-
-    assert stem.suits(conv)
-    torch.testing.assert_close(results(stem.convolve(x, conv.weight, conv.bias)), results(conv(x)))
 
 
 FROZEN = {"model.name": "wrn-10-1", "model.freeze": "conv1, layer[12]", "precision": "float32"}

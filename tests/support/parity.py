@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from muskox import rng
 from muskox.models.networks import resnet9
 
 
@@ -15,6 +16,17 @@ def error(ours, theirs):
     pairs = zip(ours, theirs, strict=True)
     gaps = [(a.double() - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]
     return torch.stack(gaps).max().item()
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=rng.generator(0, "parity", *shape))
+
+
+def differentiate(function, *tensors):
+    """Its result, and each tensor's gradient."""
+    inputs = [each.clone().requires_grad_() for each in tensors]
+    out = function(*inputs)
+    return out, *torch.autograd.grad(out, inputs, draw(*out.shape).bfloat16().to(out.dtype))
 
 
 def results(model, x):

@@ -57,6 +57,7 @@ def run(job, state, backend):
         (BUSY | {"schedule.n_a": 0}, 1e-4),
         (BUSY, 3e-3),  # rounding flips a few of the attack's signs
         (RESNET | {"precision": "float32", "training.batch_size": 100}, 3e-3),
+        (RESNET | {"precision": "int16", "training.batch_size": 100}, 0.2),
         (RESNET | {"precision": "bfloat16", "training.batch_size": 100}, 0.4),
     ],
 )
@@ -188,7 +189,7 @@ def tensors(value):
 def recorded(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "Stream", RecordingStream)
     monkeypatch.setattr(RecordingStream, "replays", [])
-    monkeypatch.setattr("muskox.models.kernels.extension.libraries", lambda: ())
+    monkeypatch.setattr("muskox.models.kernels.layers._load", lambda name: None)
     return RecordingStream.replays
 
 

@@ -349,8 +349,8 @@ class Settings(Section):
     """Images are resized to this: one side, or [height, width]."""
     device: Annotated[str, read(device_name)] = AUTO
     """cpu, cuda, cuda:N or mps. auto takes a GPU when there is one."""
-    precision: Annotated[Literal["auto", "float32", "bfloat16"], AnySpelling] = AUTO
-    """float32, or bfloat16 for mixed precision. Scoring is always in float32."""
+    precision: Annotated[Literal["auto", "float32", "int16", "bfloat16"], AnySpelling] = AUTO
+    """float32; int16, which a CPU uses in attacks alone; or bfloat16, for training too."""
     backend: Annotated[Literal["tuned", "eager"], AnySpelling] = "tuned"
     """tuned, or eager: plain PyTorch, one client at a time."""
     workers: Annotated[Whole, Field(ge=1, le=1024)] | Auto = AUTO

@@ -23,6 +23,8 @@ from muskox.events import bar
 T = TypeVar("T")
 
 _CACHE_FORMAT = 2
+# Of the logits' spread. Square compares nearly equal losses, so it bears less rounding.
+_GRADIENT_ERROR, _QUERY_ERROR = 0.02, 0.001
 _NOISE = (0.0, 0.01, 0.1, 0.5)
 
 
@@ -40,18 +42,21 @@ class AttackRunner:
         seed: int,
         cache: Path | None,
         *,
-        in_bfloat16: bool = False,
+        may_round: bool = False,
     ) -> None:
-        """`in_bfloat16` is for the search along gradients. The model itself still judges."""
-        self._searched = target.in_bfloat16() if in_bfloat16 else target
+        """`may_round` lets an attack search in int16. The model itself still judges."""
+        self._searched = self._queried = target
+        if may_round:
+            x, rough = images.batch(slice(8), target.device)[0], target.roughen()
+            error = (rough(x) - (exact := target(x))).std() / exact.std()
+            self._searched = rough if 0 < error < _GRADIENT_ERROR else target
+            self._queried = rough if 0 < error < _QUERY_ERROR else target
         self._target, self._surrogate, self._images = target, surrogate, images
         self._seed, self._cache = seed, cache
         self._known: dict[tuple[SuiteAttack, Threat], tuple[Tensor, Tensor]] = {}
         self._wrong: dict[Threat, Tensor] = {}
         if cache is not None:
-            data = (
-                _digest([images.hashes(), images.labels, images.gains]) + "bfloat16" * in_bfloat16
-            )
+            data = _digest([images.hashes(), images.labels, images.gains]) + "int16" * may_round
             self._contexts = {False: data + self._fingerprint(target)}
             if surrogate:
                 self._contexts[True] = self._contexts[False] + self._fingerprint(surrogate)
@@ -66,7 +71,8 @@ class AttackRunner:
         tried, broken = self._known.setdefault(
             (attack, threat), (torch.zeros_like(marked), torch.zeros_like(marked))
         )
-        source = self._searched if attack.kind == Kind.ITERATED else self._target
+        source = self._queried if attack.method == "square" else self._target
+        source = self._searched if attack.kind == Kind.ITERATED else source
         source = self._surrogate if attack.transfer and self._surrogate else source
         rows, done = (marked & ~tried).nonzero()[:, 0], 0
         work, wrong = (
@@ -126,8 +132,16 @@ class AttackRunner:
         x, y = self._images.batch(batch, self._target.device)
         with rng.fork(self._seed, x.device):
             attacked = attack(source, x.clone(), y.clone(), threat, self._seed)
-            given = self._target(threat.around(x).project(attacked.detach())).argmax(1).cpu()
-        return torch.stack([batch, given], 1)[given != y.cpu()].tolist()
+            attacked = threat.around(x).project(attacked.detach())
+            given = self._target(attacked).argmax(1).cpu()
+        is_broken = given != y.cpu()
+        found: list[list[int]] = torch.stack([batch, given], 1)[is_broken].tolist()
+        if source is self._target or attack.transfer:
+            return found
+        # An attack that only rounding let win has stopped too soon.
+        doubted = batch[~is_broken & (source(attacked).argmax(1) != y).cpu()]
+        again = self._attack_batch(attack, threat, self._target, doubted) if len(doubted) else []
+        return found + again
 
     def _fingerprint(self, model: Target) -> str:
         """Two models can differ in their code alone, and then only where an attack looks."""

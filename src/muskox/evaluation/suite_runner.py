@@ -35,7 +35,7 @@ class AttackPlan:
     stride: float = 0.25
     queries: int | None = None
     seed: int = 0
-    knows_bfloat16: bool = False  # as a model that was trained in it does
+    may_round: bool = True  # in an attack's search, on a large model
 
     @classmethod
     def from_settings(
@@ -89,7 +89,7 @@ class SuiteRunner:
             self._sample,
             plan.seed,
             cache,
-            in_bfloat16=self._is_triaged and plan.knows_bfloat16,
+            may_round=plan.may_round and target.is_large,
         )
         self._worst_odds: Tensor | None = None
         self._correct = clean.correct[: plan.samples]

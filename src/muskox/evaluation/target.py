@@ -15,6 +15,7 @@ from muskox.errors import MuskoxError, first_line
 from muskox.evaluation import tracing
 from muskox.models import outputs as model_outputs
 from muskox.models.classifier import tune
+from muskox.models.kernels.fixed import FixedWeights
 
 MEMORY_BYTES = 2**30
 LARGEST_BATCH = 250  # AutoAttack's own
@@ -37,7 +38,7 @@ class Target:
         """`x` holds a few images on the device to use. Refusals call the model `role`."""
         self.device, self._role = x.device, role
         self.ends_in_softmax, self._gives_probabilities, self.scale = False, False, 1.0
-        self._is_mixed = False
+        self._fixed = FixedWeights()
         self._dtype, self._takes_one, self._avoids_cudnn = torch.float32, True, False
         self.has_one_output = self.ends_in_sigmoid = False
         self._model = self._copy(model)
@@ -73,10 +74,10 @@ class Target:
     def is_large(self) -> bool:
         return sum(each.numel() for each in self.weights()) >= _LARGE
 
-    def in_bfloat16(self) -> "Target":
-        """For an attack to search on, at about twice the speed. It never judges an image."""
+    def roughen(self) -> "Target":
+        """For an attack to search on, at up to twice the speed. It never judges an image."""
         rough = copy.copy(self)
-        rough._is_mixed = machine.has_bfloat16(self.device)
+        rough._fixed = FixedWeights(is_rough=True)
         return rough
 
     def weights(self) -> list[Tensor]:
@@ -151,7 +152,7 @@ class Target:
     def _raw(self, x: Tensor) -> Tensor:
         with (
             machine.cudnn(enabled=False) if self._avoids_cudnn else nullcontext(),
-            torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext(),
+            self._fixed.use(),
         ):
             outputs: object = self._model(x.to(self._dtype, copy=True))  # it may normalise in place
         return model_outputs.find_logits(outputs, self._role)

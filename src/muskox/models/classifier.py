@@ -12,8 +12,8 @@ from torch.nn import functional
 from muskox import machine, rng
 from muskox.errors import MuskoxError, suggestion
 from muskox.models import outputs
-from muskox.models.kernels import depthwise, resnet
-from muskox.models.networks import graph, preact, resnet9
+from muskox.models.kernels import layers as fast_layers
+from muskox.models.networks import graph
 from muskox.models.networks.cnn import CNN
 from muskox.models.networks.heads import Cosine
 
@@ -191,16 +191,12 @@ def _is_inside(name: str, layer: str) -> bool:
 
 def tune(model: nn.Module, x: Tensor) -> None:
     """Switches a model to its fastest form, in place. `x` is a batch that it accepts."""
-    cnns = [layer for layer in model.modules() if isinstance(layer, CNN)]
-    for cnn in cnns:
-        cnn.tuned = True
     if x.is_cpu:
-        resnet.tune(model)
-        depthwise.tune(model)
+        fast_layers.tune(model)
         for layer in model.modules():
-            if isinstance(layer, resnet9.Layer | preact.PreActBlock | graph.Replacement):
+            if isinstance(layer, graph.Replacement):
                 layer.tuned = True
-        if cnns:
+        if any(isinstance(layer, CNN) for layer in model.modules()):  # it has its own layout
             return
     try:
         model.to(memory_format=torch.channels_last)

@@ -80,10 +80,6 @@ def choose_stride(settings: Resolved) -> float:
     return min(0.25, attack.step / attack.eps) if attack.eps and attack.step else 0.25
 
 
-def knows_bfloat16(settings: Resolved) -> bool:
-    return settings.precision == "bfloat16" and settings.backend != "eager"
-
-
 def count_samples(settings: Resolved, images: int) -> int:
     """Fewer by default for the demo, and for a pretrained model, which is slow to attack."""
     if settings.evaluation.samples != AUTO:
@@ -150,7 +146,7 @@ class Scorer:
         return evaluator.evaluate(
             model,
             images,
-            dataclasses.replace(plan, knows_bfloat16=knows_bfloat16(settings)),
+            dataclasses.replace(plan, may_round=settings.backend != "eager"),
             self._device,
             class_names=model.class_names,
             site_names=held.sites,

@@ -48,7 +48,7 @@ def save_curves(
         images = parts[part].images.take(slice(max(samples, _MOST_IMAGES)))
         with machine.threads(min(cpu.cores(), torch.get_num_threads())):
             target = Target(model, images.batch(slice(PROBED), device)[0])
-            searched = target.in_bfloat16() if scorer.knows_bfloat16(settings) else target
+            searched = target if settings.backend == "eager" else target.roughen()
             return _count(target, searched, adviser, images, threat, min(samples, len(images)))
 
     test = None

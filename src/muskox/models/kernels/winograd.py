@@ -1,137 +1,209 @@
-"""The compiled 3x3 convolution (`winograd.c`), as autograd operations."""
+"""A 3x3 convolution with padding 1, by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016).
 
-import ctypes
+A tile of 4x4 outputs takes 36 products for each pair of channels, where the direct way takes 144.
+Images are channels-last. Tiles share nothing, so threads do not change a result.
+"""
+
 import math
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn.grad import conv2d_input, conv2d_weight
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
-from muskox.models.kernels import extension
+from muskox.models.kernels import launch, matmul, vectors
+from muskox.models.kernels.matmul import BOOST, PANEL, ROWS
+from muskox.models.kernels.vectors import LANES, kernel, linear, load, store, zeros
 
-_TILE = 4
-_FEWEST_TILES = 16  # below that, transforming the weights costs more than it saves
-_CHANNEL_GROUP = 32
-
-
-def suits(conv: nn.Conv2d, x: Tensor) -> bool:
-    return (
-        (conv.stride, conv.padding, conv.dilation) == ((1, 1),) * 3
-        and (conv.groups, conv.bias, conv.padding_mode) == (1, None, "zeros")
-        and fits(x, conv.weight)
-    )
+_OUT, _IN, _POINTS = 4, 6, 36
+_PATCH = _POINTS * LANES
+_GAP = 16  # a cache line between the points' planes keeps them out of one another's cache sets
+_FEWEST_TILES = 8
 
 
-def fits(x: Tensor, weight: Tensor) -> bool:
-    """The C code trusts this check, and would read past the end of a tensor without it."""
+def _make_transforms() -> tuple[Any, Any, Tensor]:
+    """Toom and Cook's, of pixels, sums and taps. These points round less than 1 and 2 do.
+
+    Those of pixels and taps lengthen nothing, so what fits int16 before them fits it after.
+    """
+
+    def evaluate(terms: int) -> Any:
+        finite = np.vander([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2], terms, increasing=True)
+        return np.vstack([finite, np.eye(terms)[-1]])
+
+    pixels, taps = np.linalg.inv(evaluate(_IN)).T.round(12), evaluate(3)
+    first, second = (np.linalg.norm(each, axis=1, keepdims=True) for each in (pixels, taps))
+    both_ways = torch.from_numpy(np.kron(taps / second, taps / second)).float()
+    return linear(pixels / first), linear((evaluate(_OUT) * first * second).T), both_ways
+
+
+_spread, _gather, _TAPS = _make_transforms()
+
+
+def fits(x: Tensor, weight: Tensor, *, is_fixed: bool) -> bool:
+    """The kernel trusts this check. Weights that change need enough tiles to pay for their own."""
     images, channels, height, width = x.shape
     return (
-        extension.can_run(x)
-        and extension.can_run(weight)
-        and weight.shape[1:] == (channels, 3, 3)
-        and not (channels % _CHANNEL_GROUP or len(weight) % _CHANNEL_GROUP)
-        and min(height, width) >= _TILE
-        and images * math.ceil(height / _TILE) * math.ceil(width / _TILE) >= _FEWEST_TILES
+        weight.shape[1:] == (channels, 3, 3)
+        and weight.dtype == torch.float32
+        and x.dtype in {torch.float32, torch.bfloat16}
+        and not (channels % 32 or len(weight) % 32)
+        and min(height, width) >= _OUT - is_fixed
+        and images * _count_tiles(height, width) >= (_FEWEST_TILES if is_fixed else channels)
     )
+
+
+def _count_tiles(height: int, width: int) -> int:
+    return math.ceil(height / _OUT) * math.ceil(width / _OUT)
+
+
+class Weights:
+    """A layer's, transformed once for as many passes as they stay the same."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, is_rough: bool) -> None:
+        self._weight, self._is_rough = weight.detach(), is_rough
+        self._bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().contiguous()
+        taps, self._units = matmul.arrange(self._weight, is_rough=is_rough)
+        kind = torch.int16 if is_rough else torch.float32
+        self._points = taps.new_empty(len(taps), _POINTS, taps.shape[2], dtype=kind)
+        for panel, points in zip(taps, self._points, strict=True):  # each stays in the cache
+            made = _TAPS @ panel
+            points.copy_(made.round_() if is_rough else made)
+
+    @cached_property
+    def transposed(self) -> "Weights":
+        return Weights(_transpose(self._weight), None, is_rough=self._is_rough)
+
+    def forward(self, x: Tensor, *, activated: bool, is_tracked: bool) -> tuple[Tensor, Tensor]:
+        """The result, and what `backward` needs of the ReLU."""
+        out = self._apply(x, x.new_empty(0), activated)
+        return out.movedim(3, 1), out if activated and is_tracked else x.new_empty(0)
+
+    def backward(self, upstream: Tensor, out: Tensor) -> Tensor:
+        return self.transposed._apply(upstream, out, False).movedim(3, 1)
+
+    def _apply(self, x: Tensor, mask: Tensor, relu: bool) -> Tensor:
+        (images, inputs, height, width), outputs = x.shape, len(self._weight)
+        tiles, threads = images * _count_tiles(height, width), torch.get_num_threads()
+        # Wide layers read their weights from memory, so each reading must serve more tiles.
+        blocks = math.ceil(tiles / (max(24, outputs // 3) * threads)) * threads
+        block = math.ceil(tiles / (blocks * ROWS)) * ROWS
+        pixels, out = x.movedim(1, 3).contiguous(), x.new_empty(images, height, width, outputs)
+        tensors = pixels, mask, self._points.view(torch.float32), self._units, self._bias, out
+        sizes = height, width, inputs, outputs, tiles, block, int(self._is_rough), int(relu)
+        scratch = _POINTS * ((block + 1) * (inputs + PANEL) + 2 * _GAP) + block
+        launch.run(_convolve, math.ceil(tiles / block), scratch, tensors, sizes)
+        return out
+
+
+def _transpose(weight: Tensor) -> Tensor:
+    """The weights that give the input's gradient."""
+    return weight.flip(2, 3).transpose(0, 1)
 
 
 def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    result: Tensor = _Convolution.apply(x, weight)
-    return result
-
-
-def frozen_layer(
-    x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, shortcut: Tensor | None
-) -> Tensor:
-    """`relu(conv(x) * scale + shift + shortcut)` in one pass, with no gradient for the weights."""
-    channels, shape = weight.shape[:1], (len(x), len(weight), *x.shape[2:])
-    for given, wanted in ((scale, channels), (shift, channels), (shortcut, shape)):
-        if given is not None and (given.shape != wanted or not extension.can_run(given)):
-            raise RuntimeError(f"expected float32 of shape {list(wanted)}, not {list(given.shape)}")
-    result: Tensor = _FrozenLayer.apply(x, weight, scale, shift, shortcut)
-    return result
-
-
-def _run(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None = None,
-    shift: Tensor | None = None,
-    shortcut: Tensor | None = None,
-    *,
-    transposed: bool = False,
-) -> Tensor:
-    images, _, height, width = x.shape
-    outputs, library = weight.shape[1 if transposed else 0], extension.libraries()[0]
-    shape = _shape(x, outputs, transposed=transposed)
-    x, weight = _channels_last(x), _channels_last(weight)
-    shortcut = None if shortcut is None else _channels_last(shortcut)
-    scale = x.new_ones(len(weight)) if scale is None else scale
-    scratch = x.new_empty(library.winograd_scratch_size(shape))
-    out = torch.empty(
-        images, outputs, height, width, dtype=x.dtype, memory_format=torch.channels_last
-    )
-    library.winograd(shape, *extension.addresses(x, weight, scale, shift, shortcut, scratch, out))
+    out: Tensor = _Trained.apply(x, weight)
     return out
 
 
-def _weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
-    outputs, library = gradient.shape[1], extension.libraries()[0]
-    shape = _shape(x, outputs, transposed=False)
-    x, gradient = _channels_last(x), _channels_last(gradient)
-    scratch = x.new_empty(library.winograd_weights_scratch_size(shape))
-    out = x.new_zeros(outputs, 3, 3, x.shape[1])
-    library.winograd_weights(shape, *extension.addresses(x, gradient, scratch, out))
-    return out.permute(0, 3, 1, 2)
-
-
-def _shape(x: Tensor, outputs: int, *, transposed: bool) -> ctypes.Array[ctypes.c_ssize_t]:
-    images, inputs, height, width = x.shape
-    sizes = images, height, width, inputs, outputs, torch.get_num_threads(), transposed
-    return (ctypes.c_ssize_t * len(sizes))(*sizes)
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
-
-
-class _Convolution(torch.autograd.Function):
+class _Trained(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _run(x, weight)
+        weights = Weights(weight, None, is_rough=False)
+        return weights.forward(x, activated=False, is_tracked=False)[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        wants_x, wants_weight = ctx.needs_input_grad
-        if torch.is_grad_enabled():  # `create_graph=True`, as in a gradient penalty
-            return (
-                conv2d_input(x.shape, weight, gradient, padding=1) if wants_x else None,
-                conv2d_weight(x, weight.shape, gradient, padding=1) if wants_weight else None,
-            )
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """It is made of operations that have a gradient, as a gradient penalty needs."""
+        (x, weight), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _run(gradient, weight, transposed=True) if wants_x else None,
-            _weight_gradient(x, gradient) if wants_weight else None,
+            convolve(upstream, _transpose(weight)) if wants_x else None,
+            conv2d_weight(x, weight.shape, upstream, padding=1) if wants_weight else None,
         )
 
 
-class _FrozenLayer(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, shortcut: Tensor | None
-    ) -> Tensor:
-        out = _run(x, weight, scale, shift, shortcut)
-        ctx.save_for_backward(weight, scale, out)
-        return out
+@kernel
+def _convolve(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> None:
+    """Scratch holds one tile, then a block's points, their sums for one panel, and their units."""
+    x, mask, weights, units, bias, out = tensors
+    _, _, inputs, outputs, tiles, block, is_rough, _ = sizes
+    depth = inputs >> is_rough
+    plane, sum_plane = block * depth + _GAP, block * PANEL + _GAP
+    points = _POINTS * (inputs + PANEL)
+    sums = points + _POINTS * plane
+    scales = sums + _POINTS * sum_plane
+    for start in range(first * block, min(last * block, tiles), block):
+        count = min(block, tiles - start)
+        for t in range(count):
+            to = points + t // ROWS * ROWS * depth + t % ROWS * LANES
+            scratch[scales + t] = _read_tile(scratch, to, plane, x, mask, start + t, sizes)
+        for o in range(0, outputs, PANEL):
+            for point in range(_POINTS):
+                panel = (o * _POINTS + point * PANEL) * depth
+                for t in range(0, count, ROWS):
+                    at, to = (
+                        points + point * plane + t * depth,
+                        sums + point * sum_plane + t * PANEL,
+                    )
+                    matmul.multiply(scratch, at, to, weights, panel, depth, is_rough)
+            for t in range(count):
+                for c in range(o, o + PANEL, LANES):
+                    unit = load(units, c, 0, 1) * scratch[scales + t]
+                    for column in range(_IN):
+                        at = sums + column * sum_plane + t * PANEL + c - o
+                        values = load(scratch, at, _IN * sum_plane, _IN)
+                        values = vectors.times_integers(values, unit) if is_rough else values
+                        store(scratch, column * LANES, _IN * LANES, _gather(values))
+                    _write_tile(scratch, out, bias, c, start + t, sizes)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale, out = ctx.saved_tensors
-        wants_x, *_, wants_shortcut = ctx.needs_input_grad
-        gradient = torch.ops.aten.threshold_backward(gradient, out, 0)
-        dx = _run(gradient, weight, scale, transposed=True) if wants_x else None
-        return dx, None, None, None, gradient if wants_shortcut else None
+
+@kernel
+def _locate(tile: int, height: int, width: int) -> tuple[int, int, int]:
+    """The image, row and column of its first output."""
+    down, across = np.uint32((height + _OUT - 1) // _OUT), np.uint32((width + _OUT - 1) // _OUT)
+    line, column = divmod(np.uint32(tile), across)
+    return int(line // down), int(line % down) * _OUT, int(column) * _OUT
+
+
+@kernel
+def _read_tile(scratch: Any, to: int, plane: int, x: Any, mask: Any, tile: int, sizes: Any) -> Any:
+    """Gives the unit that its points are in."""
+    height, width, inputs, _, _, _, is_rough, _ = sizes
+    (image, top, left), squares, halfway = _locate(tile, height, width), zeros(2), _POINTS * inputs
+    for point in range(_POINTS):
+        row, column = top - 1 + point // _IN, left - 1 + point % _IN
+        pixel = ((image * height + row) * width + column) * inputs
+        is_inside = 0 <= row < height and 0 <= column < width
+        for c in range(0, inputs, PANEL):
+            values = load(x, pixel + c, LANES, 2) if is_inside else zeros(2)
+            if is_inside and len(mask):
+                values = values * (load(mask, pixel + c, LANES, 2) > 0)
+            store(scratch, c * _POINTS + point * LANES, _PATCH, values)
+            squares = squares + (values * BOOST) * (values * BOOST)
+    unit = matmul.find_unit(scratch, halfway, squares)
+    for c in range(0, inputs, PANEL):
+        for line in range(2 * _IN):
+            values = _spread(load(scratch, c * _POINTS + line * _IN * LANES, LANES, _IN))
+            store(scratch, halfway + line // _IN * _PATCH + line % _IN * LANES, _IN * LANES, values)
+        for column in range(_IN):
+            low = _spread(load(scratch, halfway + column * _IN * LANES, LANES, _IN))
+            high = _spread(load(scratch, halfway + column * _IN * LANES + _PATCH, LANES, _IN))
+            at = to + column * plane + (c >> is_rough) * ROWS
+            matmul.put(scratch, at, _IN * plane, low, high, 1 / unit, is_rough)
+    return unit
+
+
+@kernel
+def _write_tile(scratch: Any, out: Any, bias: Any, channel: int, tile: int, sizes: Any) -> None:
+    """One vector of its channels, whose columns are transformed already."""
+    height, width, _, outputs, _, _, _, relu = sizes
+    image, top, left = _locate(tile, height, width)
+    for row in range(min(_OUT, height - top)):
+        line = _gather(load(scratch, row * _IN * LANES, LANES, _IN)) + load(bias, channel, 0, 1)
+        store(scratch, _PATCH, LANES, vectors.maximum(line, 0) if relu else line)
+        at = ((image * height + top + row) * width + left) * outputs + channel
+        for k in range(min(_OUT, width - left)):
+            store(out, at + k * outputs, 0, load(scratch, _PATCH + k * LANES, 0, 1))

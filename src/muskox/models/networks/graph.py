@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muskox.models.kernels import stem, winograd
+from muskox.models.kernels import layers
 
 if TYPE_CHECKING:
     import onnx
@@ -62,17 +62,6 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any) -> Te
     return functional.conv2d(x, weight, bias, strides, pads[:2], dilations, a.get("group", 1))
 
 
-def _fast_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any) -> Tensor:
-    strides, pads = set(a.get("strides", [1])), set(a.get("pads", [0]))
-    if x.ndim == 4 and {*a.get("dilations", ()), a.get("group", 1)} == {1}:
-        if strides == pads == {1} and winograd.fits(x, weight):
-            out = winograd.convolve(x, weight)
-            return out if bias is None else out.add_(bias.view(-1, 1, 1))
-        if weight.shape[2:] == (7, 7) and strides == {2} and len(pads) == 1:
-            return stem.convolve(x, weight, bias, *pads)
-    return _conv(x, weight, bias, **a)
-
-
 def _batch_norm(x: Tensor, *values: Tensor, epsilon: float = 1e-5, **_: Any) -> Tensor:
     """With the statistics that it came with, since a home's few faces would spoil them."""
     scale, shift, mean, variance = (each.view(-1, *[1] * (x.ndim - 2)) for each in values)
@@ -112,8 +101,17 @@ class Replacement(nn.Module):
         self._attributes: dict[str, Any] = node.attributes
 
     def forward(self, *inputs: Any) -> Tensor:
-        function = _fast_conv if self.tuned and self._name == "Conv" else _REPLACED[self._name]
-        return function(*inputs, **self._attributes)
+        a = self._attributes
+        if (
+            self.tuned
+            and self._name == "Conv"
+            and {*a.get("dilations", ()), a.get("group", 1)} == {1}
+        ):
+            geometry = [*{*a.get("strides", [1])}, *{*a.get("pads", [0])}]
+            if len(geometry) == 2:
+                x, weight, bias, *_ = *inputs, None
+                return layers.convolve(self, x, weight, bias, *geometry)
+        return _REPLACED[self._name](*inputs, **a)
 
 
 class Graph(nn.Module):

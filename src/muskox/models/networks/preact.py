@@ -9,7 +9,6 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from muskox.errors import MuskoxError
-from muskox.models.kernels import resnet
 
 _DEEPEST, _WIDEST = 106, 20
 
@@ -23,14 +22,11 @@ class PreActBlock(nn.Module):
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
         is_same = (inputs, stride) == (outputs, 1)
         self.shortcut = None if is_same else nn.Conv2d(inputs, outputs, 1, stride, bias=False)
-        self.tuned = False
+        self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu()
-        if self.tuned:
-            out = resnet.convolve(self.conv2, resnet.fast_layer(self.conv1, self.bn2, active))
-        else:
-            out = self.conv2(self.bn2(self.conv1(active)).relu())
+        out: Tensor = self.conv2(self.relu(self.bn2(self.conv1(active))))
         shortcut: Tensor = x if self.shortcut is None else self.shortcut(active)
         return out + shortcut
 

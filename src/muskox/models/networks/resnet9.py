@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from muskox.models.kernels import resnet
-
 MIN_SIDE = 16  # four halvings
 _FEATURES = 256
 
@@ -15,11 +13,8 @@ class Layer(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
-        self.tuned = False
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        if self.tuned:
-            return resnet.fast_layer(self.conv, self.norm, x, shortcut)
         out: Tensor = self.norm(self.conv(x))
         return (out if shortcut is None else out + shortcut).relu()
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 
 import torch
@@ -38,7 +39,7 @@ def backend(job: Job) -> Iterator[Backend]:
     def run(state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         rounds[:] = [_Round(job, state, tasks, list(trainers), window)]
         for _ in range(workers):
-            pool.submit(rounds[0].work)
+            pool.submit(copy_context().run, rounds[0].work)  # so that its notes are shown
         return rounds[0].results()
 
     # Denormal gradients are common in a confident model, and many times slower to multiply.

@@ -1,7 +1,7 @@
 """Two ways from a batch to a gradient: backpropagation, and DP-SGD's clipping and noise."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from muskox import rng
 from muskox.methods import proximal
 from muskox.methods.function_adapters import check_tensors
+from muskox.models.kernels.fixed import FixedWeights
 from muskox.plugins import Model
 from muskox.privacy import dp_sgd
 from muskox.state import State, Task, Tensors
@@ -54,7 +55,8 @@ class PlainGradient:
         for parameter in self.parameters:
             parameter.requires_grad_(False)
         try:
-            yield self.loss.view
+            with _fix_weights(self._job):
+                yield self.loss.view
         finally:
             for parameter in self.parameters:
                 parameter.requires_grad_(True)
@@ -113,7 +115,20 @@ class PrivateGradient:
 
     def _mean_loss(self, batch: Batch) -> Tensor:
         _set_train_mode(self.model, running_statistics=True)
-        return self.loss.compute(batch, lambda: nullcontext(self._frozen_view))[0]
+        return self.loss.compute(batch, self._freeze)[0]
+
+    @contextmanager
+    def _freeze(self) -> Iterator[Model]:
+        with _fix_weights(self._job):
+            yield self._frozen_view
+
+
+def _fix_weights(job: Job) -> AbstractContextManager[None]:
+    """Preparing the weights pays over several steps, or where the library has only float32."""
+    precision = job.settings.precision
+    if job.settings.attack.steps == 1 and precision != "int16":
+        return nullcontext()
+    return FixedWeights(is_rough=precision != "float32").use()
 
 
 def _set_train_mode(model: nn.Module, *, running_statistics: bool) -> None:

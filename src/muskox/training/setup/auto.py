@@ -70,6 +70,9 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
     model, sampled = settings.model.name, settings.schedule.sampled
     # bfloat16 gains nothing on the CNN, and a user's model may not be ready for it.
     may_mix = model != "cnn" and not factory.is_own(model) and not settings.privacy.adds_noise
+    fastest: Literal["float32", "int16", "bfloat16"]
+    fastest = "int16" if device.type == "cpu" else "float32"
+    fastest = "bfloat16" if machine.has_bfloat16(device) else fastest
     at_once, cores = (
         min(sampled if isinstance(sampled, int) else counts.clients, counts.here),
         cpu.cores(),
@@ -83,10 +86,7 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
             settings,
             clients=counts.clients,
             training=_with_work(settings.training, counts, device),
-            precision=pick(
-                settings.precision,
-                "bfloat16" if may_mix and machine.has_bfloat16(device) else "float32",
-            ),
+            precision=pick(settings.precision, fastest if may_mix else "float32"),
             threads=threads,
             workers=pick(settings.workers, min(at_once, room)),
         )

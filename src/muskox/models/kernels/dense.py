@@ -1,0 +1,101 @@
+"""A linear layer whose weights are fixed, with the GELU after it in the same pass."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import ndtr
+from torch import Tensor
+
+from muskox.models.kernels import launch, matmul, vectors
+from muskox.models.kernels.matmul import BOOST, PANEL, ROWS
+from muskox.models.kernels.vectors import LANES, kernel, load, maximum, store, zeros
+
+_BLOCK = 8 * ROWS  # rows that share one reading of the weights
+_REACH, _TERMS = 4.5, 9  # of GELU's polynomials, which are within 2e-5, and 3e-4 for its slope
+
+
+def _fit_gelu() -> tuple[Any, ...]:
+    x = _REACH * np.cos(np.linspace(0, np.pi / 2, 200, endpoint=False))
+    powers = (x / _REACH)[:, None] ** (2 * np.arange(_TERMS)[::-1] + 1)
+    curves = ndtr(x), ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    return tuple(vectors.polynomial(np.linalg.lstsq(powers, each - 0.5)[0]) for each in curves)
+
+
+_share, _slope = _fit_gelu()
+
+
+def fits(x: Tensor, weight: Tensor) -> bool:
+    """The kernel trusts this check."""
+    is_float = weight.dtype == torch.float32 and x.dtype in {torch.float32, torch.bfloat16}
+    is_even = not any(side % 32 for side in weight.shape)
+    return is_float and is_even and x.shape[-1] == weight.shape[1] and x.numel() > 0
+
+
+class Weights:
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, is_rough: bool) -> None:
+        self._weight, self._is_rough = weight.detach(), is_rough
+        self._bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().contiguous()
+        panels, self._units = matmul.arrange(self._weight, is_rough=is_rough)
+        self._panels = panels.round_().short().view(torch.float32) if is_rough else panels
+
+    @cached_property
+    def transposed(self) -> "Weights":
+        return Weights(self._weight.T, None, is_rough=self._is_rough)
+
+    def forward(self, x: Tensor, *, activated: bool, is_tracked: bool) -> tuple[Tensor, Tensor]:
+        """The result, and the activation's slope, which is empty if no gradient will need it."""
+        shape = (*x.shape[:-1], len(self._weight)) if activated and is_tracked else (0,)
+        slopes = x.new_empty(shape)
+        return self._apply(x, x.new_empty(0), slopes, activated), slopes
+
+    def backward(self, upstream: Tensor, slopes: Tensor) -> Tensor:
+        return self.transposed._apply(upstream, slopes, upstream.new_empty(0), False)
+
+    def _apply(self, x: Tensor, factors: Tensor, slopes: Tensor, gelu: bool) -> Tensor:
+        (outputs, inputs), rows = self._weight.shape, x.shape[:-1].numel()
+        out = x.new_empty(*x.shape[:-1], outputs)
+        tensors = x.contiguous(), factors, self._panels, self._units, self._bias, out, slopes
+        sizes = rows, inputs, outputs, int(self._is_rough), int(gelu)
+        scratch = (_BLOCK + 1) * (inputs + 1) + ROWS * PANEL
+        launch.run(_multiply, -(-rows // ROWS), scratch, tensors, sizes)
+        return out
+
+
+@kernel
+def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> None:
+    x, factors, weights, units, bias, out, slopes = tensors
+    rows, inputs, outputs, is_rough, gelu = sizes
+    depth, line = inputs >> is_rough, _BLOCK * inputs
+    sums = line + inputs
+    scales = sums + ROWS * PANEL
+    for start in range(first * ROWS, last * ROWS, _BLOCK):
+        count = min(start + _BLOCK, last * ROWS, rows) - start
+        for row in range(count):
+            squares, at = zeros(2), (start + row) * inputs
+            for c in range(0, inputs, PANEL):
+                values = load(x, at + c, LANES, 2)
+                values = values * load(factors, at + c, LANES, 2) if len(factors) else values
+                store(scratch, line + c, LANES, values)
+                squares = squares + (values * BOOST) * (values * BOOST)
+            scratch[scales + row] = step = matmul.find_unit(scratch, sums, squares)
+            to = row // ROWS * ROWS * depth + row % ROWS * LANES
+            for c in range(0, inputs, PANEL):
+                low, high = load(scratch, line + c, 0, 1), load(scratch, line + c + LANES, 0, 1)
+                matmul.put(scratch, to + (c >> is_rough) * ROWS, 0, low, high, 1 / step, is_rough)
+        for o in range(0, outputs, PANEL):
+            for group in range(0, count, ROWS):
+                matmul.multiply(scratch, group * depth, sums, weights, o * depth, depth, is_rough)
+                for row in range(group, min(count, group + ROWS)):
+                    y, at = load(scratch, sums + (row - group) * PANEL, LANES, 2), start + row
+                    if is_rough:
+                        unit = load(units, o, LANES, 2) * scratch[scales + row]
+                        y = vectors.times_integers(y, unit)
+                    y = y + load(bias, o, LANES, 2)
+                    if gelu:
+                        near = maximum(maximum(y * (-1 / _REACH), -1) * -1, -1)
+                        if len(slopes):
+                            store(slopes, at * outputs + o, LANES, _slope(near * near) * near + 0.5)
+                        y = y * (_share(near * near) * near + 0.5)
+                    store(out, at * outputs + o, LANES, y)

@@ -1,0 +1,173 @@
+"""Gives a network's layers faster forms on a CPU. The network's own `forward` still calls them.
+
+Where one kernel does the work of several layers in a row, the first runs it and the rest pass
+their input on. Whatever a kernel does not fit goes to PyTorch.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from muskox.models.kernels import fixed, reshaped
+
+# Layers that a block calls one after another. Blocks go by name, since timm is slow to import.
+_RESNET = ["conv1 bn1 act1", "downsample.0 downsample.1"]
+_IN_A_ROW = {
+    "timm.models.resnet.ResNet": ["conv1 bn1"],
+    "timm.models.resnet.BasicBlock": [*_RESNET, "conv2 bn2"],
+    "timm.models.resnet.Bottleneck": [*_RESNET, "conv2 bn2 act2", "conv3 bn3"],
+    "timm.layers.attention.Attention": ["qkv", "proj"],
+    "timm.layers.mlp.Mlp": ["fc1 act", "fc2"],
+    "muskox.models.networks.cnn.CNN": ["conv1 pool1", "conv2 pool2"],
+    "muskox.models.networks.preact.PreActBlock": ["conv1 bn2 relu", "conv2"],
+    "muskox.models.networks.resnet9.Layer": ["conv norm"],
+}
+_TINY = 3  # pixels along a side of the result
+
+
+def tune(model: nn.Module) -> None:
+    for block in model.modules():
+        if type(block) is nn.Conv2d and _is_depthwise(block) and "forward" not in vars(block):
+            block.forward = partial(_depthwise, block)  # type: ignore[method-assign]
+        rows = _IN_A_ROW.get(f"{type(block).__module__}.{type(block).__name__}", [])
+        if not rows or type(getattr(block, "drop_block", nn.Identity())) is not nn.Identity:
+            continue
+        # A hook of the user's would see what another layer's kernel has done.
+        plain = {
+            name: layer
+            for name, layer in block.named_modules()
+            if not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+        }
+        for row in rows:
+            first, *others = layers = [plain.get(name) for name in row.split()]
+            if first and all(map(bool, layers)) and (form := _choose_form(first, others)):
+                first.forward = partial(form, *layers)
+                for layer in filter(None, others):
+                    layer.forward = _pass_on
+
+
+def _is_depthwise(conv: nn.Conv2d) -> bool:
+    is_plain = (conv.stride, conv.dilation, conv.padding_mode) == ((1, 1), (1, 1), "zeros")
+    keeps_size = (*conv.kernel_size, *conv.padding) in {(5, 5, 2, 2), (7, 7, 3, 3)}
+    return is_plain and keeps_size and conv.groups == conv.in_channels == conv.out_channels
+
+
+def _choose_form(first: Any, others: list[Any]) -> Callable[..., Tensor] | None:
+    kinds = [type(each).__name__ for each in others]
+    if type(first) is nn.Linear:
+        is_gelu = kinds == ["GELU"] and getattr(others[0], "approximate", "none") == "none"
+        return _linear if is_gelu or not others else None
+    if type(first) is not nn.Conv2d or isinstance(first.padding, str):
+        return None
+    is_square = len({*first.stride}) == len({*first.padding}) == 1
+    if not is_square or (first.groups, first.dilation, first.padding_mode) != (1, (1, 1), "zeros"):
+        return None
+    if kinds == ["ReluPool"]:
+        return _conv_pool
+    is_known = [*map(type, others)] == [nn.BatchNorm2d, nn.ReLU][: len(others)]
+    return _conv_norm if is_known else None
+
+
+def _pass_on(x: Tensor) -> Tensor:
+    return x
+
+
+@cache
+def _load(name: str) -> Any:
+    """A module of Numba's kernels, or None. It is imported late, since that takes a while."""
+    try:
+        return import_module(f"muskox.models.kernels.{name}")
+    except (ImportError, RuntimeError):  # the second, where it has no folder for its cache
+        return None
+
+
+def _cast(x: Tensor) -> Tensor:
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+
+
+def _run_plainly(x: Tensor, *layers: nn.Module | None) -> Tensor:
+    for layer in filter(None, layers):
+        x = type(layer).forward(layer, x)
+    return x
+
+
+def _conv_pool(conv: Any, pool: nn.Module, x: Tensor) -> Tensor:
+    kernel = _load("conv_pool")
+    if kernel and x.is_cpu and kernel.fits(_cast(x), conv.weight):
+        out: Tensor = kernel.convolve(x, conv.weight, conv.bias)
+        return out
+    return _run_plainly(x, conv, pool)
+
+
+def _depthwise(conv: Any, x: Tensor) -> Tensor:
+    if x.is_cpu and (kernel := _load("depthwise")) and kernel.fits(x, conv.weight):
+        out: Tensor = kernel.convolve(_cast(x), conv.weight, conv.bias)
+        return out
+    return _run_plainly(x, conv)
+
+
+def _linear(layer: Any, *rest: Any) -> Tensor:
+    *gelu, x = rest
+    held = fixed.current.get()
+    if held and x.is_cpu and (kernel := _load("dense")) and kernel.fits(x, layer.weight):
+        make = partial(kernel.Weights, layer.weight, layer.bias, is_rough=_is_rough(held))
+        out: Tensor = fixed.Pass.apply(_cast(x), held.once(layer, make), bool(gelu))
+        return out
+    return _run_plainly(x, layer, *gelu)
+
+
+def _is_rough(held: fixed.FixedWeights) -> bool:
+    return bool(held.is_rough and _load("vectors").HAS_INT16)
+
+
+def _conv_norm(conv: Any, *rest: Any) -> Tensor:
+    *after, x = rest
+    norm, held = next(iter(after), None), fixed.current.get()
+    geometry = conv.stride[0], conv.padding[0]
+    if held and not (norm and (norm.training or norm.running_var is None)):
+        weight, bias = held.once(conv, partial(_fold, conv, norm))
+        return convolve(conv, x, weight, bias, *geometry, relu=len(after) == 2)
+    return _run_plainly(convolve(conv, x, conv.weight, conv.bias, *geometry), *after)
+
+
+def _fold(conv: Any, norm: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of one convolution that does the work of both."""
+    if norm is None:
+        return conv.weight, conv.bias
+    statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    weight, bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+    return weight.detach(), bias.detach()
+
+
+def convolve(
+    layer: Hashable,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    *,
+    relu: bool = False,
+) -> Tensor:
+    held, is_mixed = fixed.current.get(), torch.is_autocast_enabled("cpu")
+    shape = (*weight.shape[2:], stride, padding) if x.is_cpu and x.ndim == 4 else ()
+    kernel = _load("winograd") if shape == (3, 3, 1, 1) else None
+    if kernel and held and kernel.fits(x, weight, is_fixed=True) and held.has_room(layer, weight):
+        make = partial(kernel.Weights, weight, bias, is_rough=_is_rough(held))
+        done: Tensor = fixed.Pass.apply(_cast(x), held.once((layer, "winograd"), make), relu)
+        return done
+    if shape in {(3, 3, 1, 1), (3, 3, 2, 1)} and max(x.shape[2:]) <= (_TINY + is_mixed) * stride:
+        out = reshaped.convolve_tiny(x, weight, bias, stride)
+    elif kernel and not is_mixed and kernel.fits(x, weight, is_fixed=False):
+        out = kernel.convolve(x, weight)
+        out = out if bias is None else out.add_(bias.view(-1, 1, 1))
+    elif shape[:3] == (7, 7, 2):
+        out = reshaped.convolve_stem(x, weight, bias, padding)
+    else:
+        out = functional.conv2d(x, weight, bias, stride, padding)
+    return out.relu_() if relu else out
