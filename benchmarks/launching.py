@@ -41,6 +41,11 @@ def plain_loop() -> Contender:
     return Contender("plain PyTorch", "plain_loop")
 
 
+def tuned_loop(*, compiled: bool) -> Contender:
+    name = "tuned PyTorch" + ", compiled" * compiled
+    return Contender(name, "tuned_loop", settings={"compiled": compiled})
+
+
 def pfl_research(processes: int) -> Contender:
     return Contender(f"pfl, {processes} process{'es' * (processes > 1)}", "pfl_research", processes)
 

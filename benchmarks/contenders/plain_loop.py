@@ -3,14 +3,18 @@
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from benchmarks.contenders import networks
 from benchmarks.contenders.fatcc import FatCC
 from benchmarks.work import Tensors, Work
 
 
-def train(work: Work, on_round: Callable[[], None]) -> Tensors:
+def train(
+    work: Work, on_round: Callable[[], None], tune: Callable[[nn.Module], nn.Module] = lambda n: n
+) -> Tensors:
     network, shards = networks.build(work), work.shards()
+    called = tune(network)
     fatcc = FatCC(work, network.feature_count)
     weights = {name: value.clone() for name, value in network.state_dict().items()}
     for _ in range(work.rounds):
@@ -21,7 +25,7 @@ def train(work: Work, on_round: Callable[[], None]) -> Tensors:
             optimizer = torch.optim.SGD(network.parameters(), lr=work.lr)
             for rows in torch.randperm(len(x), device=x.device).split(work.batch_size):
                 optimizer.zero_grad()
-                fatcc.loss(network, x[rows], y[rows]).backward()
+                fatcc.loss(called, x[rows], y[rows]).backward()
                 optimizer.step()
             for name, value in network.state_dict().items():
                 average[name].add_(value, alpha=len(x) / work.images)

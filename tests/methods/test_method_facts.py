@@ -26,6 +26,7 @@ OTHER_VALUES = {
     "objective.alp_weight": 2,
     "objective.trades_weight": 1,
     "objective.mart_weight": 1,
+    "objective.q": 1,
     "objective.margin": 0.1,
     "attack.eps": 0.1,
     "attack.step": 0.01,

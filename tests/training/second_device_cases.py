@@ -17,7 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
 SMALL = {"device": "auto", "clients": 2, "training.steps": 1, "attack.steps": 1}
 BATCH_NORM = {"model.head": "cosine"}
 RESNET = {"model.name": "test_resnet", "model.pretrained": False, "model.widths": "auto"}
-AUGMENTED = {"training.shift": 1, "training.flip": True, "training.warp": 1, "training.jitter": 0.3}
+AUGMENTED = {
+    "training.shift": 1,
+    "training.flip": True,
+    "training.warp": 1,
+    "training.light": 0.5,
+    "training.jitter": 0.3,
+}
 
 
 def methods(objective, rule, attack):

@@ -68,7 +68,9 @@ def _format_by_attack(evaluation: Evaluation) -> list[str]:
         lines.append(f"  {'' if row.alone else '+ ':>2}{row.name:<24}{row.accuracy:6.1%}")
     if evaluation.suite == "fatcc":
         lines.append(f"    {'Mean, as in FatCC':<24}{phrases.fatcc_mean(evaluation):6.1%}")
-    corrupted = (f"{phrases.CORRUPTIONS[k]} {v:.1%}" for k, v in evaluation.by_corruption.items())
+    corrupted = (
+        f"{phrases.CORRUPTIONS[k][0]} {v:.1%}" for k, v in evaluation.by_corruption.items()
+    )
     return [
         *lines,
         "",

@@ -196,6 +196,8 @@ class TrainingSettings(Section):
     """Bend each image smoothly, by up to this many pixels, at random."""
     flip: Flag | Auto = False
     """Mirror half of the images. auto does, if the adviser finds that it changes no class."""
+    light: Share = 0.0
+    """The share of the images that get another light and contrast. Half as many get blurred."""
     jitter: Share = 0.0
     """Vary each image's light, colour, zoom and tilt at random, this strongly."""
 

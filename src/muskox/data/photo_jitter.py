@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muskox.data.transforms import resample, resize, with_channels
+from muskox.data.transforms import corrupt, resample, with_channels
 
 # The largest change of each kind, at a strength of 1.
 _TILT, _ZOOM = 0.2, 0.15  # radians, and the log of the factor
 _GAMMA, _GAIN, _TINT, _SIDE_LIGHT = 0.5, 0.4, 0.15, 0.6  # logs of factors
 # The share of the images that each of these hits, at a strength of 1.
 _GREY, _BLURRED, _ERASED = 0.4, 0.3, 0.5
+_BRIGHTNESS, _CONTRAST = (0.5, 1.5), (0.5, 1.2)  # the least and the largest factor
 
 
 def jitter(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
@@ -35,11 +36,24 @@ def jitter(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     light = light + within(_SIDE_LIGHT, 1, 1, 1) * columns
     x = (x.pow(within(_GAMMA, 1, 1, 1).exp()) * light.exp()).clamp_(0, 1)
     x = sometimes(_GREY, with_channels(x, 1), x)
-    coarse = resize(x, (max(1, height // 2), max(1, width // 2)))
-    x = sometimes(_BLURRED, resize(coarse, (height, width)), x)
+    x = sometimes(_BLURRED, corrupt(x, "resolution", 0.5), x)
     top, left, tall, wide = uniform(4, 1, 1, 1).unbind(1)
     box = ((rows + 1 - 2 * top).abs() < tall / 2) & ((columns + 1 - 2 * left).abs() < wide * 0.8)
     return sometimes(_ERASED, torch.where(box, uniform(1, 1, 1), x), x)
+
+
+def vary_light(x: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """Colours keep their hue, which may be what tells the classes apart."""
+    if not share:
+        return x
+    lit, blurred, *draws = torch.rand(4, len(x), 1, 1, 1, generator=generator, device=x.device)
+    brightness, contrast = (
+        least * (most / least) ** draw
+        for (least, most), draw in zip((_BRIGHTNESS, _CONTRAST), draws, strict=True)
+    )
+    changed = (x.mean((2, 3), keepdim=True).lerp(x, contrast) * brightness).clamp_(0, 1)
+    x = torch.where(lit < share, changed, x)
+    return torch.where(blurred < share / 2, corrupt(x, "resolution", 1 / 3), x)
 
 
 def _rotate_and_zoom(x: Tensor, angle: Tensor, zoom: Tensor) -> Tensor:

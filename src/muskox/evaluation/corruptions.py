@@ -1,4 +1,4 @@
-"""What everyday faults do to an image: FLATS's four, and five after Hendrycks and Dietterich."""
+"""What everyday faults do to an image: FLATS's four, five after Hendrycks, and mild ones."""
 
 import io
 from collections.abc import Callable
@@ -31,27 +31,37 @@ def make_all() -> dict[str, Callable[[Tensor], Tensor]]:
         kind: partial(transforms.corrupt, kind=kind, strength=strength)
         for kind, strength in transforms.STRENGTHS.items()
     }
-    common = {"noise": noise, "speckles": speckles, "blur": _blur, "haze": _haze, "jpeg": _jpeg}
-    return flats | common
+    return flats | {
+        "noise": noise,
+        "speckles": speckles,
+        "blur": partial(_blur, share=1 / 32),
+        "haze": partial(_haze, contrast=0.3),
+        "jpeg": partial(_jpeg, quality=25),
+        "mild dark": partial(transforms.corrupt, kind="dark", strength=0.7),
+        "mild bright": partial(transforms.corrupt, kind="bright", strength=1.3),
+        "mild blur": partial(_blur, share=1 / 100),
+        "mild haze": partial(_haze, contrast=0.7),
+        "mild jpeg": partial(_jpeg, quality=50),
+    }
 
 
-def _blur(x: Tensor) -> Tensor:
-    sigma = min(x.shape[-2:]) / 32
+def _blur(x: Tensor, share: float) -> Tensor:
+    sigma = min(x.shape[-2:]) * share
     return torch.from_numpy(ndimage.gaussian_filter(x.cpu().numpy(), (0, 0, sigma, sigma))).to(x)
 
 
-def _haze(x: Tensor) -> Tensor:
-    return x.mean((2, 3), keepdim=True).lerp(x, 0.3)
+def _haze(x: Tensor, contrast: float) -> Tensor:
+    return x.mean((2, 3), keepdim=True).lerp(x, contrast)
 
 
-def _jpeg(x: Tensor) -> Tensor:
+def _jpeg(x: Tensor, quality: int) -> Tensor:
     """Unless they are three, each channel is a grey picture."""
     pixels = (x * 255).round().byte().cpu()
     is_colour = x.shape[1] == 3
     pictures = pixels.permute(0, 2, 3, 1) if is_colour else pixels.flatten(0, 1)
     read = []
     for picture in pictures.contiguous().numpy():
-        Image.fromarray(picture).save(saved := io.BytesIO(), "JPEG", quality=25)
+        Image.fromarray(picture).save(saved := io.BytesIO(), "JPEG", quality=quality)
         read.append(np.asarray(Image.open(saved)))
     found = torch.from_numpy(np.stack(read))
     return (found.permute(0, 3, 1, 2) if is_colour else found.view(x.shape)).contiguous().to(

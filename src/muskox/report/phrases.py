@@ -9,16 +9,21 @@ from muskox.store.records import ExamplesMark, Point, PrivacyRecord, ScheduleCha
 from muskox.store.trade_curves import TradeCurves
 
 USUAL_TRADE = 5
-CORRUPTIONS = {
-    "resolution": "low resolution",
-    "eyes": "top covered",
-    "dark": "dark",
-    "bright": "bright",
-    "noise": "noise",
-    "speckles": "speckles",
-    "blur": "blur",
-    "haze": "low contrast",
-    "jpeg": "compressed",
+CORRUPTIONS = {  # each one's name, and its strength
+    "mild dark": ("a little dark", "70% of the light"),
+    "mild bright": ("a little bright", "130% of the light"),
+    "mild haze": ("a little flat", "70% of the contrast"),
+    "mild blur": ("a little blurred", "a Gaussian of 1/100 of the side"),
+    "mild jpeg": ("a little compressed", "JPEG at quality 50"),
+    "dark": ("dark", "15% of the light"),
+    "bright": ("bright", "230% of the light"),
+    "haze": ("low contrast", "30% of the contrast"),
+    "blur": ("blur", "a Gaussian of 1/32 of the side"),
+    "jpeg": ("compressed", "JPEG at quality 25"),
+    "resolution": ("low resolution", "57% of the side"),
+    "eyes": ("top covered", "54% of the rows"),
+    "noise": ("noise", "Gaussian, of 0.08"),
+    "speckles": ("speckles", "3% of the values black or white"),
 }
 
 

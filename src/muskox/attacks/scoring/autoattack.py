@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import pyautoattack
 import torch
@@ -52,11 +53,23 @@ def attack(
         if queries is not None and queries != part.n_queries:
             part.n_queries, part.rescale_schedule = queries, True
     part.logger = _quiet
-    with torch.no_grad(), _seeding_only(x.device):
+    with (
+        torch.no_grad(),
+        _seeding_only(x.device),
+        _faster_fab() if name == "fab-t" else nullcontext(),
+    ):
         if name.startswith("square") and threat.norm == "l2":
             return _on_tileable_canvas(part, model, x, y)
         attacked: Tensor = part.perturb(x.contiguous(), y)
     return attacked.detach()
+
+
+def _faster_fab() -> AbstractContextManager[object]:
+    try:
+        from muskox.attacks.scoring.fab_projection import project
+    except (ImportError, RuntimeError):  # the second, where Numba has no folder for its cache
+        return nullcontext()
+    return patch.object(fab_base, "projection_linf", project)
 
 
 class _OneDeviceTorch:
