@@ -51,7 +51,7 @@ def pfl_research(processes: int) -> Contender:
 
 
 def product(precision: str) -> Contender:
-    return Contender(f"muskox {precision}", "product", settings={"precision": precision})
+    return Contender("muskox" if precision == "auto" else f"muskox {precision}", "product", settings={"precision": precision})
 
 
 @dataclass(frozen=True)

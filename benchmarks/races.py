@@ -81,6 +81,12 @@ def _row(race: Race, entry: Entry) -> list[str]:
 
 
 def _speed(race: Race, entry: Entry) -> str:
-    rival = min((e for e in race.entries if not e.contender.is_muskox), key=Entry.seconds)
-    ratios = [theirs / ours for theirs, ours in zip(rival.times(), entry.times(), strict=True)]
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}), {rival.contender.name}"
+    """Against the fastest of the peers, and against the fastest of the loops that we tuned."""
+    others, found = [e for e in race.entries if not e.contender.is_muskox], []
+    for is_tuned in (False, True):
+        if kind := [e for e in others if (e.contender.module == "tuned_loop") == is_tuned]:
+            rival = min(kind, key=Entry.seconds)
+            ratios = [a / b for a, b in zip(rival.times(), entry.times(), strict=True)]
+            spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+            found.append(f"{median(ratios):.2f}x {spread}, {rival.contender.name}")
+    return "; ".join(found)

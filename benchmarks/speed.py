@@ -105,8 +105,9 @@ def _contenders(work: Work, pfl_processes: list[int] | None) -> list[Contender]:
     counts = sorted({min(count, clients) for count in counts}) if find_spec("pfl") else []
     return [
         launching.plain_loop(),
+        *(launching.tuned_loop(compiled=each) for each in (False, True) if work.model != "cnn"),
         *map(launching.pfl_research, counts),
-        *map(launching.product, _precisions(work.device)),
+        launching.product("auto"),
     ]
 
 
