@@ -51,7 +51,11 @@ def pfl_research(processes: int) -> Contender:
 
 
 def product(precision: str) -> Contender:
-    return Contender("muskox" if precision == "auto" else f"muskox {precision}", "product", settings={"precision": precision})
+    return Contender(
+        "muskox" if precision == "auto" else f"muskox {precision}",
+        "product",
+        settings={"precision": precision},
+    )
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,20 @@ def test_a_replayed_step_follows_the_rate_eps_prototypes_and_client(recorded, op
     torch.testing.assert_close(replayed.shared, plain.shared)
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_a_graph_that_replays_wrongly_is_dropped_and_does_no_harm(
+    recorded, monkeypatch, capsys, optimizer
+):
+    play = Tape.play
+    monkeypatch.setattr(Tape, "play", lambda tape: (play(tape), play(tape)))
+    job, start = make_job(BUSY | {"training.optimizer": optimizer, "workers": 2}, data=blobs(80))
+    with events.shown(True), cuda_graphs.backend(job) as backend:
+        result = run(job, start, backend)
+    assert capsys.readouterr().err.count("gave another result") == len(recorded) == 1
+    plain = run(job, start, eager.backend(job))
+    assert distance(result.weights, plain.weights, start.weights) < 1e-4
+
+
 def test_a_model_that_cannot_be_captured_trains_eagerly_with_one_line(recorded, capsys):
     job, start = make_job(BUSY | SHORT, model=Branching(256, 3))
     with events.shown(True), cuda_graphs.backend(job) as backend:

@@ -18,11 +18,12 @@ from muskox.events import note
 from muskox.state import Backend, ClientResult, State, Steps, Task, Tensors, advance
 from muskox.training.client.batches import Batch
 from muskox.training.client.gradients import PlainGradient
-from muskox.training.client.trainer import Step, Trainer
+from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
 
 # Each size of last batch needs a graph of its own. Past this many, a new size runs eagerly.
 MOST_GRAPHS = 32
+_TOLERANCE = 0.25  # of a step's length. A GPU adds in no fixed order, which flips an attack's signs
 
 Replay = Callable[[], Tensors]
 
@@ -91,11 +92,16 @@ class CaptureSwitch:
 class GraphedStep:
     """A step that runs eagerly the first time it meets a batch's size, and from a graph later.
 
-    That first step is the warm-up that capturing needs, so no state has to be put back.
+    That first step is the warm-up that capturing needs. Each graph's first replay is checked.
     """
 
-    def __init__(self, step: Step, stream: Stream, switch: CaptureSwitch) -> None:
-        self._step, self._stream, self._switch = step, stream, switch
+    def __init__(self, trainer: Trainer, stream: Stream, switch: CaptureSwitch) -> None:
+        self._trainer, self._step, self._stream, self._switch = (
+            trainer,
+            trainer.step,
+            stream,
+            switch,
+        )
         self._warm: set[tuple[int, int]] = set()
         self._graphs: dict[tuple[int, int], tuple[list[Tensor], Replay]] = {}
 
@@ -108,9 +114,11 @@ class GraphedStep:
                 work = self._stream.capture(
                     lambda: self._step(fixed[0], fixed[1], fixed[2], attacked)
                 )
-                self._graphs[key] = fixed, work
             except RuntimeError as error:
                 self._switch.turn_off(first_line(error))
+            else:
+                self._graphs[key] = fixed, work
+                return self._check(work, Batch(x, y, noise, attacked))
         if not self._switch.is_on:
             # A failed capture frees its stream's cuBLAS workspace, whose address the earlier graphs
             # hold. PyTorch deals out streams from a pool, so any lane may share that stream.
@@ -121,6 +129,25 @@ class GraphedStep:
         fixed, replay = self._graphs[key]
         torch._foreach_copy_(fixed, [x, y, noise])
         return replay()
+
+    def _check(self, replay: Replay, batch: Batch) -> Tensors:
+        """Takes the step both ways from the same state, and keeps the eager one."""
+        state, device = self._trainer.list_state(), batch.x.device
+        before = [each.clone() for each in state]
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            replay()
+        replayed = [each.clone() for each in state]
+        torch._foreach_copy_(state, before)
+        stats = self._step(*batch)
+        if not _measure_distance(replayed, state) <= _TOLERANCE * _measure_distance(before, state):
+            self._switch.turn_off("its replay gave another result")
+        return stats
+
+
+def _measure_distance(first: list[Tensor], second: list[Tensor]) -> float:
+    """Single numbers are left out: they count steps, and would outweigh the rest."""
+    gaps = [(a.float() - b.float()).norm() for a, b in zip(first, second, strict=True) if a.ndim]
+    return float(torch.stack(gaps).norm())
 
 
 @dataclass(eq=False)
@@ -149,7 +176,7 @@ def backend(job: Job) -> Iterator[Backend]:
     lanes = []
     for _ in range(count):
         stream, trainer = Stream(job.device), Trainer(job, tuned=True)
-        lanes.append(_Lane(stream, trainer, GraphedStep(trainer.step, stream, switch)))
+        lanes.append(_Lane(stream, trainer, GraphedStep(trainer, stream, switch)))
     with machine.cudnn(benchmark=True):
         yield lambda state, tasks: _interleave(lanes, state, tasks)
 

@@ -28,10 +28,11 @@ class Optimizer:
         self._means = [torch.zeros_like(p) for p in parameters if is_adam or training.momentum]
         self._squares = [torch.zeros_like(p) for p in parameters if is_adam]
         self._steps = [torch.zeros_like(self._lr) for _ in self._squares]
+        self.state = [*self._means, *self._squares, *self._steps]
 
     def reset(self, lr: float) -> None:
         """Starts afresh, in place."""
-        torch._foreach_zero_([self._lr, *self._means, *self._squares, *self._steps])
+        torch._foreach_zero_([self._lr, *self.state])
         self._lr.fill_(lr)
 
     @torch.no_grad()
@@ -66,9 +67,10 @@ class Accumulator:
         self._parameters = list(parameters)
         self._sums = [torch.zeros_like(p) for p in parameters]
         self._images = parameters[0].new_zeros(())
+        self.state = [self._images, *self._sums]
 
     def reset(self, lr: float) -> None:
-        torch._foreach_zero_([self._images, *self._sums])
+        torch._foreach_zero_(self.state)
 
     def step(self, gradients: list[Tensor], images: int) -> None:
         torch._foreach_add_(self._sums, gradients, alpha=images)

@@ -91,6 +91,11 @@ class Trainer:
         self._optimizer.step(gradients, 1 if self._is_private else len(x))
         return stats
 
+    def list_state(self) -> list[Tensor]:
+        """All that a step changes."""
+        kept = self._gradient.loss.context.kept.values()
+        return [*self.model.state_dict().values(), *self._optimizer.state, *kept]
+
     def _build_result(
         self, state: State, task: Task, stats: Tensors, sums: Tensors
     ) -> ClientResult:
