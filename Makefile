@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-deployments lint bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/muskox train
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+# Real Flower and Ray processes, in a network namespace that has loopback alone.
+test-deployments: .venv/.installed-dev
+	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -m deployment tests/deployments'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ _MODULES = {
     "onnx": ("onnx", "onnxruntime", "onnx2torch"),
     "parquet": ("pyarrow",),
     "privacy": ("opacus",),
+    "ray": ("ray",),
     "slurm": ("submitit",),
     "tensorboard": ("tensorboard",),
 }

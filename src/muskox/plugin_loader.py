@@ -56,6 +56,11 @@ def list_plugins(settings: Settings) -> list[str]:
     return [name for _, name in names.list_plugins(settings)]
 
 
+def list_modules() -> list[str]:
+    """Those of the plug-ins that have been loaded."""
+    return sorted(_sources.keys() & sys.modules.keys())
+
+
 def hash_sources(plugins: Iterable[str]) -> dict[str, str]:
     """A hash of the source of each plug-in. It tells one version from another."""
     return {name: _Origin.of(name).digest() for name in plugins}

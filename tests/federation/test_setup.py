@@ -115,6 +115,7 @@ def test_a_damaged_invitation_is_refused(muskox, invited, damage, message):
         ("serve --quorum 2", "--quorum is 2, but the number of invited sites is 1"),
         ("serve --quorum 0", "1 or more"),
         ("serve --deadline nan", "seconds above 0"),
+        ("serve --set backend=ray", "No site is told to move its images"),
         ("serve flats", "schedule.sampled is 4"),
         ("serve --set objective.name=custom", "a federation cannot take one"),
         ("serve --set model.name=hf-hub:a/b", "neither built in nor a timm model"),

@@ -353,8 +353,8 @@ class Settings(Section):
     """cpu, cuda, cuda:N or mps. auto takes a GPU when there is one."""
     precision: Annotated[Literal["auto", "float32", "int16", "bfloat16"], AnySpelling] = AUTO
     """float32; int16, which a CPU uses in attacks alone; or bfloat16, for training too."""
-    backend: Annotated[Literal["tuned", "eager"], AnySpelling] = "tuned"
-    """tuned, or eager: plain PyTorch, one client at a time."""
+    backend: Annotated[Literal["tuned", "eager", "ray"], AnySpelling] = "tuned"
+    """tuned; eager: plain PyTorch, one client at a time; or ray: on a Ray cluster."""
     workers: Annotated[Whole, Field(ge=1, le=1024)] | Auto = AUTO
     """Clients that train at the same time. It does not change the result."""
     threads: Annotated[Whole, Field(ge=1, le=1024)] | Auto = AUTO

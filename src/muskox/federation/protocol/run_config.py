@@ -74,6 +74,8 @@ def refuse_what_is_simulated(settings: Settings) -> None:
     """An object from Python has no name, and a model's name is never a place."""
     if settings.hostile.kind != "none":
         raise MuskoxError("hostile.kind is for simulations. No site is told to poison a model.")
+    if settings.backend == "ray":
+        raise MuskoxError("backend=ray is for simulations. No site is told to move its images.")
     names.refuse_own(settings, "a federation")
     if settings.model.name != AUTO:
         factory.canonical_name(settings.model.name)
