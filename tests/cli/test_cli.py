@@ -51,7 +51,7 @@ def test_train_evaluate_and_report(muskox, tmp_path):
         "train", "--data", data, "--out", "a", *flags(TINY | {"evaluation.suite": "quick"})
     )
     assert said.out.startswith("Clean accuracy")
-    assert "at eps 0.05, quick suite, on 5 of them (95% interval" in said.out
+    assert "at eps 0.05, quick suite, on the same images (95% interval" in said.out
     assert "training images" in said.err
     result = json.loads(muskox("evaluate", "a", "--eps", "8/255", "--samples", 4, "--json").out)
     assert (result["eps"], result["samples"], result["images"]) == (8 / 255, 4, 5)
@@ -132,7 +132,12 @@ def test_the_runs_own_data_gives_its_own_test_set_wherever_it_has_moved(muskox, 
 
 
 def test_test_images_that_were_taken_out_stay_out(muskox, run):
-    for more, kept in (([], True), (["--set", "report.images=false"], False), ([], False)):
+    for more, kept in (
+        ([], False),
+        (["--set", "report.images=true"], True),
+        ([], True),
+        (["--set", "report.images=false"], False),
+    ):
         muskox("evaluate", run, *CHEAP, *more)
         assert (run / "examples.safetensors").exists() == kept
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +15,12 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import muskox
+from muskox import MuskoxWarning
 from muskox.cli import terminal
 from muskox.evaluation.metrics import Predictions, log_odds, sum_tallies
 from muskox.federation.transport.interface import Packet
-from muskox.store.evaluations import Evaluation
+from muskox.report import phrases
+from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.run_folder import RunFolder
 from tests.support import clinics
 from tests.support.common import TINY, blobs, flags, same, weights, write_folder
@@ -296,3 +300,42 @@ def test_a_class_that_validation_lacks_keeps_its_probability(train):
         }
     )
     assert RunFolder.existing(run).model()[1].population.shift == pytest.approx([np.log(1 / 3)] * 3)
+
+
+def test_an_interval_counts_patients_and_so_covers_the_truth():
+    generator, covered = np.random.default_rng(0), Counter()
+    for _ in range(200):
+        groups = torch.arange(30).repeat_interleave(torch.tensor(generator.integers(1, 20, 30)))
+        is_right, labels = torch.tensor(generator.random(30) < 0.7)[groups], groups % 2
+        found = Predictions(labels, labels.where(is_right, 1 - labels), None, groups)
+        figures = found.figures("ab")
+        halves = [found.take(half).tally() for half in (groups < 9, groups >= 9)]
+        assert sum_tallies(halves, "ab") == figures
+        row, plain = figures.classes[0], replace(found, groups=None).figures("ab").interval
+        spans = figures.interval, row.sensitivity_interval, row.specificity_interval, plain
+        covered.update(n for n, (low, high) in enumerate(spans) if low < 0.7 < high)
+    assert min(covered[0], covered[1], covered[2]) > 180 > 120 > covered[3]
+
+
+def test_figures_side_by_side_are_of_the_same_images_and_a_missing_class_is_named(train):
+    (x, y), (x_test, y_test) = blobs(), blobs(90, seed=1)
+    y_test = np.random.default_rng(0).integers(0, 2, 90)
+    data = {"x_train": x, "y_train": y, "x_test": x_test, "y_test": y_test}
+    data |= {"group_train": np.arange(120), "group_test": 200 + np.arange(90) // 30}
+    scoring = {"evaluation.attacks": "fgsm", "evaluation.samples": 11, "evaluation.eps": 1e-6}
+    with pytest.warns(MuskoxWarning):
+        run = train(scoring | {"rounds": 4, "training.epochs": 4}, data=data)
+    summary = RunFolder(run.path).summary()
+    found, text = summary.evaluation, terminal.format_run(run.path, summary)
+    assert found.robust == found.sample_clean != found.clean
+    assert all(row.robust == row.sample_clean for row in found.by_class)
+    assert found.interval[1] - found.interval[0] > 0.6  # of three patients
+    assert f"Clean accuracy   {found.robust:.1%}  on 11 test images ({found.clean:.1%} on" in text
+    assert "None of these images is of 2, so" in text
+    assert "The model sees   16x16" in text
+    assert not (run.path / "examples.safetensors").exists()
+
+
+def test_the_worst_site_is_the_least_robust():
+    rows = [SiteRow(site=str(r), has_model=True, clean=1, robust=r) for r in (1, 0.5)]
+    assert phrases.describe_worst_site(rows) == "0.5, with 100.0% clean and 50.0% robust"

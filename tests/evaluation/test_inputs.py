@@ -212,18 +212,17 @@ def test_a_model_that_always_gives_one_class_is_flagged_as_collapsed():
 )
 def test_a_model_without_a_gradient_gets_the_true_figure_from_the_standard_suite(before):
     model = Wrapped(MODEL, before)
-    quick, standard = (
-        muskox.evaluate(model, X, Y, eps=EPS, suite=s) for s in ("quick", "standard")
-    )
-    assert "zero-gradients" in codes(quick) & codes(standard)
-    assert any("use the standard suite" in warning["message"] for warning in quick.warnings)
-    assert standard.robust == TRUTH <= quick.robust
-    assert "weak-suite" in codes(quick) - codes(standard)
+    with pytest.raises(MuskoxError, match=r"no gradients for 100%.*the suite standard"):
+        muskox.evaluate(model, X, Y, eps=EPS)
+    standard = muskox.evaluate(model, X, Y, eps=EPS, suite="standard")
+    assert standard.robust == TRUTH
+    assert codes(standard) & {"zero-gradients", "weak-suite"} == {"zero-gradients"}
 
 
 def test_a_short_square_that_breaks_some_images_is_run_on_all_survivors():
     model, x, y = problem(2, count=300)
-    score = muskox.evaluate(Wrapped(model, torch.detach), x, y, eps=0.2)
+    misleading = Wrapped(model, lambda z: 2 * z.detach() - z)
+    score = muskox.evaluate(misleading, x, y, eps=0.2)
     assert score.attacks[-1]["name"] == "Square, 200 queries"
     assert score.robust == truth(model, x, y, 0.2) == 0
 

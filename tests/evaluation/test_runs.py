@@ -95,7 +95,7 @@ def test_the_reports_examples_keep_to_the_memory_bound(train, monkeypatch):
     monkeypatch.setattr(
         threat, "ascend", lambda m, x, *a, **k: sizes.add(len(x)) or ascend(m, x, *a, **k)
     )
-    run = train(CHEAP | {"evaluation.suite": "quick"})
+    run = train(CHEAP | {"evaluation.suite": "quick", "report.images": True})
     examples = load_file(run.path / "examples.safetensors")
     assert max(sizes) == 4
     assert {len(tensor) for tensor in examples.values()} == {6}

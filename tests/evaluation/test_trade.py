@@ -98,7 +98,7 @@ def test_a_trade_gains_the_clean_accuracy_that_the_curve_shows(trained):
     (score,) = evaluate_run(run, None, {}, None, points="100")
     assert (score.trade, score.clean, score.robust) == (100, clean, robust)
     page = (run.path / "report.html").read_text()
-    assert f"and {run.clean:.1%} without an attack" in page
+    assert f"and {run.clean:.1%} of them without an attack" in page
     assert "with --trade 100" in page
 
 

@@ -102,7 +102,7 @@ def test_a_run_that_meets_the_policy_trains_and_pictures_and_scores_stay_out(net
     network.join("north", "west")
     network.join("east", policy=read_policy(Path("policy.toml")))
     scored = {"evaluation.suite": "quick", "evaluation.attacks": "fgsm", "evaluation.every": 1}
-    summary = network.serve(SETTINGS | MASKED | scored)
+    summary = network.serve(SETTINGS | MASKED | scored | {"report.images": True})
     assert [row["clean"] is None for row in summary["by_site"]] == [True, False, False]
     assert [Path(f"at-{site}/examples.safetensors").exists() for site in CLASSES] == [
         False,
@@ -279,7 +279,8 @@ def test_files_with_pictures_or_keys_are_private_to_their_owner(network, capsys,
     muskox.train(
         data="sites/east",
         out="a",
-        settings=SETTINGS | {"evaluation.suite": "quick", "evaluation.attacks": "fgsm"},
+        settings=SETTINGS
+        | {"report.images": True, "evaluation.suite": "quick", "evaluation.attacks": "fgsm"},
         progress=False,
     )
     (masks,) = home.glob("masks-*")

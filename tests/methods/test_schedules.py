@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from muskox.methods import schedules
+from muskox.store.run_folder import RunFolder
 from muskox.training.client.batches import shuffled_batches
 from tests.support.common import blobs, make_job, metrics, resolved
 
@@ -92,3 +93,11 @@ def test_local_steps_are_the_same_for_every_client_and_go_through_its_images_eve
         counts = torch.cat(images).unique(dim=0, return_counts=True)[1]
         assert counts.max() - counts.min() <= 1
         assert counts.max() == 1 or len(counts) == len(job.shard(task))
+
+
+@pytest.mark.parametrize("typed", [{"attack.ramp": "auto"}, {"attack.ramp": 10}])
+def test_a_short_run_reaches_the_eps_that_it_announces_and_resumes(train, typed):
+    for _ in range(2):
+        run = train(typed, out="run")
+    settings = RunFolder(run.path).record().settings
+    assert [schedules.plan(settings, round_)[0].eps_scale for round_ in (1, 2)] == [1, 1]

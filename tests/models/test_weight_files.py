@@ -1,5 +1,6 @@
 """`model.start` on robust backbones, in stand-ins that are laid out as their makers' files are."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from safetensors.torch import save_file
 
 import muskox
 from muskox import MuskoxError, rng
-from muskox.models import weight_files
+from muskox.models import hub_models, weight_files
+from muskox.store.run_folder import RunFolder
 from tests.support.common import blobs, weights
+from tests.support.hub import ADVISER, BACKBONE
 
 STILL = {"training.lr": 1e-30, "rounds": 1, "clients": 1, "model.widths": "auto"}
 COLOUR = blobs(24, side=32, channels=3)
@@ -78,3 +81,30 @@ def test_a_folder_of_several_files_asks_which():
         Path(name).touch()
     with pytest.raises(MuskoxError, match=r"Name one of its files: a\.ckpt"):
         weight_files.find(".")
+
+
+def test_a_recipes_weights_are_pinned_and_a_run_records_their_hash(
+    photo_models, train, monkeypatch
+):
+    import huggingface_hub
+
+    asked, download = [], huggingface_hub.hf_hub_download
+
+    def spy(repository, file, revision):
+        asked.append(revision)
+        return download(repository, file, revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", spy)
+    settings = {"model.name": BACKBONE, "model.stages": 2, "model.adviser": ADVISER, "rounds": 1}
+    for _ in range(2):
+        run = train(settings, data=blobs(30), out="run")
+    assert [len(revision) for revision in asked] == [40, 40]
+    for name in (BACKBONE, ADVISER):
+        content = (photo_models / "timm" / name / "model.safetensors").read_bytes()
+        found = RunFolder(run.path).record().pretrained[name]
+        assert found.endswith(f"sha256:{hashlib.sha256(content).hexdigest()}")
+
+
+def test_a_hub_model_whose_scaling_is_unknown_is_refused(hub):
+    with pytest.raises(MuskoxError, match=r"set model\.mean and model\.std"):
+        hub_models.normalisation("some/model", None)

@@ -56,6 +56,7 @@ def test_training_ends_with_a_report_of_its_result(tmp_path):
         "training.epochs": 1,
         "evaluation.attacks": ["fgsm"],
         "evaluation.samples": 8,
+        "report.images": True,
     }
     with pytest.warns(UserWarning, match="too weak|collapsed"):
         run = muskox.train(data=(x, np.arange(80) % 2), out=tmp_path, settings=settings)

@@ -106,7 +106,7 @@ def resolved(changes):
     rest = {
         "data.window": "none",
         "training": {"lr": 0.1, "epochs": 1, "shift": 0},
-        "attack": {"name": "pgd", "eps": 0.1, "steps": 1, "step": 0.1},
+        "attack": {"name": "pgd", "eps": 0.1, "steps": 1, "step": 0.1, "ramp": 10},
         "corruption.strength": 1,
     }
     return keys.to_resolved(keys.build(keys.flatten(sizes | {"model": model} | rest) | changes))

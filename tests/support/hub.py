@@ -13,11 +13,11 @@ _SMALL = {
 
 
 def serve_folder(monkeypatch, folder):
-    def download(repository, file):
+    def download(repository, file, revision):
         return str((folder / repository / file).resolve(strict=True))
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
 
 
 def publish_photo_models(monkeypatch, folder):

@@ -21,6 +21,8 @@ def format_run(path: Path, summary: Summary) -> str:
     lines = _format_headline(evaluation) if evaluation else ["Not scored: no images were held out."]
     if adviser := phrases.describe_adviser(RunFolder(path).trade()):
         lines.append(f"Adviser          {adviser}")
+    if evaluation and (record := RunFolder(path).record()):
+        lines.append(f"The model sees   {phrases.describe_size(record.settings)}")
     lines += _format_by_site(summary.by_site) + (_format_by_class(evaluation) if evaluation else [])
     if privacy := phrases.describe_privacy(summary.privacy):
         lines.append(f"Privacy          {privacy}")
@@ -101,20 +103,22 @@ def _format_by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[s
     if clean and len(clean.classes) == 2:
         name = min(reversed(clean.classes), key=lambda row: row.images).name
         under = evaluation.attacked_figures if attacked else None
-        for title, figures in (("Clean", clean), ("Under attack", under)):
+        same = (under and evaluation.sample_figures) or clean
+        for title, figures in (("Clean", same), ("Under attack", under)):
             for row in (row for row in (figures.classes if figures else []) if row.name == name):
                 auc = "" if row.auc is None else f", AUC {row.auc:.3f}"
                 lines.append(
                     f"{title:<17}{name}: sensitivity {row.sensitivity:.1%} ({row.right:,} of "
                     f"{row.images:,}), specificity {percent(row.specificity)}{auc}"
                 )
-    if left_out := phrases.describe_left_out(evaluation):
-        lines.append(left_out)
+    if clean and len(clean.classes) > 2 and not clean.missed:
+        lines.append(f"Weakest class    {phrases.describe_weakest(evaluation)}")
     if backdoor := phrases.describe_backdoor(evaluation):
         lines.append(f"Backdoor         {backdoor}")
     if missed := phrases.describe_missed(evaluation):
         lines.append(f"Mostly missed    {missed}")
-    return lines
+    remarks = phrases.describe_unscored(evaluation), phrases.describe_left_out(evaluation)
+    return [*lines, *filter(None, remarks)]
 
 
 def _format_site(row: SiteRow) -> str:
@@ -122,24 +126,28 @@ def _format_site(row: SiteRow) -> str:
         return "has not received the final model"
     if row.clean is None:
         return "holds no images out"
-    robust = "" if row.robust is None else f", {row.robust:.1%} robust on {row.samples:,}"
+    robust = "" if row.robust is None else f", {row.robust:.1%} robust"
     alone = f"; alone {row.alone.clean:.1%}" if row.alone else ""
     if row.alone and robust:
         alone += f" and {percent(row.alone.robust)}"
+    if row.sample_clean is not None and (samples := row.samples or 0) < row.images:
+        robust = f"; on {samples:,} of them, {row.sample_clean:.1%} clean{robust}"
+    elif row.samples and row.samples < row.images:
+        robust += f" on {row.samples:,}"
     return f"{row.clean:.1%} clean on {row.images:,}{robust}{alone}"
 
 
 def _format_headline(evaluation: Evaluation) -> list[str]:
-    lines = [
-        f"Clean accuracy   {evaluation.clean:.1%}  on {evaluation.images:,} "
-        f"{phrases.describe_images(evaluation)}"
-    ]
+    shown = evaluation.samples or evaluation.images
+    whole = f" ({evaluation.clean:.1%} on all {evaluation.images:,})" * (shown < evaluation.images)
+    images = f"{shown:,} {phrases.describe_images(evaluation)}"
+    lines = [f"Clean accuracy   {evaluation.sample_clean:.1%}  on {images}{whole}"]
     if evaluation.robust is None:
         return [*lines, "Robust accuracy  not measured"]
     collapsed = ", but the model has collapsed" * evaluation.is_collapsed
     return [
         *lines,
         f"Robust accuracy  {evaluation.robust:.1%}  at {phrases.describe_threat(evaluation)}, "
-        f"{phrases.describe_suite(evaluation)}, on {evaluation.samples:,} of them "
+        f"{phrases.describe_suite(evaluation)}, on the same images "
         f"(95% interval {phrases.format_interval(evaluation)}){collapsed}",
     ]

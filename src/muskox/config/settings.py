@@ -221,8 +221,8 @@ class AttackSettings(MethodSection):
     """Steps of an attack that takes several."""
     step: _TrainingRadius | Auto = AUTO
     """The size of a step. fgsm always takes eps."""
-    ramp: Annotated[Whole, Field(ge=0, le=1_000_000)] | Auto = 10
-    """Rounds over which eps and the step grow to their full size. auto is 15% of the rounds."""
+    ramp: Annotated[Whole, Field(ge=0, le=1_000_000)] | Auto = AUTO
+    """Rounds over which eps and the step grow to their full size. auto is a share of the rounds."""
     lower: Flag | Auto = False
     """Lower an eps that leaves no useful model on validation images. auto keeps one you set."""
     options: Options = Field(default={})
@@ -332,8 +332,8 @@ class PrivacySettings(Section):
 
 
 class ReportSettings(Section):
-    images: Flag = True
-    """Put a few test images, clean and attacked, into the run folder and its report."""
+    images: Flag | Auto = AUTO
+    """Put a few test images into the run folder and its report. auto does for a public data set."""
     counts: Flag | Auto = AUTO
     """A site sends its test results by class, as counts. auto does, unless the run is private."""
     tensorboard: Flag = False

@@ -60,15 +60,14 @@ class Images:
     gains: Tensor | None = None  # a brightness factor for each row
     release: Callable[[], None] = lambda: None
     sites: Tensor | None = None  # the client whose own each row is, or -1
+    groups: Tensor | None = None  # each row's patient, or -1
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Tensor | slice) -> "Images":
-        gains = None if self.gains is None else self.gains[indices]
-        sites = None if self.sites is None else self.sites[indices]
-        rows, labels = self.rows[indices], self.labels[indices]
-        return replace(self, rows=rows, labels=labels, gains=gains, sites=sites)
+        each = {k: v for k, v in vars(self).items() if isinstance(v, Tensor) and k != "pixels"}
+        return replace(self, **{name: value[indices] for name, value in each.items()})  # type: ignore[arg-type]
 
     def with_copies(self, gains: list[float]) -> "Images":
         """These images, and a copy of them at each brightness."""

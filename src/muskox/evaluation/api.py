@@ -43,7 +43,8 @@ def evaluate(
 ) -> Evaluation:
     """The clean accuracy, and the share of images that survive every attack of the suite.
 
-    The model and the global random state are left as they were.
+    The model and the global random state are left as they were. A model without gradients needs
+    the suite "standard".
 
     Args:
         model: An `nn.Module` or a function, from float [N,C,H,W] in [0, 1] to logits. It is
@@ -79,7 +80,9 @@ def evaluate(
         with plugin_loader.permit(asked.attacks):
             plan = AttackPlan.from_settings(asked, threat, count, stride, settings.seed)
         device, folder = _find_device(model, x), None if cache is None else Path(cache)
-        result = evaluator.evaluate(model, images, plan, device, surrogate=surrogate, cache=folder)
+        result = evaluator.evaluate(
+            model, images, plan, device, surrogate=surrogate, cache=folder, is_foreign=True
+        )
     for warning in result.warnings:
         events.warn(warning.message)
     return result

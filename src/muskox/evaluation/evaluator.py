@@ -1,6 +1,7 @@
 """The one way to score a model, whether it comes as an object, a run folder or an outside file."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ from muskox.attacks.gradient.loop import Network
 from muskox.data import transforms
 from muskox.data.images import Images
 from muskox.errors import MuskoxError
-from muskox.evaluation import corruptions
-from muskox.evaluation.metrics import Predictions, accuracy, classify, predict, wilson
+from muskox.evaluation import corruptions, diagnostics
+from muskox.evaluation.metrics import Predictions, accuracy, classify, predict
 from muskox.evaluation.suite_runner import AttackPlan, SuiteRunner
 from muskox.evaluation.target import PROBED, Target
 from muskox.models.mixture import Mixture, WorstCase
@@ -31,10 +32,12 @@ def evaluate(
     cache: Path | None = None,
     backdoor: tuple[Images, int] | None = None,
     with_tallies: bool = False,
+    is_foreign: bool = False,
 ) -> Evaluation:
     """Clean accuracy, the plan's attacks, and the figures by class and by site.
 
-    `backdoor` is the images to stamp with the trigger, and the class that it asks for.
+    `backdoor` is the images to stamp with the trigger, and the class that it asks for. A model that
+    `is_foreign` was not trained here, and is refused if the suite would overrate it.
     """
     with (
         rng.fork(plan.seed, device),
@@ -50,6 +53,8 @@ def evaluate(
         clean = predict(target, images)
         result, attacked = Evaluation(images=len(images), clean=clean.accuracy), None
         if plan.has_attacks:
+            if is_foreign and not diagnostics.check_collapse(clean, names):
+                _check_gradients(target, images, plan)
             exposed, start = target, clean
             if isinstance(model, Mixture):
                 exposed = Target(WorstCase(model), probe)
@@ -59,11 +64,16 @@ def evaluate(
             result = result.changed(clean=clean.accuracy, by_corruption=faults)
             attacked = attacked if exposed is target else _mislead(attacked, target.classes)
         triggered = backdoor and _measure_backdoor(target, *backdoor)
-    figures, under_attack = clean.figures(names), attacked.figures(names) if attacked else None
+    figures, under_attack, before = clean.figures(names), None, None
+    if attacked:
+        attacked = replace(attacked, groups=(same := clean.take(torch.arange(plan.samples))).groups)
+        under_attack, before = attacked.figures(names), same.figures(names)
     return result.changed(
+        interval=under_attack.interval if under_attack else None,
+        sample_figures=before if plan.samples < len(images) else None,
         clean_figures=figures,
         attacked_figures=under_attack,
-        by_class=[*_class_rows(figures, under_attack)],
+        by_class=[*_class_rows(figures, before, under_attack)],
         by_site=[*_site_rows(images.sites, site_names, clean, attacked, names)],
         backdoor=triggered,
         tallies=Tallies(clean=clean.tally(), attacked=attacked.tally() if attacked else None)
@@ -96,6 +106,17 @@ def _check_fit(labels: Tensor, target: Target, surrogate: Target | None) -> None
         )
 
 
+def _check_gradients(target: Target, images: Images, plan: AttackPlan) -> None:
+    if plan.suite != "quick" or plan.attacks or not plan.threat.eps:
+        return
+    x, y = images.batch(slice(min(PROBED, target.batch_size)), target.device)
+    if (flat := diagnostics.measure_flat_share(target, x, y)) > diagnostics.FLAT_SHARE:
+        raise MuskoxError(
+            f"The model has no gradients for {flat:.0%} of the images, so the quick suite would "
+            "overrate it. Use the suite standard, which needs none and is slow."
+        )
+
+
 def _measure_backdoor(target: Target, images: Images, label: int) -> float | None:
     """Of the images of other classes, the share that the trigger turns into this class."""
     if not (others := images.labels != label).any():
@@ -103,14 +124,19 @@ def _measure_backdoor(target: Target, images: Images, label: int) -> float | Non
     return accuracy(classify(target, images.take(others), transforms.with_trigger) == label)
 
 
-def _class_rows(clean: Figures, attacked: Figures | None) -> Iterator[ClassRow]:
-    by_name = {row.name: row for row in attacked.classes} if attacked else {}
+def _class_rows(
+    clean: Figures, before: Figures | None, attacked: Figures | None
+) -> Iterator[ClassRow]:
+    sampled = zip(before.classes, attacked.classes, strict=True) if before and attacked else ()
+    by_name = {
+        a.name: {"samples": a.images, "sample_clean": a.sensitivity, "robust": b.sensitivity}
+        for a, b in sampled
+    }
     for row in clean.classes:
-        under = by_name.get(row.name)
-        samples, robust = (under.images, under.sensitivity) if under else (0, None)
-        yield ClassRow(
-            name=row.name, images=row.images, clean=row.sensitivity, samples=samples, robust=robust
+        found = ClassRow(
+            name=row.name, images=row.images, clean=row.sensitivity, samples=0, robust=None
         )
+        yield found.changed(**by_name.get(row.name, {}))
 
 
 def _site_rows(
@@ -133,7 +159,8 @@ def _site_rows(
             balanced=figures.balanced,
             classes=figures.classes,
         )
-        if attacked and len(marks := attacked.correct[own[: len(attacked.labels)]]):
-            interval = wilson(int(marks.sum()), len(marks))
-            row = row.changed(robust=accuracy(marks), samples=len(marks), interval=interval)
+        if attacked and len(rows := own[: len(attacked.labels)].nonzero()[:, 0]):
+            under = replace(attacked, odds=None).take(rows).figures(names)
+            row = row.changed(robust=under.accuracy, samples=under.images, interval=under.interval)
+            row = row.changed(sample_clean=accuracy(clean.correct[rows]))
         yield row

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +19,9 @@ _MOST_RANKED = 200  # classes. Above it there is no AUC, whose scores take too m
 _BINS = 128
 _REACH = 4.0  # the bins cover log-odds to sinh(4), or 27, and are finest around 0
 
+_Z = 1.959963984540054
+ANY_CLASS = -1
+
 Cells = Sequence[tuple[int, int, int]]
 
 
@@ -28,6 +30,7 @@ class Predictions:
     labels: Tensor
     classes: Tensor
     odds: Tensor | None  # [N, classes]: the log-odds of each class against the others
+    groups: Tensor | None = None  # each image's patient, or -1
 
     @property
     def correct(self) -> Tensor:
@@ -38,15 +41,24 @@ class Predictions:
         return accuracy(self.correct)
 
     def take(self, rows: Tensor) -> "Predictions":
-        odds = None if self.odds is None else self.odds[rows]
-        return Predictions(self.labels[rows], self.classes[rows], odds)
+        odds, groups = (each if each is None else each[rows] for each in (self.odds, self.groups))
+        return Predictions(self.labels[rows], self.classes[rows], odds, groups)
+
+    def count_pairs(self) -> Counter[int]:
+        """Ordered pairs of one patient's images: within each class, and under ANY_CLASS in all."""
+        found = Counter[int]()
+        if self.groups is not None:
+            rows = [*zip(self.labels.tolist(), self.groups.tolist(), strict=True)]
+            for (label, group), size in Counter(rows + [(ANY_CLASS, g) for _, g in rows]).items():
+                found[label] += size * (size - 1) * (group >= 0)
+        return +found
 
     def figures(self, names: Sequence[str]) -> Figures:
         aucs = {}
         if self.odds is not None:
             for label in self.labels.unique().tolist():
                 aucs[label] = _auc((self.labels == label).numpy(), self.odds[:, label].numpy())
-        return _figures(self._cells(), aucs, names)
+        return _figures(self._cells(), aucs, self.count_pairs(), names)
 
     def tally(self) -> Tally:
         """Counts that a coordinator can add up across sites."""
@@ -57,20 +69,23 @@ class Predictions:
                 codes, counts = (2 * column + (self.labels == label)).unique(return_counts=True)
                 pairs = zip(codes.tolist(), counts.tolist(), strict=True)
                 scores += [(label, code // 2, bool(code % 2), count) for code, count in pairs]
-        return Tally(answers=list(self._cells()), scores=scores)
+        return Tally(answers=list(self._cells()), scores=scores, pairs=self.count_pairs())
 
     def _cells(self) -> Cells:
         pairs = Counter(zip(self.labels.tolist(), self.classes.tolist(), strict=True))
         return [(*pair, count) for pair, count in sorted(pairs.items())]
 
 
-@lru_cache(maxsize=4096)
-def wilson(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a share. Unlike the normal one, it holds near 0 and 1."""
-    from scipy.stats import binomtest  # it is slow to load
+def wilson(successes: int, trials: int, pairs: int = 0) -> tuple[float, float]:
+    """The 95% interval of a share. Unlike the normal one, it holds near 0 and 1.
 
-    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
-    return float(low), float(high)
+    Images of one patient, of which there are so many ordered `pairs`, may be right or wrong
+    together. So the trials count as Kish's effective number of groups.
+    """
+    share, spread = successes / trials, _Z**2 * (trials + max(0, pairs)) / trials**2
+    reach = (spread * (share * (1 - share) + spread / 4)) ** 0.5
+    low, high = ((share + spread / 2 + side) / (1 + spread) for side in (-reach, reach))
+    return max(0.0, low) if successes else 0.0, min(1.0, high) if successes < trials else 1.0
 
 
 def accuracy(marks: Tensor) -> float:
@@ -83,7 +98,9 @@ def predict(target: Target, images: Images) -> Predictions:
         classes.append((logits := target(x)).argmax(1).cpu())
         if target.classes <= _MOST_RANKED:
             odds.append(log_odds(logits))
-    return Predictions(images.labels, torch.cat(classes), torch.cat(odds) if odds else None)
+    return Predictions(
+        images.labels, torch.cat(classes), torch.cat(odds) if odds else None, images.groups
+    )
 
 
 def classify(
@@ -108,7 +125,9 @@ def log_odds(logits: Tensor) -> Tensor:
 def sum_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
     cells: Counter[tuple[int, int]] = Counter()
     scores: dict[int, list[tuple[int, bool, int]]] = {}
+    pairs = Counter[int]()
     for tally in tallies:
+        pairs.update(tally.pairs)
         for true, given, count in tally.answers:
             cells[true, given] += count
         for row in tally.scores:
@@ -117,7 +136,7 @@ def sum_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
     for label, rows in scores.items():
         bins, is_positive, counts = np.array(rows).T
         aucs[label] = _auc(is_positive, bins, counts)
-    return _figures([(*pair, count) for pair, count in sorted(cells.items())], aucs, names)
+    return _figures([(*pair, count) for pair, count in sorted(cells.items())], aucs, pairs, names)
 
 
 def _auc(
@@ -130,7 +149,9 @@ def _auc(
     return min(1.0, float(roc_auc_score(is_positive, scores, sample_weight=counts)))
 
 
-def _figures(cells: Cells, aucs: dict[int, float | None], names: Sequence[str]) -> Figures:
+def _figures(
+    cells: Cells, aucs: dict[int, float | None], pairs: Counter[int], names: Sequence[str]
+) -> Figures:
     held, answered, right = Counter[int](), Counter[int](), Counter[int]()
     for true, given, count in cells:
         held[true] += count
@@ -140,15 +161,16 @@ def _figures(cells: Cells, aucs: dict[int, float | None], names: Sequence[str]) 
     for label, images in sorted(held.items()):
         others = total - images
         cleared = others - answered[label] + right[label]
+        apart = min(pairs[ANY_CLASS] - pairs[label], others * (others - 1))  # or fewer
         classes.append(
             ClassFigures(
                 name=names[label],
                 images=images,
                 right=right[label],
                 sensitivity=right[label] / images,
-                sensitivity_interval=wilson(right[label], images),
+                sensitivity_interval=wilson(right[label], images, pairs[label]),
                 specificity=cleared / others if others else None,
-                specificity_interval=wilson(cleared, others) if others else None,
+                specificity_interval=wilson(cleared, others, apart) if others else None,
                 precision=right[label] / answered[label] if answered[label] else None,
                 auc=aucs.get(label),
             )
@@ -157,9 +179,10 @@ def _figures(cells: Cells, aucs: dict[int, float | None], names: Sequence[str]) 
     return Figures(
         images=total,
         accuracy=right.total() / total,
-        interval=wilson(right.total(), total),
+        interval=wilson(right.total(), total, pairs[ANY_CLASS]),
         balanced=fmean(row.sensitivity for row in classes),
         auc=fmean(ranked) if ranked else None,
         classes=classes,
+        unscored=[name for label, name in enumerate(names) if label not in held],
         confusion=[Confused(true=names[t], given=names[g], images=n) for t, g, n in cells],
     )

@@ -30,7 +30,7 @@ _SHAPE = (3, alignment.SIDE, alignment.SIDE)
 def prepare_start(typed: Path) -> Path:
     """The run's first weights, cached by the model's fingerprint so that the command resumes."""
     if model_files.is_run(typed):
-        if RunFolder.existing(typed).model()[1].model.name != embedder.NAME:
+        if RunFolder.existing(typed).card().model.name != embedder.NAME:
             raise MuskoxError(
                 f"{typed} is a classifier's run. Harden its file from `muskox export`."
             )

@@ -30,11 +30,13 @@ def weights(name: str) -> str:
     return downloads.download(name, name)
 
 
-def _read_json(name: str, start: str | None, file: str) -> Any:
+def _read_json(
+    name: str, start: str | None, file: str, remedy: str = downloads.FROM_SCRATCH
+) -> Any:
     """From beside the user's own file of weights, or else from the hub."""
     if start and (beside := Path(start).with_name(file)).exists():
         return files.read_json(beside)
-    return files.read_json(Path(downloads.download(name, name, file)))
+    return files.read_json(Path(downloads.download(name, name, file, remedy)))
 
 
 def architecture(name: str, start: str | None) -> str:
@@ -48,11 +50,14 @@ def patch(described: str) -> int:
     return 1
 
 
-def normalisation(name: str, start: str | None) -> tuple[list[float], list[float]] | None:
-    with suppress(MuskoxError, KeyError):
-        described = _read_json(name, start, "preprocessor_config.json")
-        return described["image_mean"], described["image_std"]
-    return None
+def normalisation(name: str, start: str | None) -> tuple[list[float], list[float]]:
+    remedy = "set model.mean and model.std to what its weights expect"
+    described = _read_json(name, start, "preprocessor_config.json", f"or {remedy}")
+    try:
+        is_plain = described.get("do_normalize") is False
+        return ([0.0], [1.0]) if is_plain else (described["image_mean"], described["image_std"])
+    except (KeyError, AttributeError):
+        raise MuskoxError(f"{name} does not say how it scales pixels, so {remedy}.") from None
 
 
 def _architecture_entries(config: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Mixture(nn.Module):
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features, logits = self.robust.features_and_logits(x)
-        is_unsure = measure_lead(logits) <= self.threshold
+        is_unsure = measure_margin(logits) <= self.threshold
         if torch.compiler.is_exporting():  # shapes must not vary there
             return features, torch.where(is_unsure[:, None], blend(logits, self.adviser(x)), logits)
         if is_unsure.any():
@@ -50,7 +50,7 @@ class WorstCase(nn.Module):
         return torch.cat([logits, logits.topk(2).values[:, 1:] + self._threshold], 1)
 
 
-def measure_lead(logits: Tensor) -> Tensor:
+def measure_margin(logits: Tensor) -> Tensor:
     best = logits.topk(2).values
     return best[:, 0] - best[:, 1]
 

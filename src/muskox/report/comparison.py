@@ -37,7 +37,7 @@ def average_seeds(runs: Sequence[ReportedRun]) -> list[tuple[list[ReportedRun], 
         (
             [run for run, _ in seeds.values()],
             _format_spread([e.robust or 0 for _, e in seeds.values()]),
-            _format_spread([e.clean for _, e in seeds.values()]),
+            _format_spread([e.sample_clean for _, e in seeds.values()]),
         )
         for seeds in alike.values()
         if len(seeds) > 1

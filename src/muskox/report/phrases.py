@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from muskox.config.resolved import Resolved
 from muskox.config.values import show_radius
 from muskox.errors import counted, some
-from muskox.store.evaluations import Evaluation, SiteRow
+from muskox.models.factory import choose_inner_size
+from muskox.store.evaluations import ClassRow, Evaluation, SiteRow
 from muskox.store.records import ExamplesMark, Point, PrivacyRecord, ScheduleChange
 from muskox.store.trade_curves import TradeCurves
 
@@ -58,6 +60,24 @@ def describe_missed(evaluation: Evaluation) -> str | None:
     return f"The model finds only {found}. {hides}"
 
 
+def describe_weakest(evaluation: Evaluation) -> str | None:
+    if not (figures := evaluation.clean_figures):
+        return None
+    row = min(figures.classes, key=lambda row: row.sensitivity)
+    return f"{row.name}, with {row.right:,} of {row.images:,} found without an attack"
+
+
+def describe_unscored(evaluation: Evaluation) -> str | None:
+    if not (names := evaluation.clean_figures and evaluation.clean_figures.unscored):
+        return None
+    return f"None of these images is of {some(names)}, so the figures say nothing about that."
+
+
+def describe_size(settings: Resolved) -> str:
+    kept, seen = settings.image_size, choose_inner_size(settings.model, settings.image_size)
+    return "{}x{}".format(*seen) + ", with eps on {}x{}".format(*kept) * (seen != kept)
+
+
 def describe_left_out(evaluation: Evaluation) -> str | None:
     if not evaluation.left_out:
         return None
@@ -77,9 +97,15 @@ def describe_worst_site(rows: Sequence[SiteRow]) -> str | None:
     scored = [row for row in rows if row.clean is not None]
     if len(scored) < 2:
         return None
-    worst = min(scored, key=lambda row: row.clean or 0)
+    scored = [row for row in scored if row.robust is not None] or scored
+    worst = min(scored, key=lambda row: (row.robust or 0, row.clean or 0))
     robust = "" if worst.robust is None else f" and {worst.robust:.1%} robust"
-    return f"{worst.site}, with {percent(worst.clean)} clean{robust}"
+    return f"{worst.site}, with {percent(pair_clean(worst))} clean{robust}"
+
+
+def pair_clean(row: SiteRow | ClassRow) -> float | None:
+    """The clean accuracy to show beside a robust one: that of the same images."""
+    return row.clean if row.sample_clean is None else row.sample_clean
 
 
 def describe_joining(rows: Sequence[SiteRow]) -> str | None:

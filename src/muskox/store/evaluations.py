@@ -48,6 +48,7 @@ class ClassRow(Row):
     clean: Share
     samples: int
     robust: Share | None
+    sample_clean: Share | None = None  # on the images that were attacked
 
 
 class EpsRow(Row):
@@ -83,6 +84,7 @@ class Figures(Row):
     auc: Share | None  # the mean over the classes
     classes: list[ClassFigures]
     confusion: list[Confused]  # the cells that are not empty
+    unscored: list[str] = Field(default=[])  # the classes that have no image here
 
     @property
     def missed(self) -> list[ClassFigures]:
@@ -100,6 +102,7 @@ class Tally(Record):
 
     answers: list[tuple[Place, Place, Count]]  # the true class, the given one, and the images
     scores: list[tuple[Place, Place, bool, Count]]  # a class, a bin, whether they are of it, images
+    pairs: dict[int, Count] = Field(default={})  # of one patient's images, by class; -1 is all
 
 
 class Tallies(Record):
@@ -120,6 +123,7 @@ class SiteRow(Record):
     clean: float | None = None
     robust: float | None = None
     samples: int | None = None
+    sample_clean: Share | None = None  # on the images that were attacked
     interval: tuple[float, float] | None = None  # of `robust`
     clean_interval: Interval | None = None
     balanced: Share | None = None
@@ -153,6 +157,7 @@ class Evaluation(Document):
     backdoor: Share | None = None
     clean_figures: Figures | None = None
     attacked_figures: Figures | None = None
+    sample_figures: Figures | None = None  # clean, on the attacked images, if those are not all
     by_site: list[SiteRow] = Field(default=[])
     tallies: Tallies | None = None  # at a site, for its coordinator
 
@@ -166,6 +171,15 @@ class Evaluation(Document):
         """The headline alone, since the tables fill pages."""
         shown = "clean robust interval images samples suite eps norm warnings"
         return ((name, getattr(self, name)) for name in shown.split())
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def sample_clean(self) -> float:
+        """The clean accuracy of the images that were attacked, which `robust` is to be held to."""
+        if self.sample_figures:
+            return self.sample_figures.accuracy
+        is_known = self.by_eps and self.samples != self.images and not self.trade
+        return self.by_eps[0].accuracy if is_known else self.clean
 
     @property
     def worst_first(self) -> list[ClassRow]:

@@ -102,6 +102,7 @@ class RunRecord(Document, _Sparse):
     first_weights: str | None = None  # a hash, for a module that was passed in Python
     own_code: str | None = None  # a hash of the objects in `own`
     start_weights: str | None = None  # a hash of those of `model.start`
+    pretrained: dict[str, str] | None = None  # each downloaded model's commit and hash
     schedule_changes: list[ScheduleChange] = Field(default=[])
     lowered: Lowered | None = None
     federation: FederationRecord | None = None

@@ -173,6 +173,12 @@ class RunFolder:
         tensor_files.write(self.path / _MODEL, weights, card)
 
     def model(self) -> tuple[Tensors, ModelCard]:
+        return tensor_files.read(self._find_model(), ModelCard)
+
+    def card(self) -> ModelCard:
+        return tensor_files.read_header(self._find_model(), ModelCard)
+
+    def _find_model(self) -> Path:
         if not self.has_model and (record := self.record()) and record.outside:
             raise MuskoxError(
                 f"{self.path} holds the scores of {record.outside}, and no model. Name the model."
@@ -182,7 +188,7 @@ class RunFolder:
                 f"The run in {self.path} has not finished, so it has no model yet. Run its "
                 "training command again to resume it."
             )
-        return tensor_files.read(self.path / _MODEL, ModelCard)
+        return self.path / _MODEL
 
     def keep_round(self, round_: int, weights: Tensors) -> None:
         path = self.path / "rounds" / f"{round_}.safetensors"
@@ -211,7 +217,7 @@ class RunFolder:
     def trade(self) -> TradeCurves | None:
         """None unless it is of the saved model."""
         curves = TradeCurves.read_if_there(self.path / _TRADE)
-        return curves if curves and curves.rounds == self.model()[1].rounds else None
+        return curves if curves and curves.rounds == self.card().rounds else None
 
     def save_trade(self, curves: TradeCurves) -> None:
         curves.write(self.path / _TRADE)

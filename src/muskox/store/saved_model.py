@@ -70,7 +70,7 @@ def load_adviser(folder: RunFolder) -> Adviser | None:
     backbone, head = folder.adviser()
     if not head:
         return None
-    card = folder.model()[1]
+    card = folder.card()
     name = timm_models.canonical_name(card.model.adviser)
     adviser = Adviser(name, card.input_shape, len(card.classes))
     adviser.load_backbone(backbone)

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors
 import safetensors.torch
@@ -47,17 +49,28 @@ def write(path: Path, tensors: Tensors, header: Document, *, private: bool = Fal
 
 
 def read(path: Path, kind: type[D]) -> tuple[Tensors, D]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            content = dict(json.loads((file.metadata() or {})["muskox"]))
-            # Copies, since a mapped file cannot be replaced on Windows.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise DamagedError(path, first_line(error)) from error
+    with _open(path) as (file, content):
+        # Copies, since a mapped file cannot be replaced on Windows.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     stated = content.pop(_CHECKSUM, None)
     if stated is not None and stated != _checksum(tensors, content):
         raise DamagedError(path, "its checksum does not match, so it is damaged")
     return tensors, kind.parse(content, path)
+
+
+def read_header(path: Path, kind: type[D]) -> D:
+    """The checksum covers the tensors too, so it is not checked."""
+    with _open(path) as (_, content):
+        return kind.parse(content, path)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file, dict(json.loads((file.metadata() or {})["muskox"]))
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise DamagedError(path, first_line(error)) from error
 
 
 def _checksum(tensors: Tensors, header: object) -> str:

@@ -109,16 +109,11 @@ class TrainingRun:
         if stored:
             resume.refuse_other_inputs(folder, stored, self.record, same_code=own.same_code)
         is_new = not (follows or saved)
-        model = initial_model.build(settings, data.classes, own.model, start, is_new=is_new)
-        holders = [folder]
-        if (
-            start
-            and start.folder
-            and start.card
-            and start.card.model.adviser == settings.model.adviser
-        ):
-            holders.append(start.folder)
-        adviser = initial_model.build_adviser(settings, model.classes, holders, fetches=not follows)
+        model, adviser, fetched = initial_model.build(
+            folder, settings, data.classes, own.model, start, is_new=is_new, follows=follows
+        )
+        fetched = ((earlier and earlier.pretrained) or {}) | fetched
+        self.record = self.record.changed(pretrained=fetched or None)
         adviser, validation = adviser and adviser.to(device), data.deal_validation()
         self.job = Job(settings, model, methods, data.on(device), device, validation, adviser)
         privacy_checks.check_gradients(self.job)

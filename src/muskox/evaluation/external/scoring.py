@@ -75,7 +75,7 @@ _UNTRAINED = Settings(
         config="none",
     ),
     training=TrainingSettings(lr=1, epochs=1, shift=0),
-    attack=AttackSettings(steps=1, step=0),
+    attack=AttackSettings(steps=1, step=0, ramp=0),
     corruption=CorruptionSettings(strength=1),
 )
 
@@ -116,12 +116,6 @@ def evaluate(
     probe = way.scaling(resize(torch.cat([pool.pixels[:2] / 255, noise])))
     network = model.build(probe, len(pool.classes))
     target = Target(network, probe.to(machine.device(settings.device)))
-    asked = given.evaluation
-    if not target.tracks_gradients and asked.suite == "quick" and not asked.attacks:
-        raise MuskoxError(
-            f"{model.name} has no gradients, so the quick suite would overrate it. Add --suite "
-            "standard, which needs none and is slow, or --suite none for its clean accuracy."
-        )
     stated = class_names.strip_aliases(given.data.classes) or list(model.classes)
     classes = _name_outputs(stated, pool.classes, target.classes)
     sample = cache(partial(_sample, source, pool.relabelled(classes), settings, inner))

@@ -36,8 +36,11 @@ class HeldOut:
 
 
 def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
-    sites = None if pool.sites is None else torch.from_numpy(pool.sites[rows])
-    return HeldOut(replace(pool.select(rows), sites=sites), name, sites=pool.site_names)
+    sites, groups = (
+        a if a is None else torch.from_numpy(a[rows]) for a in (pool.sites, pool.groups)
+    )
+    images = replace(pool.select(rows), sites=sites, groups=groups)
+    return HeldOut(images, name, sites=pool.site_names)
 
 
 def choose_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:

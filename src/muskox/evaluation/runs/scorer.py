@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from muskox import machine, rng
 from muskox.attacks.gradient.losses import margin
 from muskox.attacks.scoring.threat import Threat, pgd
+from muskox.config.recipes import DATA_SETS
 from muskox.config.resolved import Resolved
 from muskox.config.settings import Settings, replace
-from muskox.config.values import AUTO, radius, show_radius
+from muskox.config.values import AUTO, pick, radius, show_radius
 from muskox.data import transforms
 from muskox.data.images import Images
 from muskox.documents import digest
@@ -78,6 +79,11 @@ def choose_stride(settings: Resolved) -> float:
     if asked != AUTO and (eps := choose_threat(settings).eps):
         return asked / eps
     return min(0.25, attack.step / attack.eps) if attack.eps and attack.step else 0.25
+
+
+def shows_images(settings: Settings) -> bool:
+    """A report gets passed on, so only a public data set's are in it unasked."""
+    return pick(settings.report.images, settings.data.source in DATA_SETS)
 
 
 def count_samples(settings: Resolved, images: int) -> int:
@@ -154,6 +160,7 @@ class Scorer:
             cache=self._folder.attack_cache,
             backdoor=(held.images, hostile.target) if hostile.kind == "backdoor" else None,
             with_tallies=self._tallies,
+            is_foreign=bool((record := self._folder.record()) and record.outside),
         ).changed(
             rounds=rounds,
             on=held.name,
@@ -165,7 +172,7 @@ class Scorer:
     def save_examples(self, rounds: int) -> None:
         """A few images that the model gets right, and what PGD makes of them, for the report."""
         settings, device = self._settings, self._device
-        if not settings.report.images or settings.evaluation.suite == "none":
+        if not shows_images(settings) or settings.evaluation.suite == "none":
             self._folder.drop_examples()
             return
         threat = choose_threat(settings)
@@ -201,6 +208,9 @@ def warn_if_lowered(record: RunRecord | None) -> list[Finding]:
 def _augment(images: Images, kinds: Sequence[str]) -> Images:
     if not kinds:
         return images
+    groups = torch.full_like(images.labels, -1) if images.groups is None else images.groups
+    own = groups.max() + 1 + torch.arange(len(images))  # an image's copies are no new evidence
+    images = dataclasses.replace(images, groups=groups.where(groups >= 0, own))
     copies = images.with_copies([transforms.STRENGTHS[kind] for kind in sorted(set(kinds))])
     return copies.take(torch.randperm(len(copies), generator=rng.generator(0, "augment")))
 

@@ -52,7 +52,7 @@ def evaluate_run(
             raise MuskoxError(f"{run} holds a face model, which has no classes to score.")
         settings = _apply_changes(record.scored_settings, data, given.typed)
         every = scorer.with_each_eps(settings, sizes)
-        model, rounds = load_classifier(folder.path), folder.model()[1].rounds
+        model, rounds = load_classifier(folder.path), folder.card().rounds
         if rounds != settings.rounds:
             warn(
                 f"The run is set to {settings.rounds:,} rounds, but its model is from round "
@@ -85,12 +85,10 @@ def evaluate_run(
 
         scored = mix(folder, model, points := parse_trade(points))
         scorers = [scorer.Scorer(folder, each, scored, held, train) for each in every]
-        results, shows = (
-            [each.score_final(rounds, points) for each in scorers],
-            settings.report.images,
-        )
-        if not shows or (same and not points and not folder.examples()):
+        results = [each.score_final(rounds, points) for each in scorers]
+        if not scorer.shows_images(settings) or (same and not points and not folder.examples()):
             scorers[0].save_examples(rounds)
+        shows = settings.report.images
         if shows != record.settings.report.images:  # or they would come back the next time
             report = replace(record.settings.report, images=shows)
             folder.save_record(record.changed(settings=replace(record.settings, report=report)))

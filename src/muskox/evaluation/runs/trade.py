@@ -3,20 +3,22 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from muskox import cpu, machine
 from muskox.attacks.gradient.losses import margins
-from muskox.attacks.scoring import rivals
-from muskox.attacks.scoring.threat import Threat
 from muskox.config.resolved import Resolved
 from muskox.data.images import Images
+from muskox.evaluation import suites
+from muskox.evaluation.attack_runner import AttackRunner
 from muskox.evaluation.runs import scorer
 from muskox.evaluation.runs.held_out import HeldOut
 from muskox.evaluation.target import PROBED, Target
 from muskox.events import bar
 from muskox.models.adviser import Adviser
 from muskox.models.classifier import Classifier
-from muskox.models.mixture import blend, measure_lead
+from muskox.models.mixture import blend, measure_margin
 from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
 from muskox.store.saved_model import load_adviser
@@ -45,43 +47,36 @@ def save_curves(
     def measure(part: str, samples: int) -> TradeCounts | None:
         if part not in parts:
             return None
-        images = parts[part].images.take(slice(max(samples, _MOST_IMAGES)))
+        images = parts[part].images.take(slice(samples))
         with machine.threads(min(cpu.cores(), torch.get_num_threads())):
             target = Target(model, images.batch(slice(PROBED), device)[0])
-            searched = target if settings.backend == "eager" else target.roughen()
-            return _count(target, searched, adviser, images, threat, min(samples, len(images)))
+            # As the quick suite asks for it, so that the test images' come from its cache.
+            is_fast = settings.backend != "eager" and target.is_large
+            runner = AttackRunner(target, None, images, 0, folder.attack_cache, may_round=is_fast)
+            return _count(target, adviser, images, runner.find_worst_odds(suites.RIVALS, threat))
 
     test = None
     if verdict and has_test and (test := measure("test", verdict.samples or 1)):
         most = round((verdict.robust or 0) * test.samples)  # the suite is the stronger attack
         test = test.changed(robust=[min(most, each) for each in test.robust])
-    validation, rounds = measure("validation", _MOST_IMAGES), folder.model()[1].rounds
+    validation, rounds = measure("validation", _MOST_IMAGES), folder.card().rounds
     folder.save_trade(TradeCurves(rounds=rounds, eps=threat.eps, validation=validation, test=test))
 
 
-def _count(
-    target: Target, searched: Target, adviser: Adviser, images: Images, threat: Threat, samples: int
-) -> TradeCounts:
-    thresholds, rows, leads = torch.tensor(THRESHOLDS), [], []
-    with bar("The trade", len(images)) as advance:
-        for done, (x, y) in enumerate(images.batches(_BATCH, target.device)):
-            with torch.no_grad():
-                logits, advice = target(x) * target.scale, adviser(x)
+def _count(target: Target, adviser: Adviser, images: Images, worst_odds: Tensor) -> TradeCounts:
+    thresholds, rows = torch.tensor(THRESHOLDS), []
+    with bar("The trade", len(images)) as advance, torch.no_grad():
+        for x, y in images.batches(_BATCH, target.device):
+            logits, advice = target(x) * target.scale, adviser(x)
             answers = (each.argmax(1) == y for each in (logits, blend(logits, advice), advice))
-            rows.append(torch.stack([measure_lead(logits), *answers], 1).cpu())
-            if (left := samples - done * _BATCH) > 0:
-                x, y = x[:left], y[:left]
-                found, is_right = logits[:left], logits[:left].argmax(1) == y
-                if is_right.any():
-                    worst = rivals.attack(searched, x[is_right], y[is_right], threat)
-                    found[is_right] = target(worst) * target.scale
-                leads.append(-margins(found, y).cpu())
+            rows.append(torch.stack([measure_margin(logits), *answers], 1).cpu())
             advance(sum(map(len, rows)), "images")
-    lead, alone, advised, advisers = torch.cat(rows)[:, :, None].unbind(1)
+    margin, alone, advised, advisers = torch.cat(rows)[:, :, None].unbind(1)
+    kept = -margins(functional.logsigmoid(worst_odds), images.labels) * target.scale
     return TradeCounts(
         images=len(images),
         adviser=int(advisers.sum()),
-        clean=torch.where(lead > thresholds, alone, advised).sum(0).long().tolist(),
-        samples=samples,
-        robust=(torch.cat(leads)[:, None] > thresholds).sum(0).tolist(),
+        clean=torch.where(margin > thresholds, alone, advised).sum(0).long().tolist(),
+        samples=len(images),
+        robust=(kept[:, None] > thresholds).sum(0).tolist(),
     )

@@ -1,4 +1,4 @@
-"""What `auto` becomes in a new run. A setting that the user gave is never changed.
+"""What `auto` becomes in a new run. A setting that the user gave is kept, if it can be met.
 
 Each function gives one section, from the sections that it depends on.
 """
@@ -40,7 +40,7 @@ _MOST_GPU_STREAMS = 8
 # Under Muon. More passes over a few thousand images overfit under attack.
 _ROUNDS_A_PASS = 12
 _FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND, _MOST_ON_A_GPU = 96, 256, 2048  # of all the clients together
-_RAMP = 0.15  # of the rounds
+_RAMP, _RAMP_UNDER_MUON = 1 / 3, 0.15  # of the rounds
 _RATES = {"sgd": 0.03, "adamw": 1e-3, "muon": 1.5e-3}
 
 
@@ -53,6 +53,9 @@ def from_survey(
     given = replace(given, data=_data(given, survey), clients=_clients(given, survey))
     given = auto_model.with_network(given, survey, start.file if start else None, has_gpu=has_gpu)
     side = max(pick(given.image_size, [0]))
+    # It would never reach eps. A stored sweep's rows must all have one recipe, though.
+    if pick(given.attack.ramp, 0) > given.rounds and not recipe.for_colour:
+        given = replace(given, attack=replace(given.attack, ramp=AUTO))
     settings = replace(
         _with_turns(given, methods),
         attack=_attack(given, _usual_eps(given), methods),
@@ -196,7 +199,7 @@ def _attack(given: Settings, usual_eps: float, methods: Methods) -> AttackSettin
         eps=eps,
         steps=steps,
         step=step,
-        ramp=pick(attack.ramp, round(_RAMP * given.rounds)),
+        ramp=pick(attack.ramp, round((_RAMP_UNDER_MUON if is_muon else _RAMP) * given.rounds)),
         lower=pick(attack.lower, is_free and given.rounds >= eps_check.FEWEST_ROUNDS),
     )
 

@@ -1,14 +1,12 @@
 """The model that a run begins with."""
 
-from collections.abc import Iterable
-
 from torch import nn
 
 from muskox import rng
 from muskox.config.resolved import Resolved
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.models import factory, timm_models
+from muskox.models import downloads, factory, timm_models
 from muskox.models.adviser import Adviser
 from muskox.models.classifier import Classifier
 from muskox.store.run_folder import RunFolder
@@ -18,18 +16,55 @@ _NO_ADVISER = "or set model.adviser=none to do without it"
 
 
 def build(
+    folder: RunFolder,
     settings: Resolved,
     classes: list[str],
     own: nn.Module | None,
     start: warm_start.Start | None,
     *,
     is_new: bool,
-) -> Classifier:
-    """Unless it `is_new`, its weights are about to be replaced, so none are fetched."""
-    options, start = settings.model, start if is_new else None
-    file = start.file if start and factory.is_published(options.name) else None
+    follows: bool,
+) -> tuple[Classifier, Adviser | None, dict[str, str]]:
+    """The model, its adviser, and what was downloaded for them.
+
+    Unless it `is_new`, the model's weights are about to be replaced. A run that `follows` another
+    is sent its adviser too.
+    """
+    options, fetched = settings.model, {}
     if is_new and options.pretrained:
-        file = factory.pretrained_weights(options.name)
+        fetched[options.name] = factory.pretrained_weights(options.name)
+    model = _build_model(settings, classes, own, start, fetched.get(options.name), is_new=is_new)
+    adviser = None
+    if (name := options.adviser) != "none":
+        stored = folder.adviser()[0]
+        if (
+            not stored
+            and start
+            and start.folder
+            and start.card
+            and start.card.model.adviser == name
+        ):
+            stored = start.folder.adviser()[0]
+        if file := None if stored or follows else timm_models.weights(name, _NO_ADVISER):
+            fetched[name] = file
+        name = timm_models.canonical_name(name)
+        adviser = Adviser(name, settings.input_shape, model.classes, file)
+        if stored:
+            adviser.load_backbone(stored)
+    return model, adviser, {name: downloads.describe(path) for name, path in fetched.items()}
+
+
+def _build_model(
+    settings: Resolved,
+    classes: list[str],
+    own: nn.Module | None,
+    start: warm_start.Start | None,
+    file: str | None,
+    *,
+    is_new: bool,
+) -> Classifier:
+    options, start = settings.model, start if is_new else None
+    file = start.file if start and factory.is_published(options.name) else file
     with rng.fork(rng.derive(settings.seed, "weights")):
         model = factory.build(options, settings.input_shape, classes, own=own, weights=file)
     if start and not file:
@@ -41,20 +76,6 @@ def build(
             "The model has no parameter to train. Freeze less, or call model.requires_grad_(True)."
         )
     return model
-
-
-def build_adviser(
-    settings: Resolved, classes: int, folders: Iterable[RunFolder], *, fetches: bool
-) -> Adviser | None:
-    """Its backbone is the first that one of the `folders` holds. A site gets it sent."""
-    if (name := settings.model.adviser) == "none":
-        return None
-    stored = next(filter(None, (folder.adviser()[0] for folder in folders)), None)
-    file = timm_models.weights(name, _NO_ADVISER) if fetches and not stored else None
-    adviser = Adviser(timm_models.canonical_name(name), settings.input_shape, classes, file)
-    if stored:
-        adviser.load_backbone(stored)
-    return adviser
 
 
 def _warn_of_lost_pixels(model: Classifier) -> None:

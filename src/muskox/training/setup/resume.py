@@ -89,6 +89,8 @@ def _overlay(stored: RunRecord, typed: keys.Flat) -> Settings:
     """A setting that is typed as `auto` is whatever the run made of `auto`."""
     is_free = (*_OF_THE_MACHINE, "evaluation.", "report.")
     changes = {k: v for k, v in typed.items() if v != AUTO or k.startswith(is_free)}
+    if changes.get("attack.ramp", 0) > stored.settings.rounds:  # it became a share of them
+        del changes["attack.ramp"]
     if "model.name" in changes:
         changes["model.name"] = factory.canonical_name(changes["model.name"])
     return keys.build(rescoring.apply_changes(stored.settings, changes))
