@@ -18,6 +18,7 @@ _MODULES = {
     "parquet": ("pyarrow",),
     "privacy": ("opacus",),
     "ray": ("ray",),
+    "serve": ("onnxruntime", "prometheus_client", "python_multipart", "starlette", "uvicorn"),
     "slurm": ("submitit",),
     "tensorboard": ("tensorboard",),
 }

@@ -5,10 +5,11 @@ import io
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 import tomllib
 import warnings
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -26,8 +27,29 @@ MUSKOX = typer.main.get_command(app)
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
+ADDRESSES = {}  # of a service in the manual, and of the one that runs in its place
+
+
+@contextmanager
+def serving(words):
+    """In a process of its own, on a free port, and without PyTorch."""
+    script = "import sys; sys.modules['torch'] = None; from muskox.cli.main import main; main()"
+    command = [sys.executable, "-c", script, *words[1:], "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://[\d.]+:\d+", process.stdout.readline())[0]
+            with mock.patch.dict(ADDRESSES, {"http://127.0.0.1:8000": url}):
+                yield
+        finally:
+            process.terminate()
+
+
 def run(words):
     """Gives what it printed."""
+    if words[0] == "curl":
+        address, _, route = words[-1].rpartition("/")
+        command = [*words[:-1], "--fail", "--noproxy", "*", f"{ADDRESSES[address]}/{route}"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert words[0] == "muskox", "Only muskox can be run here. Mark the block as not run."
     target = None
     if ">" in words:

@@ -5,6 +5,8 @@ An HTML comment on the line before a block, which readers do not see, tells the 
     <!-- not run: REASON -->   its commands are only parsed
     <!-- makes: PATH ... -->   these exist afterwards
     <!-- prints -->            the block before printed these lines, whatever their numbers
+    <!-- serves -->            its command goes on running, for the `curl` of later blocks
+    <!-- answers -->           the block before printed JSON with these keys and classes
 """
 
 import re

@@ -1,5 +1,6 @@
 """Each page's blocks, in order and as written: the test that users' programs still work."""
 
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import signal
 import sys
 import tomllib
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,7 @@ from muskox.federation.site import policy
 from tests.docs import command_lines, inputs, pages, scale
 from tests.support.hub import publish_photo_models
 
-OTHER_PROGRAMS = {"(umask", "cp", "curl", "pip", "python3", "useradd"}
+OTHER_PROGRAMS = {"(umask", "cp", "curl", "docker", "env", "pip", "python3", "useradd"}
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +53,20 @@ def reader(originals, tmp_path, monkeypatch):
 
 def follow(blocks):
     variables, printed = inputs.variables(), ""
-    for block in blocks:
-        try:
-            printed = _follow(block, variables, printed)
-        except BaseException as error:
-            error.add_note(f"In the block at {block.place}")
-            raise
+    with ExitStack() as services:
+        for block in blocks:
+            try:
+                if block.mark == "serves":
+                    services.enter_context(command_lines.serving(*pages.commands(block.code)))
+                else:
+                    printed = _follow(block, variables, printed)
+            except BaseException as error:
+                error.add_note(f"In the block at {block.place}")
+                raise
 
 
 def _follow(block, variables, printed_before):
-    assert block.mark in {"", "makes", "prints", "not run"}
+    assert block.mark in {"", "makes", "prints", "answers", "not run"}
     if block.mark == "not run":
         assert block.detail, "Say why it cannot run."
         _parse(block)
@@ -72,6 +78,10 @@ def _follow(block, variables, printed_before):
         printed = "".join(map(command_lines.run, pages.commands(block.code)))
     elif block.language == "python":
         exec(compile(block.code, block.place, "exec"), variables)
+    elif block.mark == "answers":
+        shown, real = map(json.loads, (block.code, printed_before))
+        assert shown.keys() <= real.keys()
+        assert {row["class"] for row in shown["top"]} == {row["class"] for row in real["top"]}
     elif block.language == "toml":
         _load_toml(block)
     else:
@@ -117,6 +127,18 @@ def test_a_reader_can_follow_the_page(page, reader):
 def test_the_command_of_the_example_service_parses():
     unit = pages.read("examples/muskox-site.service")
     assert command_lines.parse(shlex.split(re.search(r"ExecStart=(.*)", unit)[1]))
+
+
+def test_the_commands_of_the_containers_parse():
+    services = yaml.safe_load(pages.read("deploy/compose.yaml"))["services"]
+    for service in services.values():
+        script = (
+            service["command"][0] if "entrypoint" in service else f"muskox {service['command']}"
+        )
+        lines = re.findall(r"(?m)(?:^|\|\| )(muskox .*)", script)
+        assert {command_lines.parse(shlex.split(line)) for line in lines} == {True}
+    extras = re.search(r"/source\[(.*)\]", pages.read("Containerfile"))[1].split(",")
+    assert set(extras) <= command_lines.PROJECT["optional-dependencies"].keys()
 
 
 @pytest.mark.parametrize(

@@ -232,9 +232,11 @@ def rare(train):
     return train(LEARNS | settings | {"training.epochs": 1}, data=(x[300:], y[300:])).path
 
 
-def test_probabilities_respect_prevalence_and_leave_the_answer_as_it_was_scored(call, rare):
+def test_the_answer_is_the_likeliest_and_a_prevalence_moves_only_probabilities(call, rare):
     def predicted(*options):
-        results = json.loads(call("predict", rare, "new", "--json", *options).out)
+        results = json.loads(
+            call("predict", rare, "new", "--json", "--always-answer", *options).out
+        )
         chances = [
             each["probability"] for r in results for each in r["top"] if each["class"] == "1"
         ]
@@ -242,10 +244,16 @@ def test_probabilities_respect_prevalence_and_leave_the_answer_as_it_was_scored(
 
     given, chances = predicted()
     assert given.count("1") > 60  # the balanced answer flags far more than a tenth
-    assert chances.mean() == pytest.approx(0.1, abs=0.03)
+    assert given == ["1" if chance > 0.5 else "0" for chance in chances]
+    assert given[::10].count("1") > 18  # of the 30 that are of the rare class
+    assert chances[::10].mean() + np.delete(chances, np.s_[::10]).mean() == pytest.approx(
+        1, abs=0.1
+    )
+    usual = predicted("--prevalence", "training")[1]
+    assert usual.mean() == pytest.approx(0.1, abs=0.03)
     again, rarer = predicted("--prevalence", "1=1%")
     assert again == given
-    assert rarer / (1 - rarer) == pytest.approx(chances / (1 - chances) / 11, rel=0.05)
+    assert rarer / (1 - rarer) == pytest.approx(usual / (1 - usual) / 11, rel=0.05)
     cautious = predicted("--abstain", "80%")[0]
     sure = np.where(np.array(given) == "1", chances, 1 - chances) >= 0.8
     assert 0 < sure.sum() < 300
@@ -263,7 +271,7 @@ def test_probabilities_respect_prevalence_and_leave_the_answer_as_it_was_scored(
 def test_predict_names_what_it_skips_and_what_is_unlike_the_training_images(call, rare):
     clinics.save("new/night.png", np.arange(256).reshape(16, 16) // 16)
     Path("new/notes.docx").touch()
-    said = call("predict", rare, "new", "--json")
+    said = call("predict", rare, "new", "--json", "--always-answer")
     assert "notes.docx" in said.err
     assert "night.png (darker)" in said.err
     assert [Path(r["path"]).name for r in json.loads(said.out) if "unlike" in r] == ["night.png"]

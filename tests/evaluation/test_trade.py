@@ -104,9 +104,14 @@ def test_a_trade_gains_the_clean_accuracy_that_the_curve_shows(trained):
 
 def test_the_export_holds_the_adviser_and_the_report_marks_it(trained):
     run, x, y = trained
-    onnx_export.export(run.path, Path("mixed.onnx"), "100")
-    logits, _ = open_model(Path("mixed.onnx")).run(x.numpy())
-    assert (logits.argmax(1) == y).all()
+    onnx_export.export(run.path, Path("mixed.onnx"), "100", int8=True)
+    logits, _ = open_model(Path("mixed.onnx")).run(x.numpy(), open_set=True)
+    assert (logits[:, :-1].argmax(1) == y).all()
+    flat = np.full((1, *x.shape[1:]), 0.5, np.float32)
+    assert open_model(Path("mixed.onnx")).run(flat, open_set=True)[0].argmax() == 3
+    card = Path("mixed.card.md").read_text()
+    assert "| **All** | **100.0%**" in card
+    assert "dinov2.lvd142m), under the licence apache-2.0" in card
     assert json.loads((run.path / "trade.json").read_text())["exported"] == 100
     assert "the exported model, with --trade 100" in (run.path / "report.html").read_text()
     with pytest.raises(MuskoxError, match="holds its own"):

@@ -17,5 +17,7 @@ def test_a_command_answers_as_its_release_did(expected, name):
         harness.write_household()
     for command in first:
         harness.run_command(*command)
+    if last[0] == "predict" and Path("classifier").exists():  # e458da4's, and its upgrade step
+        last = [*last, "--prevalence", "training"]
     then = json.dumps(question["answer"]).replace(expected["scratch"], Path.cwd().as_posix())
     assert_holds(harness.ask(*last), json.loads(then))

@@ -229,11 +229,17 @@ def test_real_sites_train_what_their_simulation_does(network, masked):
     network.serve(settings | {"evaluation.suite": "quick", "evaluation.attacks": "fgsm"})
     simulation = simulated("sites", settings, "simulated")
     torch.testing.assert_close(weights("run"), weights(simulation), atol=2e-3 * masked, rtol=0)
-    torch.testing.assert_close(pooled("run"), pooled(simulation), atol=1e-2 * masked, rtol=0)
+    found, expected = pooled("run"), pooled(simulation)
+    # A simulation deals its validation images otherwise, so their sums round otherwise.
+    thresholds = (each.pop("unknown/threshold") for each in (found, expected))
+    torch.testing.assert_close(*thresholds, atol=0.05 if masked else 1e-3, rtol=0)
+    torch.testing.assert_close(found, expected, atol=1e-2 * masked, rtol=0)
     curves = [RunFolder(Path(name)).trade() for name in ("at-east", "at-north", "at-west")]
     assert RunFolder(Path("run")).trade().test.images == sum(each.test.images for each in curves)
     assert same(*(RunFolder(Path(name)).adviser()[1] for name in ("run", "at-east")))
     assert RunFolder(Path("run")).model()[1].population is not None
+    assert same(*(RunFolder(Path(name)).unknown()[0] for name in ("run", "at-east")))
+    assert [row.images for row in RunFolder(Path("run")).unknown()[1].rates] == [96, 96]
 
 
 @pytest.mark.parametrize("turned", [False, True])

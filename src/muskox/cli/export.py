@@ -1,4 +1,4 @@
-"""`muskox export` and `muskox predict`."""
+"""`muskox export`, `muskox predict` and `muskox serve`."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.flags import Plugins, Trade
+from muskox.cli.flags import ApiKey, Host, Plugins, Port, Trade
 from muskox.errors import MuskoxError, one_line, printable
 
 ModelPath = Annotated[
@@ -18,6 +18,21 @@ Pictures = Annotated[
     list[Path], typer.Argument(metavar="IMAGE...", help="Pictures, or folders of them.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+AlwaysAnswer = Annotated[
+    bool, typer.Option("--always-answer", help="Give a class even to a picture unlike all of them.")
+]
+Abstain = Annotated[
+    str | None,
+    typer.Option(metavar="SHARE", help="Give no answer below this probability, such as 80%."),
+]
+Prevalence = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CLASS=SHARE,...",
+        help="How common classes are among these pictures, such as tumour=2%, or training. By "
+        "default they are weighed alike.",
+    ),
+]
 
 
 def export(
@@ -26,41 +41,46 @@ def export(
         "model.onnx"
     ),
     trade: Trade = "0",
+    always_answer: AlwaysAnswer = False,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Write a file of a quarter of the size, and score it.")
+    ] = False,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_PATH", help="With --int8: images to score, if not the run's."
+        ),
+    ] = None,
     _plugins: Plugins = None,
 ) -> None:
-    """Write a run's model as one ONNX file, checked against PyTorch."""
+    """Write a run's whole model as one ONNX file, checked against PyTorch, and its model card."""
     out = out.expanduser()
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise MuskoxError(f"--out is {out}. Give a file whose name ends in .onnx.")
+    if data and not int8:
+        raise MuskoxError("--data gives the images that an int8 file is scored on. Add --int8.")
     extras.require("export")
 
+    from muskox import events
     from muskox.serving import onnx_export
 
-    difference = onnx_export.export(run, out, trade)
-    print(
-        printable(
-            f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB). Its outputs match PyTorch's to "
-            f"within {difference:.0e} of their size."
+    with events.shown(True):
+        done = onnx_export.export(
+            run, out, trade, always_answer=always_answer, int8=int8, data=data
         )
-    )
+    said = f"Its outputs match PyTorch's to within {done.difference:.0e} of their size."
+    if figures := done.int8_figures:
+        said = f"It gets {figures.clean:.1%} right, and {figures.robust or 0:.1%} under attack."
+    print(printable(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB) and {done.card}. {said}"))
 
 
 def predict(
     model: ModelPath,
     images: Pictures,
-    abstain: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="Give no answer below this probability, such as 80%."),
-    ] = None,
-    prevalence: Annotated[
-        str | None,
-        typer.Option(
-            metavar="CLASS=SHARE,...",
-            help="How common classes are among these pictures, such as tumour=2%, or equal. The "
-            "default is as in training.",
-        ),
-    ] = None,
+    abstain: Abstain = None,
+    prevalence: Prevalence = None,
     trade: Trade = "0",
+    always_answer: AlwaysAnswer = False,
     as_json: AsJson = False,
     _plugins: Plugins = None,
 ) -> None:
@@ -68,17 +88,51 @@ def predict(
     from muskox.serving import predictions
     from muskox.serving.loader import open_model
 
-    paths, opened = predictions.find_pictures(images, scans=True), open_model(model, trade=trade)
-    results = predictions.predict(
-        opened, paths, predictions.parse_options(opened, prevalence, abstain)
-    )
-    print_results(
-        results, as_json, lambda result: [(_answer(result), f"{result['probability']:.1%}")]
-    )
+    paths = predictions.find_pictures(images, scans=True)
+    opened = open_model(model, trade=trade, always_answer=always_answer)
+    options = predictions.parse_options(opened, prevalence, abstain)
+    print_results(predictions.predict(opened, paths, options), as_json, _class_rows)
 
 
-def _answer(result: dict[str, Any]) -> str:
-    return str(result["class"] or f"(unsure: {result['top'][0]['class']})")
+def serve(
+    model: ModelPath,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    abstain: Abstain = None,
+    prevalence: Prevalence = None,
+    trade: Trade = "0",
+    always_answer: AlwaysAnswer = False,
+    _plugins: Plugins = None,
+) -> None:
+    """Classify pictures over HTTP, with a page to try one."""
+    from muskox.serving import memory
+    from muskox.serving.http import sockets
+
+    extras.require("serve")
+    with sockets.listen(host, port, has_key=api_key is not None) as listener:
+        memory.configure()
+
+        from muskox import cpu
+        from muskox.serving import predictions, service
+        from muskox.serving.http import server
+        from muskox.serving.loader import open_model
+
+        opened = open_model(model, cpu.cores(), trade, always_answer=always_answer)
+        built = service.build(
+            opened, predictions.parse_options(opened, prevalence, abstain), api_key
+        )
+        memory.trim()
+        aside = "" if opened.checks_unknown else ". It gives a class to any picture"
+        print(printable(f"Serving {model} on {sockets.url(listener)}{aside}"), flush=True)
+        server.run(built, listener)
+
+
+def _class_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    if "unknown" in result:
+        return [("(none of these)", "-")]
+    name = result["class"] or f"(unsure: {result['top'][0]['class']})"
+    return [(name, f"{result['probability']:.1%}")]
 
 
 def print_results(

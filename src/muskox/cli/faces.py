@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +13,7 @@ from muskox.cli import face_gallery
 from muskox.cli.export import AsJson, Pictures, format_row, print_results
 from muskox.cli.face_gallery import GALLERY, GalleryPath, open_folder, print_gallery, print_warnings
 from muskox.cli.face_models import ModelName, harden, measure
-from muskox.cli.flags import Plugins
+from muskox.cli.flags import ApiKey, Host, Plugins, Port
 from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, counted, printable
 
@@ -157,18 +156,9 @@ def recognize(
 def serve(
     model: ModelName,
     gallery: GalleryPath = GALLERY,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port.")] = 5000,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY",
-            envvar="MUSKOX_API_KEY",
-            help="Callers must send it. The variable keeps it out of the list of processes.",
-        ),
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 5000,
+    api_key: ApiKey = None,
     recent: Annotated[
         int,
         typer.Option(
@@ -181,11 +171,9 @@ def serve(
     _plugins: Plugins = None,
 ) -> None:
     """Serve the household's page, and DeepStack's face API for Double Take and Home Assistant."""
-    from muskox.faces import memory
+    from muskox.serving import memory
     from muskox.serving.http import sockets
 
-    if api_key is not None and not api_key.strip():
-        raise MuskoxError("The API key is blank. Give a long random one.")
     extras.require("faces")
     with sockets.listen(host, port, has_key=api_key is not None) as listener:
         memory.configure()
@@ -193,6 +181,7 @@ def serve(
         from muskox import events
         from muskox.faces.recognizer import Recognizer
         from muskox.faces.web import service
+        from muskox.serving.http import server
 
         with events.shown(True):
             recognizer = Recognizer(model, open_folder(gallery))
@@ -200,8 +189,7 @@ def serve(
         count = len(recognizer.matcher.gallery.photo_counts())
         where = sockets.url(listener)
         print(printable(f"Serving {gallery} ({count:,} enrolled) on {where}"), flush=True)
-        with suppress(KeyboardInterrupt):
-            service.serve(recognizer, listener, api_key, recent)
+        server.run(service.build(recognizer, api_key, recent), listener)
 
 
 for name, command in face_gallery.COMMANDS.items():

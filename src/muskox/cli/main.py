@@ -111,7 +111,7 @@ def presets(
         print(recipes.to_toml(recipes.load(preset), recipes.presets()[preset]), end="")
 
 
-for command in (sweep.sweep, leaderboard.leaderboard, export.export, export.predict):
+for command in (sweep.sweep, leaderboard.leaderboard, export.export, export.predict, export.serve):
     app.command()(command)
 app.add_typer(federation.app, name="federation")
 app.add_typer(faces.app, name="faces")

@@ -19,7 +19,7 @@ from muskox.faces.models.model_files import ModelFile
 from muskox.models.classifier import Classifier
 from muskox.models.networks import embedder
 from muskox.models.networks.graph import describe
-from muskox.models.onnx import to_torch
+from muskox.models.onnx import to_torch, wrapping
 from muskox.store import tensor_files
 from muskox.store.records import ModelCard
 from muskox.store.run_folder import RunFolder
@@ -60,7 +60,7 @@ def prepare_start(typed: Path) -> Path:
 
 def to_pytorch(source: ModelFile, model: FaceModel) -> tuple[embedder.Config, embedder.Embedder]:
     """The model in PyTorch, for crops in its own layout, checked against ONNX Runtime."""
-    graph = onnx.load_from_string(source.content).graph
+    graph = wrapping.unwrap(onnx.load_from_string(source.content)).graph
     outputs = [each.name for each in graph.output]  # a muskox export gives its features second
     description, values = describe(graph, "features" if "features" in outputs else outputs[0])
     card, side = model.card, model.input_shape[1]

@@ -12,10 +12,10 @@ from PIL import Image
 from muskox import cpu
 from muskox.data.decoders import image_files
 from muskox.events import bar
-from muskox.faces import memory
 from muskox.faces.detection import detector
 from muskox.faces.detection.alignment import DEFAULT_LAYOUT, CropLayout
 from muskox.faces.detection.detector import Face
+from muskox.serving import memory
 
 LONGEST_SIDE = 1920
 # A larger photo with no close-up in it is searched again, at up to this size, for far faces.

@@ -20,6 +20,7 @@ class Mixture(nn.Module):
         self.robust, self.adviser = robust, adviser
         self.register_buffer("threshold", torch.tensor(threshold))
         self.class_names, self.input_shape = robust.class_names, robust.input_shape
+        self.classes = robust.classes
 
     def forward(self, x: Tensor) -> Tensor:
         return self.features_and_logits(x)[1]

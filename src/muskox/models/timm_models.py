@@ -46,6 +46,12 @@ def normalisation(name: str) -> tuple[list[float], list[float]] | None:
     return (list(config.mean), list(config.std)) if config else None
 
 
+def find_origin(name: str) -> tuple[str, str | None]:
+    """Its repository on huggingface.co, and the licence that timm lists for its weights."""
+    config = _pretrained_config(name)
+    return (config and config.hf_hub_id) or name, config and config.license
+
+
 @cache
 def patch(name: str) -> int:
     import timm

@@ -16,6 +16,7 @@ from muskox.report import headline
 from muskox.store.evaluations import Evaluation, SiteRow
 from muskox.store.records import ExamplesMark, RoundRecord, RunRecord, Summary
 from muskox.store.trade_curves import TradeCurves
+from muskox.store.unknown import UnknownRecord
 
 _RADII = {"attack.eps", "attack.step", "evaluation.eps"}
 _OUTSIDE_KEYS = ("data.", "evaluation.", "image_size", "model.mean", "model.std", "model.enlarge")
@@ -45,6 +46,7 @@ class ReportedRun:
     evaluations: list[Evaluation]  # of the scored model, and none from before more rounds
     examples: Examples | None
     trade: TradeCurves | None = None
+    unknown: UnknownRecord | None = None
 
     @property
     def settings(self) -> Resolved:

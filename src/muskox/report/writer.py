@@ -25,7 +25,7 @@ def write_report(folders: Sequence[RunFolder], path: Path, *, images: bool = Tru
         place if row is None else row if rows.count(row) == 1 else f"{row} ({place})"
         for row, place in zip(rows, places, strict=True)
     ]
-    runs = [_read(folder, name, images) for folder, name in zip(folders, shown, strict=True)]
+    runs = [read_run(folder, name, images) for folder, name in zip(folders, shown, strict=True)]
     files.write(path, page.render(runs), private=any(run.examples for run in runs))
 
 
@@ -94,7 +94,7 @@ def _shorten_paths(paths: list[Path]) -> list[str]:
     return [name(path) for path in paths]
 
 
-def _read(folder: RunFolder, name: str, images: bool) -> ReportedRun:
+def read_run(folder: RunFolder, name: str, images: bool) -> ReportedRun:
     record, summary = folder.existing_record(), folder.summary()
     rounds = summary.rounds if summary else record.settings.rounds
     return ReportedRun(
@@ -105,6 +105,7 @@ def _read(folder: RunFolder, name: str, images: bool) -> ReportedRun:
         evaluations=[each for each in folder.evaluations() if each.rounds == rounds],
         examples=_read_examples(folder, rounds) if images else None,
         trade=folder.trade(),
+        unknown=check[1] if (check := folder.unknown()) else None,
     )
 
 

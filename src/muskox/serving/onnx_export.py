@@ -2,34 +2,41 @@
 
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnxscript
 import torch
-from torch import Tensor, nn
 
 from muskox import files, rng
 from muskox.data.transforms import resize
 from muskox.errors import MuskoxError, first_line
-from muskox.models.classifier import Classifier
+from muskox.evaluation.runs.stored_run import read_held_out
 from muskox.models.mixture import Mixture
+from muskox.models.onnx import wrapping
+from muskox.models.onnx.int8 import quantise
 from muskox.models.onnx.runtime import MAX_BYTES
 from muskox.report import writer
-from muskox.serving import predictor
+from muskox.serving import int8_scoring, model_card, predictor
 from muskox.serving.predictor import Predictor
-from muskox.serving.torch_predictor import from_classifier
+from muskox.serving.whole_model import WholeModel
 from muskox.store import export_metadata
+from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
-from muskox.store.saved_model import load_model, parse_trade
+from muskox.store.saved_model import parse_trade
 
 OPSET = 18
 TOLERANCE = 1e-3  # of the largest value of an output
+_WHITENING = "check.whitening"  # to round it would swamp a distance
 _PADDED = "scaled to fit the input, bilinear with antialiasing, and centred on black"
 _PREPROCESSING = {
     "orientation": "upright, by the EXIF tag",
@@ -41,35 +48,63 @@ _PREPROCESSING = {
 }
 
 
-class _Outputs(nn.Module):
-    def __init__(self, classifier: Classifier | Mixture) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        features, logits = self.classifier.features_and_logits(x)
-        return logits, features
+@dataclass(frozen=True)
+class Exported:
+    difference: float  # the largest from PyTorch's outputs, as a share of their largest value
+    card: Path
+    int8_figures: Evaluation | None
 
 
-def export(run: Path, out: Path, trade: object = 0) -> float:
-    """Gives the largest difference from PyTorch's outputs, as a share of their largest value."""
-    classifier = load_model(run, trade=(points := parse_trade(trade)))
-    if sum(value.nbytes for value in classifier.state_dict().values()) > MAX_BYTES:
+def export(
+    run: Path,
+    out: Path,
+    trade: object = 0,
+    *,
+    always_answer: bool = False,
+    int8: bool = False,
+    data: str | None = None,
+) -> Exported:
+    """`data` has the images that an `int8` file is scored on, if not the run's own."""
+    folder, points = RunFolder.existing(run), parse_trade(trade)
+    model = WholeModel(folder, points, always_answer=always_answer)
+    if sum(value.nbytes for value in model.state_dict().values()) > MAX_BYTES:
         raise MuskoxError(
             f"The model in {run} is past ONNX's limit of 2 GiB for one file. Use the run folder."
         )
-    reference = from_classifier(classifier, run)
-    content = _serialise(_to_onnx(classifier, run), reference)
-    difference = _difference(predictor.from_onnx(content, out), reference)
+    if int8 and not folder.existing_record().settings.data.labelled:
+        raise MuskoxError(f"{run} has no classes to score an int8 file on. Leave out --int8.")
+    images = read_held_out(folder, data) if int8 else None  # it may refuse, so it comes first
+    (content, difference), measured = _translate(model, run, int8=int8), None
+    if images:
+        robust_part = file = predictor.from_onnx(content, out)
+        if isinstance(model.classifier, Mixture):
+            alone = _translate(WholeModel(folder, 0, always_answer=True), run, int8=True)[0]
+            robust_part = predictor.from_onnx(alone, out)
+        measured = int8_scoring.measure(folder, images, model.classifier, file, robust_part)
+    card = model_card.render(out, folder, model, points, measured)
+    files.write(out, content)
+    files.write(path := out.with_suffix(".card.md"), card)
+    _mark_in_report(folder, points)
+    return Exported(difference, path, measured.evaluation if measured else None)
+
+
+def _translate(model: WholeModel, run: Path, *, int8: bool) -> tuple[bytes, float]:
+    reference, proto = model.as_predictor(), _to_onnx(model, run)
+    wrapping.wrap(proto, reference.input_shape, model.classifier.classes, pad=reference.pad)
+    content = _serialise(proto, reference)
+    difference = _difference(predictor.from_onnx(content, run), reference)
     if not difference <= TOLERANCE:
         raise MuskoxError(
             f"The ONNX model's outputs differ from PyTorch's by {difference:.2g} of their size, "
             f"past the limit of {TOLERANCE:g}, so nothing was written. Use the run folder, or "
             "train another model.name."
         )
-    files.write(out, content)
-    _mark_in_report(RunFolder.existing(run), points)
-    return difference
+    if int8 or (model.check and model.check.adviser):  # which halves the file, and moves no class
+        quantise(proto.graph, [_WHITENING] if int8 else [_WHITENING, wrapping.PLAIN])
+        content = _serialise(
+            proto, replace(reference, fingerprint=reference.fingerprint + "-int8" * int8)
+        )
+    return content, difference
 
 
 def _mark_in_report(folder: RunFolder, trade: float) -> None:
@@ -79,17 +114,18 @@ def _mark_in_report(folder: RunFolder, trade: float) -> None:
         writer.write_report([folder], folder.report)
 
 
-def _to_onnx(classifier: Classifier | Mixture, run: Path) -> onnx.ModelProto:
+def _to_onnx(model: WholeModel, run: Path) -> onnx.ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
-                _Outputs(classifier).eval(),
-                (torch.zeros(2, *classifier.input_shape),),  # a batch of 1 would be taken as fixed
-                input_names=[predictor.INPUT],
-                output_names=predictor.OUTPUTS,
+                model,
+                (torch.zeros(2, *model.card.input_shape),),  # a batch of 1 would be taken as fixed
+                input_names=[wrapping.PIXELS],
+                output_names=[wrapping.PLAIN, wrapping.WHOLE, wrapping.FEATURES],
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 dynamo=True,
+                custom_translation_table={torch.ops.aten.gelu.default: _gelu},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -100,6 +136,16 @@ def _to_onnx(classifier: Classifier | Mixture, run: Path) -> onnx.ModelProto:
         ) from error
     assert program is not None
     return program.model_proto
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """In the order that ONNX Runtime fuses, which saves a sixth of the time. PyTorch's is not."""
+    op: Any = onnxscript.opset18
+    if approximate == "tanh":
+        step = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, 0.5), op.Add(step, 1.0))
 
 
 def _serialise(proto: onnx.ModelProto, model: Predictor) -> bytes:
@@ -116,6 +162,7 @@ def _serialise(proto: onnx.ModelProto, model: Predictor) -> bytes:
         "fingerprint": model.fingerprint,
         "window": model.window,
         "pad": model.pad,
+        "checks_unknown": model.checks_unknown,
         "population": model.population and model.population.plain(),
     }
     metadata = json.dumps(description, ensure_ascii=False)
@@ -131,12 +178,14 @@ def _difference(exported: Predictor, reference: Predictor) -> float:
     noise = torch.rand(3, channels, height, width, generator=rng.generator(0, "export"))
     blobs = resize(noise[:, :, :4, :4], (height, width))
     x = torch.cat([noise, blobs, torch.zeros_like(noise[:1]), torch.ones_like(noise[:1])]).numpy()
-    parts = [exported.run(batch) for batch in np.split(x, [1])]
-    got = (np.concatenate(output) for output in zip(*parts, strict=True))
-    differences = [
-        np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-6)
-        for ours, theirs in zip(got, reference.run(x), strict=True)
-    ]
+    differences = []
+    for open_set in (False, True):
+        parts = [exported.run(batch, open_set) for batch in np.split(x, [1])]
+        got = (np.concatenate(output) for output in zip(*parts, strict=True))
+        differences += [
+            np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-6)
+            for ours, theirs in zip(got, reference.run(x, open_set), strict=True)
+        ]
     return float(np.max(differences))  # unlike the built-in, it keeps a NaN
 
 

@@ -1,17 +1,17 @@
-"""Classifying picture files, which are read exactly as training reads them."""
+"""PictureClassifier picture files, which are read exactly as training reads them."""
 
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from muskox import cpu
 from muskox.config.values import UNLABELLED, Share, SomeShare, names_of, validated
-from muskox.data import class_names
 from muskox.data.decoders import image_files
 from muskox.data.readers.folder import file_tree
 from muskox.errors import MuskoxError, counted, some, suggestion
@@ -28,7 +28,7 @@ _READERS = 4  # more would hold too many full-size photos at once
 class Options:
     """What --prevalence and --abstain ask for."""
 
-    prevalence: list[float] | None = None  # by default, the training images'
+    shift: NDArray[np.float64] | float = 0  # of the logits, which weigh the classes alike
     least: float = 0  # the probability below which the model abstains
 
 
@@ -50,23 +50,28 @@ def find_pictures(paths: Sequence[Path], *, scans: bool = False) -> list[Path]:
 
 
 def parse_options(model: Predictor, prevalence: str | None, abstain: str | None) -> Options:
+    if model.classes == [UNLABELLED]:
+        raise MuskoxError("This is a face model, which has no classes. Use `muskox faces enroll`.")
     least = 0 if abstain is None else validated(Share, abstain)
     if prevalence is None:
-        return Options(None, least)
+        return Options(0, least)
     if model.population is None:
         raise MuskoxError(
             "This model does not know its training images' prevalence, so --prevalence cannot "
             "correct for it. Give its training command again, which trains nothing, and export "
             "anew."
         )
-    if prevalence.strip().lower() == "equal":
-        return Options([1 / len(model.classes)] * len(model.classes), least)
+    from muskox.data import class_names  # it would add to a service's memory
+
     shares, stated = np.array(model.population.prevalence), {}
+    named = {"training": shares, "equal": np.ones_like(shares)}
+    if (word := prevalence.strip().lower()) in named:
+        return Options(model.population.shift_for(named[word]), least)
     for name, _, share in (each.rpartition("=") for each in names_of(prevalence)):
         if (place := class_names.positions([name.strip()], model.classes)[0]) < 0:
             hint = suggestion(name or share, model.classes)
             raise MuskoxError(
-                f"--prevalence takes CLASS=SHARE, such as tumour=2%, or equal. {hint}"
+                f"--prevalence takes CLASS=SHARE, such as tumour=2%; training; or equal. {hint}"
             )
         stated[place] = validated(SomeShare, share)
     rest, total = [n for n in range(len(shares)) if n not in stated], sum(stated.values())
@@ -76,61 +81,73 @@ def parse_options(model: Predictor, prevalence: str | None, abstain: str | None)
         )
     shares[rest] *= (1 - total) / (shares[rest].sum() or 1)
     shares[list(stated)] = list(stated.values())
-    return Options(shares.tolist(), least)
+    return Options(model.population.shift_for(shares), least)
+
+
+class PictureClassifier:
+    """A batch of files to their results, for `predict` and the service alike."""
+
+    def __init__(
+        self, model: Predictor, options: Options, limits: image_files.Limits = image_files.ROOMY
+    ) -> None:
+        self.model, self._options, self._limits = model, options, limits
+        self.batch_size = min(
+            _MOST_IN_BATCH, math.ceil(_BATCH_VALUES / math.prod(model.input_shape))
+        )
+        self._readers = ThreadPoolExecutor(min(_READERS, cpu.cores()))
+
+    def __call__(self, files: Sequence[Path | BinaryIO]) -> list[dict[str, Any]]:
+        """The result for an unreadable picture has only an `error`."""
+        decoded = list(self._readers.map(self._read, files))
+        readable = [pixels for pixels in decoded if not isinstance(pixels, str)]
+        rows = iter(
+            [*self.model.run_uint8(np.stack(readable), open_set=True)[0]] if readable else []
+        )
+        return [
+            {"error": each} if isinstance(each, str) else self._describe(each, next(rows))
+            for each in decoded
+        ]
+
+    def _read(self, file: Path | BinaryIO) -> NDArray[np.uint8] | str:
+        (channels, height, width), window = self.model.input_shape, self.model.window
+        frame: image_files.Frame | None = "pad" if self.model.pad else None
+        try:
+            return image_files.decode(file, channels, (height, width), window, frame, self._limits)
+        except image_files.UnsupportedError as error:
+            return str(error.__cause__)
+        except (image_files.UnreadableError, MuskoxError) as error:
+            return str(error).removesuffix(".")
+
+    def _describe(self, pixels: NDArray[np.uint8], logits: Floats) -> dict[str, Any]:
+        """The answer is the one that the report scored. A shift moves only probabilities."""
+        model, answer = self.model, int(logits[:-1].argmax())
+        odds = logits[:-1].astype(np.float64) + self._options.shift
+        shares = np.exp(odds - odds.max())
+        shares /= shares.sum()
+        others = [index for index in np.argsort(-odds, kind="stable")[:_TOP] if index != answer]
+        top = [
+            {"class": model.classes[index], "probability": round(float(shares[index]), 6)}
+            for index in [answer, *others][:_TOP]
+        ]
+        result = top[0] | {"top": top}
+        if model.checks_unknown and logits[-1] > logits[answer]:
+            return result | {"class": None, "unknown": True}
+        if model.population and (how := model.population.how_unlike(pixels)):
+            result["unlike"] = how
+        return result | ({"class": None} if shares[answer] < self._options.least else {})
 
 
 def predict(model: Predictor, paths: Sequence[Path], options: Options) -> Iterator[dict[str, Any]]:
-    """One result for each path, in order. That of an unreadable picture has an `error`."""
-    if model.classes == [UNLABELLED]:
-        raise MuskoxError("This is a face model, which has no classes. Use `muskox faces enroll`.")
-    unlike: list[str] = []
-    channels, height, width = model.input_shape
-    size = min(_MOST_IN_BATCH, math.ceil(_BATCH_VALUES / (channels * height * width)))
-
-    def read(path: Path) -> NDArray[np.uint8] | str:
-        try:
-            frame: image_files.Frame | None = "pad" if model.pad else None
-            return image_files.decode(path, channels, (height, width), model.window, frame)
-        except image_files.UnreadableError as error:
-            return str(error)
-        except image_files.UnsupportedError as error:
-            return str(error.__cause__)
-
-    with image_files.own_pixel_limit(), ThreadPoolExecutor(_READERS) as pool:
-        for start in range(0, len(paths), size):
-            batch = paths[start : start + size]
-            decoded = list(pool.map(read, batch))
-            readable = [pixels for pixels in decoded if not isinstance(pixels, str)]
-            logits: Iterator[Floats] = iter(
-                model.run_uint8(np.stack(readable))[0] if readable else []
-            )
-            for path, pixels in zip(batch, decoded, strict=True):
-                if isinstance(pixels, str):
-                    yield {"path": str(path), "error": pixels}
-                else:
-                    result = {"path": str(path)} | _classify(next(logits), model, options)
-                    if model.population and (how := model.population.how_unlike(pixels)):
-                        result["unlike"] = how
-                        unlike.append(f"{path} ({how})")
-                    yield result
+    """One result for each path, in order."""
+    classify, unlike = PictureClassifier(model, options), []
+    with image_files.own_pixel_limit():
+        for start in range(0, len(paths), classify.batch_size):
+            batch = paths[start : start + classify.batch_size]
+            for path, result in zip(batch, classify(batch), strict=True):
+                unlike += [f"{path} ({result['unlike']})"] if "unlike" in result else []
+                yield {"path": str(path)} | result
     if unlike:
         warn(
             f"Distrust the answers for {counted(len(unlike), 'picture')} unlike all that the model "
             f"was trained on: {some(unlike, 10)}."
         )
-
-
-def _classify(logits: Floats, model: Predictor, options: Options) -> dict[str, Any]:
-    """The answer is the one that the report scored. Prevalence moves only the probabilities."""
-    answer, population = int(logits.argmax()), model.population
-    odds = (
-        population.log_odds(logits, options.prevalence) if population else logits.astype(np.float64)
-    )
-    shares = np.exp(odds - odds.max())
-    shares /= shares.sum()
-    others = [index for index in np.argsort(-odds, kind="stable")[:_TOP] if index != answer]
-    top = [
-        {"class": model.classes[index], "probability": round(float(shares[index]), 6)}
-        for index in [answer, *others][:_TOP]
-    ]
-    return top[0] | {"top": top} | ({"class": None} if shares[answer] < options.least else {})

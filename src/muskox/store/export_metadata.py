@@ -22,6 +22,7 @@ class ExportMetadata(Document):
     window: Window | None = None
     pad: bool = False
     population: Population | None = None
+    checks_unknown: bool = False
 
     @classmethod
     def from_session(cls, session: Any, path: Path) -> Self | None:

@@ -1,8 +1,5 @@
 """Statistics of a model's training images, and its calibration. It needs no PyTorch."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,15 +17,10 @@ class Population(Record):
     brightness: tuple[float, float] | None = None  # the range of the images' means
     contrast: tuple[float, float] | None = None  # and of their deviations
 
-    def log_odds(
-        self, logits: NDArray[Any], prevalence: Sequence[float] | None = None
-    ) -> NDArray[np.float64]:
-        """By Bayes' rule, where the classes have another `prevalence` than in training."""
-        moved = np.log(prevalence or self.prevalence) - np.log(self.prevalence)
-        odds: NDArray[np.float64] = (
-            logits.astype(np.float64) / self.temperature + self.shift + moved
-        )
-        return odds
+    def shift_for(self, prevalence: NDArray[np.float64]) -> NDArray[np.float64]:
+        """By Bayes' rule, where the classes have this `prevalence`."""
+        moved: NDArray[np.float64] = np.log(prevalence) - np.log(self.prevalence) + self.shift
+        return moved
 
     def how_unlike(self, pixels: NDArray[np.uint8]) -> str | None:
         """How an image is outside the range of the training images, if it is."""

@@ -31,13 +31,14 @@ from muskox.store.records import (
     Summary,
 )
 from muskox.store.trade_curves import TradeCurves
+from muskox.store.unknown import UnknownRecord
 
 _RECORD, _METRICS, _SUMMARY, _LOCK = "run.json", "metrics.jsonl", "summary.json", ".lock"
 _CHECKPOINT, _PREVIOUS = "checkpoint.safetensors", "checkpoint-before.safetensors"
 _MODEL, _KEPT = "model.safetensors", "kept.safetensors"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
-_ADVISER, _TRADE = "adviser.safetensors", "trade.json"
+_ADVISER, _TRADE, _UNKNOWN = "adviser.safetensors", "trade.json", "unknown.safetensors"
 
 
 @dataclass(frozen=True)
@@ -221,6 +222,15 @@ class RunFolder:
 
     def save_trade(self, curves: TradeCurves) -> None:
         curves.write(self.path / _TRADE)
+
+    def unknown(self) -> tuple[Tensors, UnknownRecord] | None:
+        """The unknown check. None unless it is of the saved model."""
+        path = self.path / _UNKNOWN
+        found = tensor_files.read(path, UnknownRecord) if path.exists() else None
+        return found if found and found[1].rounds == self.model()[1].rounds else None
+
+    def save_unknown(self, fitted: Tensors, record: UnknownRecord) -> None:
+        tensor_files.write(self.path / _UNKNOWN, fitted, record)
 
     def save_kept(self, by_round: dict[int, Tensors]) -> None:
         tensors = join_groups({str(round_): kept for round_, kept in by_round.items()})

@@ -14,6 +14,7 @@ from muskox.models import custom_models, factory, timm_models
 from muskox.models.adviser import Adviser
 from muskox.models.classifier import Classifier
 from muskox.models.mixture import Mixture
+from muskox.models.unknown_check import UnknownCheck
 from muskox.store.run_folder import RunFolder
 from muskox.store.trade_curves import THRESHOLDS
 
@@ -76,6 +77,14 @@ def load_adviser(folder: RunFolder) -> Adviser | None:
     adviser.load_backbone(backbone)
     adviser.head.load_state_dict(head)
     return adviser
+
+
+def load_unknown_check(folder: RunFolder, adviser: Adviser | None = None) -> UnknownCheck | None:
+    """`adviser` is the run's, where that is already loaded."""
+    if (stored := folder.unknown()) is None:
+        return None
+    adviser = (adviser or load_adviser(folder)) if stored[1].uses_adviser else None
+    return UnknownCheck(stored[0], adviser and adviser.reduce()).eval()
 
 
 def load_classifier(run: str | PathLike[str], model: nn.Module | str | None = None) -> Classifier:

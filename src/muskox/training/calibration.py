@@ -44,7 +44,10 @@ def _range(values: Tensor) -> tuple[float, float]:
 
 
 def _fit(start: Population, model: Classifier, images: Images) -> Population:
-    """The likeliest temperature and shift, drawn towards the assumed ones where images are few."""
+    """The likeliest temperature and shift, drawn towards the assumed ones where images are few.
+
+    The temperature also serves without the shift, with the classes weighed as training did.
+    """
     from scipy.optimize import minimize
 
     counts, device = images.labels.bincount(minlength=len(start.shift)), model.mean.device
@@ -60,13 +63,17 @@ def _fit(start: Population, model: Classifier, images: Images) -> Population:
     labels, usual = images.labels, torch.tensor(start.shift, dtype=torch.float64)
     # A validation part may have been balanced by hand.
     weights = (torch.tensor(start.prevalence) / counts)[labels]
-    weights = weights / weights.mean()
+    weights = torch.stack([weights, weights / usual.exp()[labels]])
+    weights = weights / weights.mean(1, keepdim=True) / 2
 
     def cost(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         moved = torch.tensor(values, requires_grad=True)
         with torch.enable_grad():
-            odds = logits * moved[0].exp() + usual + moved[1:]
-            losses = functional.cross_entropy(odds, labels, reduction="none")
+            scaled = logits * moved[0].exp()
+            both = (scaled + usual + moved[1:], scaled)
+            losses = torch.stack(
+                [functional.cross_entropy(z, labels, reduction="none") for z in both]
+            )
             total = (weights * losses).sum() + 2 * moved.square().sum()
             return float(total.detach()), torch.autograd.grad(total, moved)[0].numpy()
 

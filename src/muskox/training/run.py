@@ -14,8 +14,8 @@ from muskox.config.recipes import Recipe
 from muskox.config.values import show_radius
 from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError
+from muskox.evaluation.runs import refusals, trade
 from muskox.evaluation.runs import scorer as scores
-from muskox.evaluation.runs import trade
 from muskox.events import bar, warn
 from muskox.methods import registry
 from muskox.methods.function_adapters import Loss
@@ -26,6 +26,7 @@ from muskox.state import (
     ADVISER_SCORE,
     CLASS_COUNTS,
     EPS_SHARE,
+    UNKNOWN,
     State,
     Tensors,
     strip_prefix,
@@ -34,11 +35,12 @@ from muskox.store import tensor_files
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow
 from muskox.store.records import ModelCard, PrivacyRecord, RoundRecord, RunRecord, Summary
 from muskox.store.run_folder import RunFolder
+from muskox.store.unknown import UnknownRecord
 from muskox.training import calibration, loop, server_step, tensorboard
 from muskox.training.client import privacy_checks
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
-from muskox.training.measurements import eps_check
+from muskox.training.measurements import eps_check, unknown
 from muskox.training.setup import (
     auto,
     checks,
@@ -281,6 +283,18 @@ class TrainingRun:
         if EPS_SHARE in self.state.pooled:
             self.record = self.record.changed(lowered=eps_check.summarise(self.state))
             self.folder.save_record(self.record)
+        is_known = self.settings.data.labelled and not self.settings.privacy.adds_noise
+        if is_known and not self.folder.unknown():
+            self._save_unknown_check()
+
+    def _save_unknown_check(self) -> None:
+        fitted = strip_prefix(UNKNOWN, self.state.pooled)
+        if "threshold" not in fitted:  # one site's images would make the others' unknown
+            fitted = {} if self.record.federation else unknown.fit_here(self.job)
+        if fitted and (images := int(fitted.pop("images"))) > 1:
+            uses, rounds = self.job.adviser is not None, self.state.round
+            record = UnknownRecord(rounds=rounds, uses_adviser=uses, validated=images)
+            self.folder.save_unknown(fitted, record)
 
     @cached_property
     def scorer(self) -> scores.Scorer | None:
@@ -327,6 +341,9 @@ class TrainingRun:
             privacy=self._privacy(lines),
         )
         self.folder.save_summary(summary)
+        if evaluation and evaluation.samples:
+            own = self.run_data.held_out.get(self.settings.evaluation.on)
+            refusals.save_rates(self.folder, self.record.scored_settings, self.job.model, own)
         writer.write_report([self.folder], self.folder.report)
         return summary
 

@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def patient(path: Path) -> str | None:
     return None
 
 
-def open_dicom(path: Path) -> Stored:
+def open_dicom(path: Path | BinaryIO) -> Stored:
     if "Rows" not in (data := _open(path)):
         raise ValueError("it is a DICOM file without a picture")
     if (frames := int(data.get("NumberOfFrames") or 1)) > 1:
@@ -78,11 +78,13 @@ def _set_up() -> None:
             get_decoder(syntax).add_plugin("muskox", (__name__, "decode_jpeg"))
 
 
-def _open(path: Path, *, with_pixels: bool = False) -> Any:
+def _open(path: Path | BinaryIO, *, with_pixels: bool = False) -> Any:
     extras.require("dicom")
     _set_up()
     from pydicom import dcmread, uid
 
+    if not isinstance(path, Path):
+        path.seek(0)
     data = dcmread(path, stop_before_pixels=not with_pixels, force=True)
     if not data.file_meta.get("TransferSyntaxUID"):
         is_implicit, is_little = data.original_encoding
@@ -91,7 +93,7 @@ def _open(path: Path, *, with_pixels: bool = False) -> Any:
     return data
 
 
-def _read(path: Path) -> Scan:
+def _read(path: Path | BinaryIO) -> Scan:
     data = _open(path, with_pixels=True)
     try:
         return _to_scan(data, data.pixel_array)

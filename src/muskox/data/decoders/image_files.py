@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from muskox import extras
 from muskox.data.decoders import dicom, tiff, windowing
@@ -43,6 +44,7 @@ class Limits:
 
 
 ROOMY = Limits(MAX_PIXELS, MAX_PIXELS)
+UPLOADS = Limits(MAX_PIXELS, 25_000_000)  # phones take HEIC of 24.5 million
 Reframe = Callable[[Image.Image], Image.Image]  # another maker's way to a model's size
 Frame = Reframe | Literal["pad"]  # without one, a picture is stretched
 
@@ -79,25 +81,26 @@ def _formats() -> list[str]:
 def _open(source: Path | BinaryIO, limits: Limits = ROOMY) -> Iterator[Image.Image]:
     name = source if isinstance(source, Path) else "The picture"
     with _catch_damage(name), Image.open(source, formats=_formats()) as image:
-        is_plain = image.format in {"JPEG", "MPO"} and not image.info.get("progressive")
-        _refuse_large(name, image.size, limits.shrunk if is_plain else limits.whole)
+        _refuse_large(name, image, limits)
         yield image
 
 
 @contextmanager
-def _open_file(path: Path) -> Iterator[Image.Image | Stored]:
+def _open_file(source: Path | BinaryIO, limits: Limits = ROOMY) -> Iterator[Image.Image | Stored]:
     """By its content: as a picture, or as values that only the file's tags turn into one."""
-    with _catch_damage(path), path.open("rb") as file:
-        head, stored = file.peek(), None
+    name = source if isinstance(source, Path) else "The picture"
+    with _catch_damage(name), source.open("rb") if isinstance(source, Path) else source as file:
+        head, stored = file.read(132), None
+        file.seek(0)
         if dicom.SIGNATURE.match(head):
-            stored = dicom.open_dicom(path)
+            stored = dicom.open_dicom(source)
         elif head.startswith(tiff.SIGNATURES):
             stored = tiff.open_tiff(file)
         elif head[4:8] == b"ftyp" and head[8:11] != b"avi":
             extras.require("heic")
         try:
-            found = stored or _check_picture(Image.open(file, formats=_formats()), path)
-            _refuse_large(path, found.size, MAX_PIXELS)
+            found = stored or _check_picture(Image.open(file, formats=_formats()), file)
+            _refuse_large(name, found, limits)
             yield found
         except OSError:
             file.seek(0)
@@ -106,22 +109,23 @@ def _open_file(path: Path) -> Iterator[Image.Image | Stored]:
             raise
 
 
-def _check_picture(image: Image.Image, path: Path) -> Image.Image | Stored:
+def _check_picture(image: Image.Image, file: BinaryIO) -> Image.Image | Stored:
     if image.format in {"GIF", "PNG", "WEBP", "AVIF"} and getattr(image, "is_animated", False):
         raise NotImplementedError("it is an animation")
     packing = image.tile[0].args if image.format == "PNG" else None  # type: ignore[attr-defined]
     if packing in {"L;2", "L;4"} and "transparency" in image.info:  # Pillow scales only the pixels
         top = 3 if packing == "L;2" else 15
         image.info["transparency"] = (image.info["transparency"] & top) * 255 // top
-    png = path if packing in {"LA;16B", "RGB;16B", "RGBA;16B"} else None
+    png = file if packing in {"LA;16B", "RGB;16B", "RGBA;16B"} else None
     return Stored(image.size, True, lambda: _scan(image, png)) if png or is_deep(image) else image
 
 
-def _scan(image: Image.Image, colour_png: Path | None = None) -> Scan:
+def _scan(image: Image.Image, colour_png: BinaryIO | None = None) -> Scan:
     if colour_png:  # Pillow keeps the high 8 bits. Here a transparent colour comes as alpha
         from imagecodecs import png_decode
 
-        bands = png_decode(colour_png.read_bytes())
+        colour_png.seek(0)
+        bands = png_decode(colour_png.read())
         values = bands[..., 0] if bands.shape[2] == 2 else bands[..., :3]
         alpha = None if bands.shape[2] == 3 else bands[..., -1]
     else:
@@ -131,7 +135,9 @@ def _scan(image: Image.Image, colour_png: Path | None = None) -> Scan:
     return Scan(values, alpha=alpha, orientation=_read_orientation(image), profile=profile)
 
 
-def _refuse_large(name: object, extent: tuple[int, int], most: int) -> None:
+def _refuse_large(name: object, image: Image.Image | Stored, limits: Limits) -> None:
+    is_jpeg = isinstance(image, JpegImageFile) and not image.info.get("progressive")
+    extent, most = image.size, limits.shrunk if is_jpeg else limits.whole
     if extent[0] * extent[1] > most:
         raise MuskoxError(
             f"{name} has {extent[0]:,} x {extent[1]:,} pixels, past the limit of {most:,}. Shrink "
@@ -176,18 +182,23 @@ def extremes(path: Path) -> Extremes | None:
 
 
 def decode(
-    source: Path | Image.Image,
+    source: Path | BinaryIO | Image.Image,
     channels: int,
     size: tuple[int, int],
     window: Window | None = None,
     frame: Frame | None = None,
+    limits: Limits = ROOMY,
 ) -> NDArray[np.uint8]:
     """uint8 [C,H,W]: upright, in sRGB, on white, and brought to `size`."""
     reframe = None if frame == "pad" else frame
-    with _open_file(source) if isinstance(source, Path) else nullcontext(source) as image:
+    with (
+        nullcontext(source)
+        if isinstance(source, Image.Image)
+        else _open_file(source, limits) as image
+    ):
         if isinstance(image, Stored):
             image = windowing.to_image(image.read(), window)
-        elif isinstance(source, Path) and not reframe:
+        elif image is not source and not reframe:
             image.draft(None, (2 * max(size),) * 2)  # JPEG can skip what we would drop
         turn, extent = _turn(image), size[::-1]
         if frame == "pad":

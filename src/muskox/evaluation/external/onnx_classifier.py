@@ -16,7 +16,7 @@ from muskox import rng
 from muskox.errors import MuskoxError, first_line
 from muskox.evaluation.external import onnx_metadata
 from muskox.evaluation.external.loaders import ExternalModel
-from muskox.models.onnx import runtime, to_torch
+from muskox.models.onnx import runtime, to_torch, wrapping
 
 _FLOATS = {"float": torch.float32, "float16": torch.float16, "double": torch.float64}
 _SCORE_TYPES = {f"tensor({name})": kind for name, kind in _FLOATS.items()}
@@ -43,7 +43,8 @@ class _InputAdapter(nn.Module):
 
 def read(path: Path, *, is_attacked: bool = True) -> ExternalModel:
     try:
-        proto = onnx.load(path)  # with any weights in files beside it, and from nowhere else
+        # With any weights in files beside it, and from nowhere else.
+        proto = wrapping.unwrap(onnx.load(path))
         content = proto.SerializeToString()
     except Exception as error:  # its errors share no other base
         raise runtime.load_error(path, error) from error

@@ -113,7 +113,7 @@ class Scorer:
     def score_final(self, rounds: int, trade: float = 0) -> Evaluation:
         """`trade` is the one that the model was mixed for."""
         held, options = self._held, self._settings.evaluation
-        found = self._evaluate(self._model, rounds).changed(trade=trade)
+        found = self.evaluate(self._model, rounds).changed(trade=trade)
         if not len(self._folder.seen()):
             found = found.changed(warnings=[*found.warnings, _OVERLAP_UNKNOWN])
         found = found.changed(warnings=[*found.warnings, *warn_if_lowered(self._folder.record())])
@@ -130,7 +130,7 @@ class Scorer:
         earlier = copy.deepcopy(self._model)
         assert isinstance(earlier, nn.Module)
         earlier.load_state_dict(weights, strict=False)
-        return self._evaluate(earlier, round_)
+        return self.evaluate(earlier, round_)
 
     def score_earlier_rounds(self) -> list[EarlierRound]:
         rounds, last = self._settings.rounds, self._settings.evaluation.last
@@ -143,7 +143,7 @@ class Scorer:
             )
         return found
 
-    def _evaluate(self, model: NamedClasses, rounds: int) -> Evaluation:
+    def evaluate(self, model: NamedClasses, rounds: int) -> Evaluation:
         settings, held, (name, surrogate) = self._settings, self._held, self._surrogate
         options, hostile = settings.evaluation, settings.hostile
         images = _augment(held.images, options.augment)

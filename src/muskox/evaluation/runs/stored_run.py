@@ -19,8 +19,8 @@ from muskox.data.images import Pool
 from muskox.data.request import READING, TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
-from muskox.evaluation.runs import rescoring, scorer, trade
-from muskox.evaluation.runs.held_out import choose_part, select_held_out, select_unseen
+from muskox.evaluation.runs import refusals, rescoring, scorer, trade
+from muskox.evaluation.runs.held_out import HeldOut, choose_part, select_held_out, select_unseen
 from muskox.evaluation.runs.surrogates import TrainOther
 from muskox.events import note, warn
 from muskox.report import writer
@@ -58,19 +58,15 @@ def evaluate_run(
                 f"The run is set to {settings.rounds:,} rounds, but its model is from round "
                 f"{rounds:,}, and so are these figures. Run its training command again to finish."
             )
-        pool = _read_images(settings, record, given.settings)
-        if same := pool.fingerprint() == record.data.fingerprint:
-            division = splits.divide(pool, settings, settings.clients)
-            parts, _ = select_held_out(pool.relabelled(model.class_names), division)
-            held = choose_part(parts, settings.evaluation.on)
+        held, parts = _select_images(folder, settings, given.settings, model.class_names)
+        if same := bool(parts):
             summary, as_trained = (
                 folder.summary(),
                 replace(record.scored_settings, device=settings.device),
             )
             verdict = summary.evaluation if summary else None
             trade.save_curves(folder, as_trained, model, parts, verdict)
-        else:
-            held = select_unseen(folder, settings.data.source, pool, model.class_names)
+            refusals.save_rates(folder, as_trained, model, held)
 
         def train(out: Path, recipe: Settings) -> None:
             own = settings.data if same else _find_training_data(record)
@@ -94,6 +90,25 @@ def evaluate_run(
             folder.save_record(record.changed(settings=replace(record.settings, report=report)))
         writer.write_report([folder], folder.report)
     return results
+
+
+def read_held_out(folder: RunFolder, data: str | None) -> tuple[Resolved, HeldOut]:
+    """The settings and the images that `muskox evaluate` would score with."""
+    settings = _apply_changes(folder.existing_record().scored_settings, data, {})
+    return settings, _select_images(folder, settings, recipes.load(), folder.model()[1].classes)[0]
+
+
+def _select_images(
+    folder: RunFolder, settings: Resolved, given: Settings, classes: list[str]
+) -> tuple[HeldOut, dict[str, HeldOut]]:
+    """Those to score and, if the data is the run's own, all of its held-out parts."""
+    record = folder.existing_record()
+    pool = _read_images(settings, record, given)
+    if pool.fingerprint() != record.data.fingerprint:
+        return select_unseen(folder, settings.data.source, pool, classes), {}
+    division = splits.divide(pool, settings, settings.clients)
+    parts, _ = select_held_out(pool.relabelled(classes), division)
+    return choose_part(parts, settings.evaluation.on), parts
 
 
 def _refuse_read_only(folder: RunFolder) -> None:

@@ -31,7 +31,9 @@ class FaceModel(Predictor):
 
 def open_face_model(typed: Path, threads: int) -> FaceModel:
     if model_files.is_run(typed):
-        return _from_muskox(open_model(typed), typed.expanduser().resolve().name, Card())
+        return _from_muskox(
+            open_model(typed, always_answer=True), typed.expanduser().resolve().name, Card()
+        )
     model = from_file(model_files.read(typed), threads)
     if model.card.measured_with in (None, model.fingerprint):
         return model

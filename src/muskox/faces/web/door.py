@@ -14,7 +14,7 @@ from muskox import cpu
 from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.events import warn
-from muskox.faces import memory, photos
+from muskox.faces import photos
 from muskox.faces.gallery.contents import Gallery
 from muskox.faces.gallery.folder import Edit
 from muskox.faces.matching import visits
@@ -22,12 +22,11 @@ from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.photos import Photo
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web.kept_faces import KeptFace, KeptFaces
+from muskox.serving import memory
 from muskox.serving.http import uploads
 from muskox.serving.http.server import Reply
 from muskox.serving.http.uploads import RefusedError
 
-# Phones take JPEG of up to 200 million pixels, and HEIC of 24.5 million.
-LIMITS = image_files.Limits(shrunk=image_files.MAX_PIXELS, whole=25_000_000)
 MOST_UPLOADED = 200
 _RECENT_SECONDS, _UPLOADED_SECONDS = 24 * 3600, 3600
 
@@ -50,7 +49,9 @@ class Door:
             with self._decoding:  # two large photos at once would double the service's memory
                 if not _is_frame(file):
                     memory.trim()
-                return photos.read_photo(file.file, layout, LIMITS, cpu.cores(), preview)
+                return photos.read_photo(
+                    file.file, layout, image_files.UPLOADS, cpu.cores(), preview
+                )
         except MuskoxError as error:
             raise TooLargeError(400, str(error)) from None
 

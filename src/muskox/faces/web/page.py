@@ -2,7 +2,6 @@
 
 import io
 from collections import Counter
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -23,7 +22,6 @@ from muskox.serving.http import uploads
 from muskox.serving.http.server import Reply
 from muskox.serving.http.uploads import RefusedError
 
-_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PREVIEW = 960
 
 
@@ -36,14 +34,6 @@ class _Addition(BaseModel):
 _ADDITIONS: TypeAdapter[list[_Addition]] = TypeAdapter(
     Annotated[list[_Addition], Field(min_length=1, max_length=MOST_UPLOADED)]
 )
-
-
-def read_files() -> dict[str, tuple[bytes, str]]:
-    return {
-        f"/{path.name.removesuffix('index.html')}": (path.read_bytes(), _TYPES[path.suffix])
-        for path in Path(__file__).with_name("static").iterdir()
-        if path.suffix in _TYPES
-    }
 
 
 def state(door: Door, form: FormData) -> Reply:

@@ -1,16 +1,15 @@
 """The door as an HTTP service."""
 
-import socket
 import threading
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 from starlette.datastructures import FormData
 
 from muskox import cpu
-from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError
 from muskox.faces.detection import mtcnn_networks
 from muskox.faces.gallery.faces import EditError
@@ -35,23 +34,16 @@ def build(recognizer: Recognizer, api_key: str | None, recent: int) -> uvicorn.S
         check_health=lambda: recognizer.matcher,
         fault="The gallery cannot be used.",
         usage=f"Send a POST to one of {', '.join(API)}.",
-        files=page.read_files(),
+        files=server.read_files(Path(__file__).with_name("static")),
     )
     built = server.build(service, api_key)
     threading.Thread(target=_maintain, args=(door, built), daemon=True).start()
     return built
 
 
-def serve(
-    recognizer: Recognizer, listener: socket.socket, api_key: str | None, recent: int
-) -> None:
-    with image_files.own_pixel_limit():
-        server.run(build(recognizer, api_key, recent), listener)
-
-
 def _answer(door: Door, route: DoorRoute, form: FormData) -> server.Reply:
     try:
-        return route.answer(door, form)
+        return {"success": True} | route.answer(door, form)
     except EditError as error:
         raise RefusedError(400, str(error)) from None
 

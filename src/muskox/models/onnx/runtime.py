@@ -6,6 +6,7 @@ from typing import Any
 from muskox.errors import MuskoxError, first_line
 
 MAX_BYTES = 2**31 - 1  # protobuf's own limit
+INPUT, OPEN_SET, OUTPUTS = "images", "open_set", ["logits", "features"]  # of an export
 
 
 def read_onnx(path: Path) -> bytes:
@@ -19,15 +20,20 @@ def read_onnx(path: Path) -> bytes:
         raise MuskoxError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
-def open_session(content: bytes, threads: int, name: str | Path, remedy: str = "") -> Any:
-    """With 0 `threads`, ONNX Runtime chooses. `name` and `remedy` go into the error message."""
+def open_session(content: bytes | Path, threads: int, name: str | Path, remedy: str = "") -> Any:
+    """With 0 `threads`, ONNX Runtime chooses. `name` and `remedy` go into the error message.
+
+    A path is for a service, whose memory it keeps small: no copy, and no plan for each batch size.
+    """
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(3)  # it remarks on an input that has a default
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # Idle threads would otherwise spin, and take the cores from whatever runs next.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False  # it would keep what the largest picture needed
+    options.enable_mem_pattern = not isinstance(content, Path)
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import iscoroutinefunction
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -20,15 +22,24 @@ from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route as Path
+from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError, printable
 from muskox.serving.http import uploads
 from muskox.serving.http.uploads import RefusedError
 
-MAX_QUEUED = 32  # requests that are being read, are waiting or are being answered, in each queue
+MAX_QUEUED = 32
+_IN_MEMORY = 2**21  # bytes of the first upload in a queue. The n-th keeps an n-th of that
 _LOGGED_PATH = 200
+_NO_KEY = "Incorrect api key. Send it as 'Authorization: Bearer KEY', or in the field 'api_key'."
+_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".json": "application/json",
+}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
@@ -45,7 +56,8 @@ Reply = dict[str, Any]
 
 @dataclass(frozen=True)
 class Route:
-    answer: Callable[[FormData], Reply]
+    answer: Callable[[FormData], Any]
+    """It gives a `Reply`. Unless it is a coroutine, it runs on its queue's one thread."""
     writes: bool = False  # such requests have a queue of their own
     is_routine: bool = False  # asked every few seconds, so it is logged only when it fails
 
@@ -59,6 +71,17 @@ class Service:
     fault: str
     usage: str  # the answer to any other path
     files: Mapping[str, tuple[bytes, str]] = field(default_factory=dict)  # content, and its type
+    most_queued: int = MAX_QUEUED  # requests being read, waiting or answered, in each queue
+    metrics: Callable[[], Response] | None = None
+    observe: Callable[[str, int, float], object] | None = None  # a path, its status and seconds
+
+
+def read_files(folder: Path) -> dict[str, tuple[bytes, str]]:
+    return {
+        f"/{path.name.removesuffix('index.html')}": (path.read_bytes(), _TYPES[path.suffix])
+        for path in folder.iterdir()
+        if path.suffix in _TYPES
+    }
 
 
 class _Queue:
@@ -75,8 +98,7 @@ class _Endpoints:
 
     async def post(self, route: Route, request: Request) -> Response:
         try:
-            answer = {"success": True} | await self._answer(route, request)
-            return JSONResponse(answer, headers=_HEADERS)
+            return JSONResponse(await self._answer(route, request), headers=_HEADERS)
         except RefusedError as error:
             return _failure(error.status, str(error))
         except MuskoxError as error:
@@ -90,6 +112,12 @@ class _Endpoints:
             return self._log_fault(error, 503)
         return JSONResponse({"success": True})
 
+    def metrics(self, request: Request) -> Response:
+        assert self._service.metrics
+        return (
+            self._service.metrics() if self._has_key(_bearer(request)) else _failure(401, _NO_KEY)
+        )
+
     def handle_exception(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             return _failure(error.status_code, self._service.usage)
@@ -99,29 +127,37 @@ class _Endpoints:
         _log.error("Error: %s", printable(str(error)))
         return _failure(status, f"{self._service.fault} The service's log says why.")
 
-    async def _answer(self, route: Route, request: Request) -> Reply:
+    async def _answer(self, route: Route, request: Request) -> object:
         if self._key is None and not _is_program_or_own_page(request):
             raise RefusedError(403, "Other pages may call this service only if it has an API key.")
         queue = self._writing if route.writes else self._reading
-        if queue.queued >= MAX_QUEUED:
-            raise RefusedError(503, f"{MAX_QUEUED} requests are waiting, the limit. Try again.")
+        if (bearer := _bearer(request)) and not self._has_key(bearer):  # before any upload
+            raise RefusedError(401, _NO_KEY)
+        if queue.queued >= (most := self._service.most_queued):
+            raise RefusedError(503, f"{most} requests are waiting, the limit. Try again.")
         queue.queued += 1
         try:
-            form = await uploads.read_form(request)
+            form = await uploads.read_form(request, _IN_MEMORY // queue.queued)
             try:
-                self._check_key(form)
+                if not self._has_key(bearer or form.get("api_key")):
+                    raise RefusedError(401, _NO_KEY)
+                if iscoroutinefunction(route.answer):
+                    return await route.answer(form)
                 return await asyncio.wrap_future(queue.worker.submit(route.answer, form))
             finally:
                 await form.close()
         finally:
             queue.queued -= 1
 
-    def _check_key(self, form: FormData) -> None:
+    def _has_key(self, sent: object) -> bool:
         if self._key is None:
-            return
-        sent = form.get("api_key")
-        if not isinstance(sent, str) or not hmac.compare_digest(_bytes(sent), _bytes(self._key)):
-            raise RefusedError(401, "Incorrect api key. Send it in the field 'api_key'.")
+            return True
+        return isinstance(sent, str) and hmac.compare_digest(_bytes(sent), _bytes(self._key))
+
+
+def _bearer(request: Request) -> str | None:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.encode("latin-1").decode(errors="replace") if scheme.lower() == "bearer" else None
 
 
 def _is_program_or_own_page(request: Request) -> bool:
@@ -153,7 +189,7 @@ def _static_file(content: bytes, kind: str, request: Request) -> Response:
 
 
 def _with_access_log(
-    app: ASGIApp, routine: set[str]
+    app: ASGIApp, routine: set[str], service: Service
 ) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
     """A line for each request. It has no query, name or picture in it."""
 
@@ -166,6 +202,8 @@ def _with_access_log(
                 spent, status = 1000 * (time.perf_counter() - started), message["status"]
                 level = logging.DEBUG if status == 200 and path in routine else logging.INFO
                 _log.log(level, "%s %s %s %d %.0f ms", caller, scope["method"], path, status, spent)
+                if service.observe:
+                    service.observe(path, status, spent / 1000)
             await send(message)
 
         await app(scope, receive, log_and_send)
@@ -176,15 +214,22 @@ def _with_access_log(
 def build(service: Service, api_key: str | None) -> uvicorn.Server:
     endpoints = _Endpoints(service, api_key)
     paths = [
-        Path(spelling, partial(endpoints.post, route), methods=["POST"])
+        Endpoint(spelling, partial(endpoints.post, route), methods=["POST"])
         for path, route in service.routes.items()
         for spelling in (path, f"{path}/")
     ]
-    paths += [Path(path, partial(_static_file, *file)) for path, file in service.files.items()]
+    paths += [Endpoint(path, partial(_static_file, *file)) for path, file in service.files.items()]
+    paths += [Endpoint("/metrics", endpoints.metrics)] if service.metrics else []
     handlers = dict.fromkeys((HTTPException, Exception), endpoints.handle_exception)
-    app = Starlette(routes=[*paths, Path("/health", endpoints.health)], exception_handlers=handlers)
-    routine = {"/health", *(path for path, route in service.routes.items() if route.is_routine)}
-    logged = _with_access_log(app, routine)
+    app = Starlette(
+        routes=[*paths, Endpoint("/health", endpoints.health)], exception_handlers=handlers
+    )
+    routine = {
+        "/health",
+        "/metrics",
+        *(path for path, route in service.routes.items() if route.is_routine),
+    }
+    logged = _with_access_log(app, routine, service)
     return uvicorn.Server(uvicorn.Config(logged, log_level="warning", ws="none", lifespan="off"))
 
 
@@ -193,4 +238,5 @@ def run(server: uvicorn.Server, listener: socket.socket) -> None:
     lines.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     _log.addHandler(lines)
     _log.setLevel(logging.INFO)
-    server.run([listener])
+    with image_files.own_pixel_limit(), suppress(KeyboardInterrupt):
+        server.run([listener])

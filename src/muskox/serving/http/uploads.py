@@ -22,11 +22,14 @@ class RefusedError(Exception):
         self.status = status
 
 
-async def read_form(request: Request) -> FormData:
+async def read_form(request: Request, in_memory: int) -> FormData:
+    """A file of over `in_memory` bytes waits in a temporary file that has no name."""
     multipart = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
     try:
         async with asyncio.timeout(MAX_SECONDS):
-            return await (_read_multipart(request) if multipart else _read_url_encoded(request))
+            return await (
+                _read_multipart(request, in_memory) if multipart else _read_url_encoded(request)
+            )
     except TimeoutError:
         raise RefusedError(408, f"The upload took over {MAX_SECONDS} seconds, the limit.") from None
     except (MultiPartException, ClientDisconnect, ValueError) as error:
@@ -46,11 +49,13 @@ def image(form: FormData) -> UploadFile:
     return file
 
 
-async def _read_multipart(request: Request) -> FormData:
+async def _read_multipart(request: Request, in_memory: int) -> FormData:
     body = _read_body(request, MAX_BYTES, "Send fewer or smaller pictures.")
-    return await MultiPartParser(
+    parser = MultiPartParser(
         request.headers, body, max_files=MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=_MAX_TEXT
-    ).parse()
+    )
+    parser.spool_max_size = in_memory
+    return await parser.parse()
 
 
 async def _read_url_encoded(request: Request) -> FormData:

@@ -13,12 +13,15 @@ from muskox.training.measurements.adviser import AdviserAccuracy, AdviserHead
 from muskox.training.measurements.class_counts import ClassCounts
 from muskox.training.measurements.eps_check import EpsCheck
 from muskox.training.measurements.measurement import Measurement
+from muskox.training.measurements.unknown import ClassSpread, DistanceThreshold
 
 _EVERY: dict[str, Measurement] = {
     "counts": ClassCounts(),
     "adviser": AdviserHead(),
     "adviser-accuracy": AdviserAccuracy(),
     "eps": EpsCheck(),
+    "spread": ClassSpread(),
+    "distances": DistanceThreshold(),
 }
 
 

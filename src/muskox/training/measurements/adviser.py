@@ -21,8 +21,10 @@ from muskox.state import (
 )
 from muskox.training.job import Job
 from muskox.training.measurements.measurement import (
+    add_features,
     balanced_batches,
     count_by_class,
+    feature_zeros,
     validation_batches,
 )
 
@@ -41,22 +43,14 @@ class AdviserHead:
 
     def zeros(self, job: Job) -> Tensors:
         assert job.adviser is not None
-        classes, width = job.adviser.head.weight.shape
-        return {
-            "images": torch.zeros(classes),
-            "features": torch.zeros(classes, width),
-            "products": torch.zeros(width, width),
-        }
+        return feature_zeros(*job.adviser.head.weight.shape)
 
     def add_up(
         self, sums: Tensors, job: Job, state: State, task: Task, model: Classifier
     ) -> Iterator[None]:
         images = replace(job.shard(task), labels=job.labels(task))
         for x, y in balanced_batches(job, images, MOST_IMAGES):
-            features = compute_features(job, x)
-            count_by_class(sums["images"], y)
-            sums["features"].index_add_(0, y, features)
-            sums["products"].addmm_(features.T, features)
+            add_features(sums, compute_features(job, x), y)
             yield
 
     def conclude(self, sums: Tensors, job: Job, state: State) -> Tensors:

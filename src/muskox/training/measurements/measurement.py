@@ -47,3 +47,15 @@ def validation_batches(job: Job, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
 
 def count_by_class(totals: Tensor, labels: Tensor, marks: Tensor | None = None) -> None:
     totals.index_add_(0, labels, (torch.ones_like(labels) if marks is None else marks).float())
+
+
+def feature_zeros(classes: int, width: int) -> Tensors:
+    """The sums that give each class's mean, and the covariance."""
+    shapes = {"images": [classes], "features": [classes, width], "products": [width, width]}
+    return {name: torch.zeros(shape) for name, shape in shapes.items()}
+
+
+def add_features(sums: Tensors, features: Tensor, labels: Tensor) -> None:
+    count_by_class(sums["images"], labels)
+    sums["features"].index_add_(0, labels, features)
+    sums["products"].addmm_(features.T, features)

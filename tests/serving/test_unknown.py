@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muskox.models.unknown_check import measure_distance
+from muskox.serving.loader import open_model
+from muskox.store.run_folder import RunFolder
+from muskox.training.measurements.measurement import add_features, feature_zeros
+from muskox.training.measurements.unknown import ClassSpread, DistanceThreshold
+from tests.support.common import blobs
+
+
+@given(seed=st.integers(0, 99), cut=st.integers(0, 60))
+def test_two_sites_sums_give_the_mahalanobis_distance_of_all_their_images(seed, cut):
+    x = torch.randn(65, 4, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    (x, new), y = x.split(60), torch.arange(60) % 2
+    sums = feature_zeros(3, 4)  # the last class has no image
+    for part in (slice(cut), slice(cut, None)):
+        add_features(sums, x[part].float(), y[part])
+    fitted = ClassSpread().conclude({k: v.double() for k, v in sums.items()}, None, None)
+    means = torch.stack([x[y == each].mean(0) for each in (0, 1)])
+    covariance = (x - means[y]).T.cov(correction=0)
+    covariance += 0.1 * covariance.diag().mean() * torch.eye(4)
+    offsets = new[:, None] - means
+    expected = ((offsets @ covariance.inverse() * offsets).mean(2)).amin(1).sqrt().clamp(min=0.1)
+    torch.testing.assert_close(
+        measure_distance(new, *fitted.values()).exp(), expected, rtol=1e-4, atol=0
+    )
+
+
+@pytest.mark.parametrize("images", [3, 10, 200])
+def test_the_threshold_keeps_its_rate_however_few_images_set_it(images):
+    from scipy.stats import norm
+
+    refused = []
+    for draw in np.random.default_rng(0).normal(0, 1, (1500, images)):
+        moments = torch.tensor([images, draw.sum(), np.square(draw).sum()])
+        found = DistanceThreshold().conclude({"moments": moments}, None, None)
+        refused.append(float(found["unknown/threshold"]))
+    assert norm.sf(refused).mean() == pytest.approx(0.005, abs=0.003)
+
+
+def test_a_model_without_an_adviser_goes_by_its_own_features(train):
+    changes = {"data.validation": 0.3, "evaluation.attacks": "bim", "evaluation.samples": 4}
+    changes |= {
+        "attack.eps": 0.01,
+        "data.split": "iid",
+        "training.epochs": 3,
+        "model.widths": [8, 16, 64, 48],
+    }
+    run = train(changes, data=blobs(300))
+    record = RunFolder(run.path).unknown()[1]
+    own, *foreign = record.rates
+    assert (record.uses_adviser, own.pictures, own.images) == (False, "test", 60)
+    assert own.refused <= 2
+    assert [each.refused > each.images / 2 for each in foreign] == [True, True]
+    x = blobs(300)[0][run.split()["test"]]
+    assert (open_model(run.path).run_uint8(x, open_set=True)[0].argmax(1) == 3).sum() == own.refused
+    assert (
+        RunFolder(train(changes | {"rounds": 3}, out=run.path, data=blobs(300)).path)
+        .unknown()[1]
+        .rounds
+        == 3
+    )
+
+
+def test_a_model_with_no_validation_images_answers_every_picture(train):
+    model = open_model(train({"data.validation": 0}).path)
+    assert not model.checks_unknown
+    assert model.run(np.ones((1, 1, 16, 16), np.float32), open_set=True)[0].argmax() < 3
