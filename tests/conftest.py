@@ -102,6 +102,16 @@ def network(monkeypatch):
         yield Network(stack)
 
 
+@pytest.fixture
+def four(network):
+    """With each class at two sites."""
+    from tests.support.common import write_folder
+
+    write_folder("sites/south", ("ant", "cat"), seed=9)
+    network.join("east", "north", "south", "west", unmasked=False)
+    return network
+
+
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -10,7 +10,7 @@ _MODULES = {
     "dicom": ("pydicom",),
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "faces": ("onnxruntime", "onnx", "facenet_pytorch", "starlette", "python_multipart", "uvicorn"),
-    "federation": ("starlette", "uvicorn", "httpx", "cryptography", "Crypto"),
+    "federation": ("starlette", "uvicorn", "httpx", "cryptography"),
     "heic": ("pi_heif",),
     "hub": ("transformers",),
     "medmnist": ("medmnist",),

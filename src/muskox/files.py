@@ -71,6 +71,23 @@ def write(path: Path, content: bytes | str, *, private: bool = False) -> None:
         scratch.write_bytes(data)
 
 
+def append_line(path: Path, line: str, *, private: bool = False) -> None:
+    """What a full disk or a kill left of the last line is dropped, so every line is whole."""
+    flags, mode = os.O_RDWR | os.O_APPEND | os.O_CREAT, OWNER_ONLY if private else 0o666
+    with writing(path), os.fdopen(os.open(path, flags, mode), "ab+", buffering=0) as file:
+        file.seek(max(0, (end := file.seek(0, os.SEEK_END)) - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.truncate(end := path.read_bytes().rfind(b"\n") + 1)
+        try:
+            content = line.encode() + b"\n"
+            while content:
+                content = content[file.write(content) :]
+        except OSError:
+            file.truncate(end)
+            raise
+        os.fsync(file.fileno())
+
+
 def write_json(path: Path, value: Any) -> None:
     write(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 

@@ -24,6 +24,7 @@ _FIRST_SETTINGS = {f"model.{name}": value for name, value in _FIRST_MODEL.items(
     "report.tensorboard": False,
 }
 _DRAW = {"data.draw": "exact"}  # both releases of format 1 held images out so
+_UNCLIPPED = {"server.clip": "none"}
 
 
 def settings(values: Content) -> Content:
@@ -37,13 +38,22 @@ def with_settings(content: Content, version: int) -> Content:
 
 
 def consent(content: Content, version: int) -> Content:
-    return content | {"settings": _DRAW | settings(content["settings"])}
+    """It lists the settings that were not the defaults of its release."""
+    if version > 1:
+        return content
+    usual = sweep_folder({}, 1)["defaults"]
+    return content | {"settings": usual | settings(content["settings"])}
+
+
+def site_masks(content: Content, version: int) -> Content:
+    """Format 1 listed each round that the site had signed for. Its last attempt cannot go on."""
+    return content if version > 1 else {"trained": max(map(int, content["signed"]), default=0)}
 
 
 def run_record(content: Content, version: int) -> Content:
     if version > 1:
         return content
-    stored = _FIRST_SETTINGS | _DRAW | settings(content["settings"])
+    stored = _FIRST_SETTINGS | _DRAW | _UNCLIPPED | settings(content["settings"])
     if is_first := content["settings"].get("edition", 1) == 1:
         # It looked for no table of labels and for no patients.
         stored |= {
@@ -126,7 +136,7 @@ def sweep_folder(content: Content, version: int) -> Content:
     if version > 1:
         return content
     presets = released_presets(is_first=content.get("edition", 1) == 1)
-    defaults = _released()["defaults"] | _DRAW
+    defaults = _released()["defaults"] | _DRAW | _UNCLIPPED
     return {"defaults": defaults, "presets": presets, "for_colour": presets["colour-photos"]}
 
 

@@ -146,6 +146,14 @@ class Objective(_Method):
         """The next round's `context.shared`, from the sum of what the clients sent."""
         return shared
 
+    @cached_property
+    def by_class(self) -> Collection[str]:
+        """What `send` gives with a row for each class, of zeros where the client lacks it.
+
+        Under masking, a row's sum is zeros unless `privacy.min_sites` sites have added to it.
+        """
+        return ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Server:

@@ -10,6 +10,7 @@ Tensors = dict[str, Tensor]
 # Entries of `State.pooled`, and prefixes of some.
 CLASS_COUNTS, EPS_SHARE, MAY_MIRROR = "class-counts", "eps-share", "may-mirror"
 ADVISER_HEAD, ADVISER_SCORE, UNKNOWN = "adviser-head", "adviser-score", "unknown"
+BOUND = "bound"
 
 
 @dataclass(frozen=True)

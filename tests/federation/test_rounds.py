@@ -3,7 +3,6 @@
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,7 +24,6 @@ from muskox.state import Task
 from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
 from muskox.training.backends import eager
-from muskox.training.codecs.chain import Chain
 from muskox.training.simulation import train_other
 from tests.support.common import (
     CLASSIFYING,
@@ -83,15 +81,16 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
     replied = [reply for reply in network.replied if reply]
     assert {key for reply in replied for key in json.loads(reply.header)} == {
         *("channels", "size", "uniform", "classes", "train", "validation", "test"),
-        *("round", "examples", "share", "point", "score", "trade", "epsilon", "identity"),
-        *("window", "blinded", "names_its_classes", "compared"),
+        *("round", "examples", "point", "score", "trade", "losses", "outline", "epsilon"),
+        *("window", "identity", "room", "channel", "mask", "abstains", "signature", "by_peer"),
+        *("terms", "added"),
     }
     groups = messages.unpack(
         next(reply.tensors for reply in replied if b"examples" in reply.header)
     )
     assert groups["weights"].keys() == weights("run").keys()
     assert groups["stats"].keys() == {"loss", "attacked", "contrast"}
-    assert groups["sums"].keys() == {"objective/means", "objective/present"}
+    assert groups["sums"].keys() == {"means", "present"}
     headers = b"".join(packet.header for packet in replied + network.sent)
     assert str(tmp_path).encode() not in headers
     scores = [json.loads(reply.header).get("score") for reply in replied]
@@ -163,7 +162,7 @@ def test_a_round_waits_for_a_site_that_may_only_be_restarting(network, silent_fo
 @pytest.mark.parametrize(("deadline", "silent_for"), [(60, 1e3), (1e-9, 1)])
 def test_a_site_that_restarts_before_round_1_keeps_its_classes(network, deadline, silent_for):
     network.join("east", "north")
-    network.leave_after("north", lambda request: b'"look"' in request.header)
+    network.leave_after("north", lambda request: len(network.sent) <= 2)
     network.returning, network.silent_for = ["north"], silent_for
     summary = network.serve(SETTINGS, quorum=1, deadline=deadline)
     assert summary["classes"] == ["ant", "bee", "cat", "dog"]
@@ -217,7 +216,7 @@ def test_an_absent_site_gets_the_model_later_and_more_rounds_can_follow(network,
     assert summary["evaluation"]["sites"] == 3
     assert same(weights("at-north"), weights("run"))
 
-    network.join(*CLASSES)
+    network.join(*CLASSES, new_run=True)
     with pytest.warns(MuskoxWarning, match="without cat"):
         network.serve(SETTINGS | {"rounds": 3})
     assert trained() == [[0, 1], [0, 1], [0, 1, 2]]
@@ -313,7 +312,7 @@ def test_a_folder_is_kept_for_its_own_run(network):
     with pytest.raises(MuskoxError, match="holds another run"):
         Site("west", "sites/west", Path("at-east"), SiteFolder.named("west"), SiteOptions())
     shutil.rmtree("run")
-    network.join("east", "west")
+    network.join("east", "west", new_run=True)
     with pytest.raises(MuskoxError, match="holds another run"):
         network.serve(SETTINGS)
     shutil.rmtree("run")
@@ -369,49 +368,40 @@ def test_every_setting_that_takes_a_path_is_the_sites_own():
 TASK = Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
 
 
-def reply_with(change):
-    header = messages.TrainReply(round=1, examples=change.examples, share=change.share)
-    return Packet(header.encode(), messages.pack_change(change))
+def reply_with(update):
+    header = messages.TrainReply(round=1, examples=update.examples)
+    return Packet(header.encode(), messages.pack_update(update))
 
 
 def honest(changes=None):
-    """A reader, the round's chain, and a client's update."""
+    """A reader, the first state, and a client's update."""
     job, state = make_job(changes)
-    update = next(eager.backend(job)(state, [TASK])).update
-    return reply_checks.ChangeReader(job), Chain(job, state), update
+    return reply_checks.UpdateReader(job), state, next(eager.backend(job)(state, [TASK])).update
 
 
 @pytest.mark.parametrize("objective", CLASSIFYING)
 def test_every_objectives_honest_update_is_accepted_whole(objective):
-    reader, chain, update = honest({"objective.name": objective, "objective.proximal": 0.1})
-    packet = reply_with(chain.encode(update))
-    assert len(packet.header + packet.tensors) <= reader.size_limit
-    read = reader.read(packet, chain, TASK, update.examples)[0].as_update()
+    reader, state, update = honest({"objective.name": objective, "objective.proximal": 0.1})
+    packet = reply_with(update)
+    assert len(packet.header + packet.tensors) <= reader.limit_size(state)
+    read = reader.read(packet, state, TASK, update.examples)
     assert same(read.weights, update.weights)
     assert same(read.stats, update.stats)
     assert same(read.sums, update.sums)
     assert read.steps == update.steps
 
 
-@pytest.mark.parametrize("sums", [{}, {"rule/counts": torch.ones(3).double()}])
-def test_a_site_cannot_choose_the_sums_of_the_servers_rule(sums):
-    reader, chain, update = honest({"server.aggregator": "fednova"})
-    packet = reply_with(replace(chain.encode(update), sums=sums))
-    with pytest.raises(reply_checks.BadReplyError, match="not weighted as"):
-        reader.read(packet, chain, TASK, update.examples)
-
-
 def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
-    reader, chain, update = honest()
-    sent = reply_with(chain.encode(update))
+    reader, state, update = honest()
+    sent = reply_with(update)
     whole, cut = sent.header + sent.tensors, len(sent.header)
 
     @given(st.integers(0, 1200) | st.integers(0, len(whole)), st.binary(min_size=1, max_size=4))
     def check(at, patch):
         data = whole[:at] + patch + whole[at + len(patch) :]
         with suppress(reply_checks.BadReplyError):
-            change, _ = reader.read(Packet(data[:cut], data[cut:]), chain, TASK, update.examples)
-            for name, value in change.end.items():
+            reader.read_header(packet := Packet(data[:cut], data[cut:]), TASK, update.examples)
+            for name, value in reader.read(packet, state, TASK, update.examples).weights.items():
                 assert value.shape == update.weights[name].shape
                 assert torch.isfinite(value).all()
 
@@ -420,12 +410,12 @@ def test_a_reply_with_any_bytes_changed_is_dropped_or_sound():
 
 @pytest.mark.parametrize("shape", [[0, 2**63], [0, 2**62, 2**62]])
 def test_an_empty_tensor_of_an_impossible_shape_is_dropped(shape):
-    reader, chain, _ = honest()
+    reader, state, _ = honest()
     index = json.dumps({"weights/a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}})
     tensors = len(index).to_bytes(8, "little") + index.encode()
     packet = Packet(messages.TrainReply(round=1, examples=9).encode(), tensors)
     with pytest.raises(reply_checks.BadReplyError, match="its tensors cannot be read"):
-        reader.read(packet, chain, TASK, 9)
+        reader.read(packet, state, TASK, 9)
 
 
 @pytest.mark.parametrize("count", [0, -1, 10**9, 2.5, "9"])

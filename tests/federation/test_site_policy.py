@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import muskox
 from muskox import MuskoxError
+from muskox.federation.audit import AuditLog
 from muskox.federation.enrolment import invitation
 from muskox.federation.protocol import messages
 from muskox.federation.site import last_private_update
@@ -27,14 +28,9 @@ from muskox.state import Task, strip_prefix
 from tests.support.common import same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.federation_processes import Federation
-from tests.support.federation_sites import CLASSES, SETTINGS, write_sites
+from tests.support.federation_sites import CLASSES, MASKED, SETTINGS, Killed, write_sites
 
-MASKED = {"privacy.secure_aggregation": True}
 WRITE_REPORT = writer.write_report
-
-
-class Killed(BaseException):
-    pass
 
 
 def log(folder):
@@ -69,11 +65,11 @@ def stop_at(network, round_):
             {"min_images": 10},
             {"training.steps": 4, "training.batch_size": 1},
             "on 4 of its",
-            "compare",
+            "unmask",
         ),
-        ({"min_images": 10}, {"data.share": 0.2}, "on [34] of its", "compare"),
+        ({"min_images": 10}, {"data.share": 0.2}, "on [34] of its", "unmask"),
         ({"min_sites": 3}, {"schedule.sampled": 2}, "only 2 sites", "describe"),
-        ({"min_sites": 3}, MASKED | {"privacy.min_sites": 2}, "only 2 sites", "describe"),
+        ({"min_sites": 4}, MASKED, "only 3 sites", "describe"),
         ({"peers": ["0" * 40]}, MASKED, "is not pinned", "describe"),
     ],
 )
@@ -103,7 +99,8 @@ def test_a_run_that_meets_the_policy_trains_and_pictures_and_scores_stay_out(net
     network.join("east", policy=read_policy(Path("policy.toml")))
     scored = {"evaluation.suite": "quick", "evaluation.attacks": "fgsm", "evaluation.every": 1}
     summary = network.serve(SETTINGS | MASKED | scored | {"report.images": True})
-    assert [row["clean"] is None for row in summary["by_site"]] == [True, False, False]
+    assert [row["clean"] is None for row in summary["by_site"]] == [True] * 3
+    assert summary["evaluation"]["sites"] == 2
     assert [Path(f"at-{site}/examples.safetensors").exists() for site in CLASSES] == [
         False,
         True,
@@ -118,6 +115,9 @@ def test_a_run_that_meets_the_policy_trains_and_pictures_and_scores_stay_out(net
         ("max_epsilom = 3", "Did you mean 'max_epsilon'"),
         ("max_epsilon = -1", "max_epsilon: .*greater than 0, not -1"),
         ('peers = ["east"]', "fingerprint"),
+        ("min_images = 2.000", "min_images"),
+        ('min_sites = "2.000"', "min_sites"),
+        ("Max_Epsilon = 3\nmax_epsilon = 8", "'max_epsilon' is given twice"),
     ],
 )
 def test_a_mistake_in_a_policy_is_refused(text, message):
@@ -154,9 +154,7 @@ def test_a_coordinator_cannot_change_a_runs_settings_its_rate_or_its_masking(net
         network.online["east"],
         [json.loads(request.header) for request in network.sent],
     )
-    prepare, train = (
-        next(o for o in requests_ if o["do"] == do) for do in ("prepare", "train-masked")
-    )
+    prepare, train = (next(o for o in requests_ if o["do"] == do) for do in ("prepare", "train"))
     tensors = network.sent[requests_.index(train)].tensors
     prepare["config"]["settings"] |= {"training.batch_size": 1}
     for request, message in [
@@ -173,6 +171,40 @@ def test_a_coordinator_cannot_change_a_runs_settings_its_rate_or_its_masking(net
     for wrong, message in [(b"x", "damaged"), (messages.pack(), "not the agreed model")]:
         with pytest.raises(MuskoxError, match=message):
             site.answer(Packet(json.dumps(train).encode(), wrong))
+
+
+def test_a_site_that_has_finished_waits_for_its_owner(network):
+    network.join(*CLASSES)
+    network.serve(SETTINGS)
+    network.join(*CLASSES)
+    with pytest.raises(MuskoxError, match=r"has finished the run.*--new-run"):
+        network.serve(SETTINGS, out="next")
+
+
+def test_a_site_names_what_has_changed_in_its_images(network):
+    network.join(*CLASSES)
+    stop_at(network, 2)
+    with pytest.raises(Killed):
+        network.serve(SETTINGS)
+    for old, new in (("ant", "was"), ("bee", "ant"), ("was", "bee")):
+        Path("sites/east", old).rename(Path("sites/east", new))
+    network.join("east")
+    with pytest.raises(MuskoxError, match=r"20 images moved to ant, bee.*--new-run"):
+        network.serve(SETTINGS)
+    for old, new in (("ant", "was"), ("bee", "ant"), ("was", "bee")):
+        Path("sites/east", old).rename(Path("sites/east", new))
+    shutil.copy(next(Path("sites/west/ant").iterdir()), "sites/east/ant/new.png")
+    network.join("east")
+    with pytest.warns(UserWarning, match="since this site last took part: 1 image new"):
+        network.serve(SETTINGS)
+
+
+def test_every_line_of_an_audit_log_parses_after_one_was_torn():
+    (audit := AuditLog(Path())).add("first")
+    with Path("audit.jsonl").open("a") as file:
+        file.write('{"time": "20')
+    audit.add("second")
+    assert [line["event"] for line in log(".")] == ["first", "second"]
 
 
 def test_retries_are_no_way_to_more_rounds_and_nor_is_a_restart_after_the_end(network):
@@ -314,11 +346,14 @@ def test_a_private_federation_from_dry_run_to_status_with_real_kills(capsys, mon
         Path("strict.toml").write_text("max_epsilon = 1\n")
         settings = SETTINGS | MASKED | {"privacy.epsilon": 4, "rounds": 3}
         coordinator = federation.serve(settings)
-        north, west = federation.join("north"), federation.join("west", {2: "stall"})
+        north, west = (
+            federation.join("north", unmasked=False),
+            federation.join("west", {2: "stall"}),
+        )
         coordinator.says("Listening")
         join = ["join", "east.invitation", "--data", "sites/east", "--out", "at-east"]
         shown = call(*join, "--dry-run", "--policy", "policy.toml").out
-        for words in ("privacy.epsilon = 4", "class names ant, bee", "14 training", "masked, so"):
+        for words in ("privacy.epsilon = 4", "14 training", "reads only their sums"):
             assert words in shown
         assert (
             "would refuse it" in call(*join, "--dry-run", "--policy", "strict.toml", status=2).err
@@ -341,6 +376,7 @@ def test_a_private_federation_from_dry_run_to_status_with_real_kills(capsys, mon
         coordinator, west = federation.serve(settings), federation.join("west")
         assert "Privacy          epsilon" in coordinator.ends()
         said = [site.ends() for site in (east, north, west)]
+        assert all(each.index("reads only their sums") < each.index("Data:") for each in said)
         assert len({each.split("fingerprint is ")[1][:47] for each in said}) == 1
         assert all(same(weights(f"at-{site}"), weights("run")) for site in CLASSES)
 

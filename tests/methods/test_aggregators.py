@@ -19,7 +19,6 @@ from muskox.state import ClientResult, State, Update
 from muskox.training import server_step
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.fixed_point import FixedPoint
-from muskox.training.codecs.masking import Masking
 from tests.support.common import RULES, make_job, resolved
 from tests.support.federation_processes import PROCESSES
 
@@ -28,6 +27,7 @@ PLAIN_SGD = {
     "training.momentum": 0,
     "training.batch_size": 10,
     "training.epochs": 1,
+    "server.clip": "none",
 }
 
 
@@ -168,27 +168,19 @@ def test_the_average_starts_as_a_plain_mean_and_leaves_training_alone():
 
 @pytest.mark.parametrize("name", ["fedavg", "fednova"])
 @given(st.lists(st.tuples(st.integers(1, 500), st.floats(0, 9, width=32)), min_size=2, max_size=5))
-def test_changes_may_be_masked_on_their_way_without_a_method_knowing(name, clients):
+def test_changes_may_be_quantised_on_their_way_without_a_method_knowing(name, clients):
     updates = [update(n, count, value, loss=value) for n, (count, value) in enumerate(clients)]
     job, state = job_with(aggregator=name), State(4, holding(0.0), {})
-    like = Chain(job, state).weigh(updates[0])
-
-    def chain(*masks):
-        fixed_point = FixedPoint(job, sum(count for count, _ in clients), ["loss"], like.sums)
-        return Chain(job, state, [fixed_point, Masking(lambda: masks)])
-
-    keys = [bytes([n]) * 32 for n in range(len(updates))]  # each is added once and subtracted once
-    sent = [chain((keys[n], True), (keys[n - 1], False)).encode(u) for n, u in enumerate(updates)]
-    assert not sent[0].sums["wide"].equal(chain().encode(updates[0]).sums["wide"])
-    result = server_step.aggregate(job, state, chain(), sent)
+    like = Chain(job, state, 500).weigh(updates[0])
+    chain = Chain(job, state, 500, FixedPoint(job, sum(n for n, _ in clients), ["loss"], like.sums))
+    result = server_step.aggregate(job, state, chain, map(chain.encode, updates))
     torch.testing.assert_close(result.state.weights, aggregate(*updates, aggregator=name).weights)
     loss = sum(count * value for count, value in clients) / sum(count for count, _ in clients)
     assert result.stats == pytest.approx({"loss": loss}, abs=1e-6)
 
 
 def test_a_rule_says_whether_it_needs_single_updates():
-    rules = {name: job_with(aggregator=name).methods.rule for name in RULES}
-    single = {name for name, rule in rules.items() if server_step.needs_single_updates(rule)}
+    single = {name for name in RULES if job_with(aggregator=name).methods.needs_single_updates}
     assert single == {"sfat", "trimmed-mean", "median", "krum", "clipped-mean"}
 
 

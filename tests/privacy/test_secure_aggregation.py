@@ -1,61 +1,50 @@
-"""Secure aggregation: what the coordinator gets, and what it cannot get by lying or by retrying."""
+"""Masked sums under an honest coordinator: what it gets, and what faults they outlive."""
 
 import json
-import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import torch
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from muskox import MuskoxError, machine
-from muskox.config import recipes
-from muskox.config.recipes import Recipe
-from muskox.federation.coordinator import serve, site_pool
-from muskox.federation.coordinator.audited_link import AuditedLink
-from muskox.federation.enrolment import invitation
-from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
+import muskox
+from muskox import MuskoxError, MuskoxWarning
+from muskox.federation.coordinator import site_pool
 from muskox.federation.protocol import messages
-from muskox.federation.site.join import Site, SiteOptions
-from muskox.federation.site.site_folder import SiteFolder
-from muskox.federation.transport.https.node import Node
-from muskox.federation.transport.interface import Packet
-from muskox.privacy.secure_aggregation import primitives
-from muskox.privacy.secure_aggregation.masker import (
-    BrokenProtocolError,
-    Masker,
-    StaleError,
-)
+from muskox.federation.site.policy import Policy
+from muskox.federation.transport.interface import Lost, Packet
+from muskox.privacy.secure_aggregation import ROWS, primitives, quorum
+from muskox.state import Update
 from muskox.store.run_folder import RunFolder
-from muskox.training.codecs.fixed_point import FixedPoint
-from tests.support.common import metrics, weights, write_folder
-from tests.support.federation_processes import loopback_address
-from tests.support.federation_sites import FATCC, SETTINGS, simulated, write_sites
+from muskox.training.codecs.chain import Chain
+from muskox.training.codecs.fixed_point import FixedPoint, from_words, to_words
+from tests.support.common import make_job, metrics, snapshot, weights, write_folder
+from tests.support.federation_sites import (
+    CLASSES,
+    DEFAULT,
+    FOUR,
+    Killed,
+    simulated,
+    stage_of,
+    write_sites,
+)
 from tests.support.memory_transport import StillWaitingError
 
-MASKED = {"privacy.secure_aggregation": True}
-STAGES = ("advertise", "distribute", "train-masked", "confirm", "unmask")
-FOUR = ("east", "north", "south", "west")
-
-
-class Killed(BaseException):
-    pass
-
-
-def stage_of(header):
-    request = json.loads(header)
-    return request["do"], request.get("task", request).get("round")
+STAGES = ("advertise", "distribute", "train", "confirm", "unmask")
+FATCC = DEFAULT | {"objective.name": "fatcc", "objective.alpha": 2}
+SCORED = {"evaluation.attacks": "fgsm", "evaluation.every": 1, "data.validation": 0.2}
 
 
 def far(first, second):
     return max((first[name].double() - second[name]).abs().max() for name in first)
 
 
-def without_the_absent(network):
-    """Or the coordinator would wait to give them the final model."""
+def forget_north(network):
+    """Or the coordinator would wait to give it the final model."""
 
     def meddle(site, request, reply):
         if stage_of(request.header)[0] == "finish" and "north" not in network.online:
@@ -66,63 +55,29 @@ def without_the_absent(network):
 
 
 @pytest.fixture
-def four(network):
-    write_folder("sites/south", ("ant", "cat"), seed=9)
-    network.join(*FOUR)
-    return network
-
-
-@pytest.fixture
 def updates(monkeypatch):
-    """Each site's last change in each round, before it was masked."""
-    found, encode, mask = {}, FixedPoint.encode, Masker.take_masks
-    local = threading.local()
+    """Each client's last change in each round, before it was masked."""
+    found, encode = {}, Chain.encode
 
-    def encoding(codec, change):
-        local.change = change
-        return encode(codec, change)
+    def encoding(chain, update):
+        *clear, last = chain._codecs
+        if isinstance(last, FixedPoint):
+            change = chain.weigh(update)
+            found[chain._round + 1, update.client] = clear[0].encode(change)
+        return encode(chain, update)
 
-    def masking(masker, round_, *rest):
-        masks = mask(masker, round_, *rest)
-        found[round_, masker._path.parent.name] = local.change
-        return masks
-
-    monkeypatch.setattr(FixedPoint, "encode", encoding)
-    monkeypatch.setattr(Masker, "take_masks", masking)
+    monkeypatch.setattr(Chain, "encode", encoding)
     return found
 
 
 def assert_each_round_is_the_mean_of_its_sites(updates, rounds):
-    folder = RunFolder(Path("run"))
-    members, lines = folder.record().data.sites, metrics("run")
+    folder, lines = RunFolder(Path("run")), metrics("run")
     assert [line["round"] for line in lines] == [*range(1, rounds + 1)]
     for line in lines:
-        changes = [updates[line["round"], members[row["client"]]] for row in line["clients"]]
+        changes = [updates[line["round"], row["client"]] for row in line["clients"]]
         total = sum(change.share for change in changes)
         mean = {k: sum(t.share * t.end[k] for t in changes) / total for k in changes[0].end}
         assert far(folder.kept_round(line["round"]) or weights("run"), mean) < 1e-6
-
-
-@pytest.mark.parametrize(
-    "plain",
-    [
-        FATCC,
-        SETTINGS | {"server.aggregator": "fednova"},
-        SETTINGS | {"model.name": "resnet9", "model.freeze": "0"},
-    ],
-    ids=["prototypes", "a rule's own sums", "BatchNorm"],
-)
-def test_a_masked_round_gives_the_plain_ones_result(four, plain):
-    summary = four.serve(plain | MASKED | {"rounds": 1})
-    simulated("sites", plain | {"rounds": 1}, "plain")
-    ours, theirs = (RunFolder(Path(run)).checkpoint() for run in ("run", "plain"))
-    assert far(ours.weights | ours.shared, theirs.weights | theirs.shared) < 1e-6
-    (line,), (other,) = metrics("run"), metrics("plain")
-    assert line["loss"] == pytest.approx(other["loss"], abs=1e-6)
-    assert not any("loss" in row for row in line["clients"])
-    assert line["bytes_up"] < 1.15 * other["bytes_up"]
-    assert summary["privacy"]["secure_aggregation"]
-    assert summary["evaluation"]["clean_figures"] is None  # counts by class stay at the sites
 
 
 def looks_like_noise(packet):
@@ -139,305 +94,290 @@ def looks_like_noise(packet):
     return min(chances) > 1e-9
 
 
-@pytest.mark.parametrize("how", ["masked", "plain", "without the masks"])
-def test_a_sites_message_is_uniform_noise_and_is_not_without_masking(four, how, monkeypatch):
-    if how == "without the masks":
-        monkeypatch.setattr(primitives, "apply_masks", lambda words, masks: None)
-    four.serve(FATCC | {"rounds": 1} | ({} if how == "plain" else MASKED))
+@pytest.mark.parametrize(
+    "plain",
+    [
+        FATCC,
+        DEFAULT | {"server.aggregator": "fednova"},
+        DEFAULT | {"model.head": "cosine"},
+    ],
+    ids=["prototypes", "a rule's own sums", "BatchNorm"],
+)
+def test_a_masked_round_gives_the_plain_ones_result(four, plain):
+    summary = four.serve(plain | {"rounds": 1})
+    simulated("sites", plain | {"rounds": 1}, "plain")
+    ours, theirs = (RunFolder(Path(run)).checkpoint() for run in ("run", "plain"))
+    assert far(ours.weights | ours.shared, theirs.weights | theirs.shared) < 1e-6
+    assert ours.pooled["bound"].equal(theirs.pooled["bound"])
+    (line,), (other,) = metrics("run"), metrics("plain")
+    assert line["loss"] == pytest.approx(other["loss"], abs=1e-6)
+    assert summary["privacy"]["secure_aggregation"]
+
+
+def test_by_default_only_sums_leave_and_they_give_the_pooled_figures(four, capsys):
+    summary = four.serve(FATCC | SCORED)
+    said = capsys.readouterr().err
+    assert said.index("the coordinator reads only their sums") < said.index("is online")
+    replied = [reply for reply in four.replied if reply]
+    assert all(looks_like_noise(reply) for reply in replied if len(reply.tensors) > 4000)
+    headers = [json.loads(reply.header) for reply in replied]
+    assert not any(each.get(key) for each in headers for key in ("classes", "point", "score"))
+    assert not any(row.get("loss") for line in metrics("run") for row in line["clients"])
+    assert [(row["clean"], row["is_private"]) for row in summary["by_site"]] == [(None, True)] * 4
+
+    pooled, own = summary["evaluation"], [RunFolder(Path(f"at-{s}")).summary() for s in FOUR]
+    for figure, count in (("clean", "images"), ("robust", "samples")):
+        sizes = [getattr(each.evaluation, count) for each in own]
+        expected = np.average([getattr(each, figure) for each in own], weights=sizes)
+        assert (pooled[figure], pooled[count]) == (pytest.approx(expected), sum(sizes))
+    cells = [cell for each in own for cell in each.evaluation.clean_figures.confusion]
+    for cell in pooled["clean_figures"]["confusion"]:
+        key = cell["true"], cell["given"]
+        assert cell["images"] == sum(c.images for c in cells if (c.true, c.given) == key)
+    records = [RunFolder(Path(f"at-{site}")).record().data for site in FOUR]
+    points = [metrics(f"at-{site}")[-1]["clean"] for site in FOUR]
+    expected = np.average(points, weights=[each.validation for each in records])
+    assert metrics("run")[-1]["clean"] == pytest.approx(expected, abs=1e-5)
+    counts = np.sum([each.class_counts[0] for each in records], 0)
+    population = RunFolder(Path("run")).model()[1].population
+    assert population.prevalence == pytest.approx((counts + 0.5) / (counts + 0.5).sum())
+    assert population.temperature != 1
+
+
+def test_words_without_their_masks_are_not_noise(four, monkeypatch):
+    monkeypatch.setattr(primitives, "apply_masks", lambda words, masks: None)
+    four.serve(DEFAULT | {"rounds": 1})
     sent = [reply for reply in four.replied if reply and b'"examples"' in reply.header]
-    assert [looks_like_noise(reply) for reply in sent] == [how == "masked"] * 4
+    assert [*map(looks_like_noise, sent)] == [False] * 4
 
 
-@pytest.mark.parametrize("rule", ["trimmed-mean", "sfat"])
-def test_a_rule_that_needs_single_updates_is_refused_by_name(four, rule):
-    with pytest.raises(MuskoxError, match=f"{rule} needs each site's own update"):
-        four.serve(SETTINGS | MASKED | {"server.aggregator": rule})
+def test_a_site_that_shares_its_figures_gives_away_no_other_sites(network):
+    network.join("east", own={"report.counts": True})
+    network.join("west")
+    with pytest.warns(MuskoxWarning, match="no sum of the sites' scores"):
+        summary = network.serve(DEFAULT | {"rounds": 1})
+    assert summary["clean"] == summary["by_site"][0]["clean"] == muskox.open_run("at-east").clean
+    assert summary["by_site"][1]["clean"] is None
 
 
-@pytest.mark.parametrize("restarts", [False, True])
+def test_the_others_are_summed_beside_a_site_that_withholds_its_scores(four):
+    four.join("east", policy=Policy(scores=False))
+    summary = four.serve(DEFAULT | SCORED | {"rounds": 1})
+    assert summary["evaluation"]["sites"] == 3
+    assert metrics("run")[0]["clean"] is not None
+
+
+@pytest.mark.parametrize(
+    ("sites", "changes", "cause"),
+    [
+        (CLASSES, {"server.aggregator": "krum"}, "krum needs each site's own update"),
+        (CLASSES, {"schedule.sampled": 2}, "schedule.sampled is 2, and a masked sum needs 3"),
+        (CLASSES, {"privacy.secure_aggregation": False}, "secure_aggregation is off"),
+        (["east"], {}, "one site has no other"),
+    ],
+)
+def test_what_cannot_be_masked_says_so_and_needs_each_owners_word(
+    network, capsys, sites, changes, cause
+):
+    network.join(*sites, unmasked=False)
+    with pytest.raises(MuskoxError, match=r"not masked.*--unmasked"):
+        network.serve(DEFAULT | changes)
+    assert cause in capsys.readouterr().err
+    assert not any(network.replied)
+    if changes.keys() - {"privacy.secure_aggregation"}:
+        with pytest.raises(MuskoxError, match=cause):
+            network.serve(DEFAULT | changes | {"privacy.secure_aggregation": True})
+
+
+def test_a_class_at_one_site_keeps_its_name_and_its_prototype_there(network):
+    write_folder("sites/east", ["Jane Doe"], seed=5)
+    network.join(*CLASSES, unmasked=False)
+    classes = network.serve(FATCC | {"rounds": 1})["classes"]
+    assert [name for name in classes if not messages.is_code(name)] == ["ant", "bee", "dog"]
+    sent = [*snapshot("run").values(), *(each.header for each in network.sent)]
+    assert not any(b"Jane" in each or b'"cat"' in each for each in sent)
+    at_east = muskox.open_run("at-east").summary["classes"]
+    assert [
+        messages.is_code(theirs)
+        for theirs, n in zip(classes, at_east, strict=True)
+        if n == "Jane Doe"
+    ] == [True]
+    known = RunFolder(Path("run")).checkpoint().shared["known"]
+    assert known.tolist() == [not messages.is_code(name) for name in classes]
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"), [("beetles", "Each pair is one"), ("beetel", "Rename it")]
+)
+def test_names_that_look_alike_stop_a_masked_run(network, slip, message):
+    write_sites("sites", {"a": ("ant", "beetle"), "b": ("ant", "beetle"), "c": ("ant", slip)})
+    network.join("a", "b", "c")
+    with pytest.raises(MuskoxError, match=f"(?s)look alike.*{message}"):
+        network.serve(DEFAULT)
+
+
+def test_a_site_may_join_late(network, updates):
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("east", "unmask", 1):
+            network.join("north")
+        return reply
+
+    network.join("east", "west")
+    network.meddle = meddle
+    summary = network.serve(
+        DEFAULT | SCORED | {"rounds": 3, "evaluation.last": 3, "data.classes": "ant,bee,cat,dog"}
+    )
+    assert_each_round_is_the_mean_of_its_sites(updates, 3)
+    assert [len(line["clients"]) for line in metrics("run")] == [2, 3, 3]
+    assert all("clean" in line for line in metrics("run"))
+    assert summary["evaluation"]["sites"] == 3
+
+
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_site_may_drop_out_or_restart_after_any_stage(four, updates, stage, restarts):
+def test_a_site_may_drop_out_after_any_stage(four, updates, stage):
     def meddle(site, request, reply):
         if (site, *stage_of(request.header)) == ("north", stage, 1):
-            four.meddle = without_the_absent(four)
-            four.join("north") if restarts else four.leave("north")
+            four.meddle = forget_north(four)
+            four.leave("north")
         return reply
 
     four.meddle = meddle
-    four.serve(SETTINGS | MASKED | {"evaluation.last": 2})
+    four.serve(DEFAULT | {"evaluation.last": 2})
     assert_each_round_is_the_mean_of_its_sites(updates, 2)
-    has_sent = restarts or STAGES.index(stage) >= 2
-    assert [len(line["clients"]) for line in metrics("run")] == [3 + has_sent, 3 + restarts]
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_killed_coordinator_never_unmasks_two_sums_of_a_round(four, updates, stage):
-    """A site goes with it, so a new attempt would have other sites than the first."""
-
-    def meddle(site, request, reply):
-        if (site, *stage_of(request.header)) == ("east", stage, 1):
-            raise Killed
-        return reply
-
-    four.meddle, asked = meddle, SETTINGS | MASKED | {"evaluation.last": 2}
-    with pytest.raises(Killed):
-        four.serve(asked)
-    four.meddle = without_the_absent(four)
-    four.leave("north")
-    four.serve(asked)
-    assert_each_round_is_the_mean_of_its_sites(updates, 2)
-    requests = [json.loads(request.header) for request in four.sent]
-    assert (
-        len({str(o["survivors"]) for o in requests if (o["do"], o.get("round")) == ("confirm", 1)})
-        == 1
-    )
+    has_sent = STAGES.index(stage) >= 2
+    assert [len(line["clients"]) for line in metrics("run")] == [3 + has_sent, 3]
 
 
 def test_too_few_sites_make_it_wait_and_nothing_is_unmasked(four):
     four.leave_after("north", lambda request: stage_of(request.header)[0] == "distribute")
     with pytest.raises(StillWaitingError):
-        four.serve(SETTINGS | MASKED | {"privacy.min_sites": 4}, deadline=0.1, patience=1)
+        four.serve(DEFAULT | {"privacy.min_sites": 4}, deadline=0.1, patience=0.3)
     assert not {"confirm", "unmask"} & {stage_of(request.header)[0] for request in four.sent}
 
 
-def test_a_site_checks_its_own_update_and_the_coordinator_the_sum(four):
+def test_a_site_checks_its_own_update(four):
     with pytest.raises(MuskoxError, match="diverged in round 1, at every site"):
-        four.serve(SETTINGS | MASKED | {"training.lr": 1e9, "training.clip": 0}, out="wild")
+        four.serve(DEFAULT | {"training.lr": 1e9, "training.clip": 0})
 
+
+@pytest.mark.parametrize("part", ["narrow", "wide"])
+def test_a_hostile_sites_rounds_are_void_and_the_run_goes_on_without_it(network, part):
     def meddle(site, request, reply):
         stage, round_ = stage_of(request.header)
-        if site == "west" and stage == "train-masked" and round_ > 1:
-            words = messages.unpack(reply.tensors)["sums"]
-            return Packet(reply.header, messages.pack(sums={k: v * 3 for k, v in words.items()}))
+        if site == "west" and stage == "train" and round_ > 1:
+            words = messages.unpack(reply.tensors)["words"]
+            return Packet(reply.header, messages.pack(words=words | {part: words[part] + 2**22}))
         return reply
 
-    for site in FOUR:
-        four.join(site, out=f"again-{site}")
-    four.meddle = meddle
-    with pytest.warns(UserWarning, match="Round 2 is void.*absurd"):
-        four.serve(SETTINGS | MASKED | {"rounds": 2})
-    after_one = next(o for o in four.sent[::-1] if stage_of(o.header) == ("train-masked", 2))
-    assert far(messages.unpack(after_one.tensors)["weights"], weights("run")) == 0
-    assert metrics("run")[1]["left_out"] == dict.fromkeys(FOUR, "the round is void")
-
-    for site in FOUR:
-        four.join(site, out=f"last-{site}")
+    network.join(*CLASSES)
+    network.meddle, asked = meddle, DEFAULT | {"rounds": 5, "data.classes": "ant,bee,cat,dog"}
     with (
-        pytest.warns(UserWarning, match="is void"),
-        pytest.raises(MuskoxError, match="3 rounds in a row are void"),
+        pytest.warns(MuskoxWarning, match="is void"),
+        pytest.raises(MuskoxError, match=r"3 of 4 rounds are void.*(far longer|absurd)"),
     ):
-        four.serve(SETTINGS | MASKED | {"rounds": 9}, out="last")
+        network.serve(asked)
+    after_one = next(o for o in network.sent if stage_of(o.header) == ("train", 2))
+    assert far(messages.unpack(after_one.tensors)["weights"], weights("run")) == 0
+
+    network.leave("west")
+    network.invited.remove("west")
+    with pytest.raises(MuskoxError, match=r"changed the founding sites.*--new-run"):
+        network.serve(asked)
+    network.join("east", "north", new_run=True)
+    assert network.serve(asked)["evaluation"]["sites"] == 2
+    assert [len(line["clients"]) for line in metrics("run")] == [3, 3, 3, 3, 2]
 
 
 def test_a_sum_whose_sites_are_gone_is_void_and_the_others_go_on(four):
     def meddle(site, request, reply):
-        if stage_of(request.header) == ("train-masked", 1) and site == "west":
+        if stage_of(request.header) == ("train", 2) and site == "west":
             return Packet(b"{}")
-        if stage_of(request.header) == ("confirm", 1) and site == "east":
+        if stage_of(request.header) == ("confirm", 2) and site == "east":
             four.invited.remove(site)
             four.leave(site)
         return reply
 
     four.meddle = meddle
-    with pytest.warns(UserWarning, match="Round 1 is void.*too few"):
-        four.serve(SETTINGS | MASKED | {"rounds": 2})
-    assert len(metrics("run")[1]["clients"]) == 3
+    with pytest.warns(UserWarning, match="Round 2 is void.*too few"):
+        four.serve(DEFAULT | {"rounds": 3})
+    assert len(metrics("run")[2]["clients"]) == 3
 
 
-def test_a_run_with_too_few_sites_still_invited_says_so(four):
-    def meddle(site, request, reply):
-        if stage_of(request.header) == ("advertise", 2):
-            four.invited = ["east", "north"]
-        return reply
-
-    four.meddle = meddle
-    with pytest.raises(MuskoxError, match="needs 3 sites, and only 2"):
-        four.serve(SETTINGS | MASKED)
-
-
-@pytest.mark.parametrize("stage", ["prepare", "train-masked"])
-def test_sites_that_were_told_other_scales_or_settings_unmask_nothing(four, monkeypatch, stage):
-    def send(headers, *others):
-        for site in headers.keys() & {"east", "north"}:
-            if (request := json.loads(headers[site]))["do"] == stage == "prepare":
-                request["config"]["settings"]["training.lr"] /= 1 + 1e-12
-            elif request["do"] == stage:
-                request["planned_shares"] *= 1000
-            headers[site] = (
-                json.dumps(request).encode() if request["do"] == stage else headers[site]
-            )
-        honest(headers, *others)
-
-    honest = four.send
-    monkeypatch.setattr(four, "send", send)
-    with pytest.raises(BrokenProtocolError, match="same list and model"):
-        four.serve(SETTINGS | MASKED)
-
-
-class Bench:
-    """Five sites' maskers, under a coordinator that the test plays."""
-
-    def __init__(self, folder):
-        self._folder, self._secrets = (
-            folder,
-            sorted((primitives.new_secret() for _ in range(5)), key=primitives.public_identity),
-        )
-        self.peers = [*map(primitives.public_identity, self._secrets)]
-
-    def site(self, number):
-        """As after a restart."""
-        return Masker(
-            self._folder / f"{self.peers[number]}.json", self._secrets[number], "run", self.peers, 3
-        )
-
-    def adverts(self):
-        return [self.site(n).advertise(1) for n in range(5)]
-
-    def masked(self, models="mmmmm"):
-        adverts = self.adverts()
-        boxes = [self.site(n).distribute(1, adverts) for n in range(5)]
-        for n, own in enumerate(self.peers):
-            theirs = {
-                peer: each[own] for peer, each in zip(self.peers, boxes, strict=True) if peer != own
-            }
-            self.site(n).take_masks(1, theirs, models[n])
-
-    def confirmed(self, numbers, by=None):
-        listed = [self.peers[n] for n in numbers]
-        return {self.peers[n]: self.site(n).confirm(1, listed) for n in by or numbers}
-
-
-def test_swapped_keys_and_made_up_sites_are_refused(tmp_path):
-    bench, secret = Bench(tmp_path), primitives.new_secret()
-    adverts, public = bench.adverts(), primitives.public_key(secret)
-    signature = primitives.sign(
-        secret, primitives.statement("keys", "run", 1, adverts[1].channel, public)
-    )
-    swapped = adverts[1].model_copy(update={"mask": public, "signature": signature})
-    made_up = swapped.model_copy(update={"identity": primitives.public_identity(secret)})
-    for shown, message in [
-        ([adverts[0], swapped, *adverts[2:]], "keys were swapped"),
-        ([adverts[0], made_up, *adverts[2:]], "has no part in this"),
-        (adverts[:2], "fewer than 3"),
-        ([*adverts, adverts[1]], "comes twice"),
-    ]:
-        with pytest.raises(BrokenProtocolError, match=message):
-            bench.site(0).distribute(1, shown)
-
-
-def test_a_site_masks_once_and_sites_that_trained_other_models_unmask_nothing(tmp_path):
-    (bench := Bench(tmp_path)).masked("mmxyz")
-    with pytest.raises(StaleError):
-        bench.site(0).check_ready(1)
-    signatures = bench.confirmed(range(5))
-    for number in range(5):
-        with pytest.raises(BrokenProtocolError, match="same list and model"):
-            bench.site(number).unmask(1, signatures)
-
-
-@settings(max_examples=12)
-@given(
-    st.lists(
-        st.lists(st.sets(st.integers(0, 4), min_size=2), min_size=1, max_size=2),
-        min_size=1,
-        max_size=3,
-    )
-)
-def test_whatever_lists_it_shows_in_whatever_attempts_one_sum_of_three_or_more_opens(
-    tmp_path, attempts
-):
-    bench, opened = Bench(tmp_path), set()
-    for lists in attempts:
-        bench.masked()
-        for listed in lists:
-            signatures = {}
-            for number in listed:
-                with suppress(BrokenProtocolError, StaleError):
-                    signatures |= bench.confirmed(listed, by=[number])
-            for number in range(5):
-                with suppress(BrokenProtocolError, StaleError):
-                    bench.site(number).unmask(1, signatures)
-                    opened.add(frozenset(listed))
-    first = next((each for lists in attempts for each in lists if len(each) >= 3), None)
-    assert opened == ({frozenset(first)} if first else set())
-
-
-def test_twenty_sites_on_loopback_outlive_kills_at_every_stage(updates, monkeypatch):
-    """In round 1 sites die at each stage and come back. In round 2 the coordinator does."""
-    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
+def test_twenty_sites_outlive_kills_at_every_stage(network, updates, monkeypatch):
+    """In round 2 sites die at each stage and come back. In round 3 the coordinator does."""
     monkeypatch.setattr(site_pool, "GRACE_SECONDS", 0)
     names = [f"site{number:02}" for number in range(20)]
-    write_sites("sites", dict.fromkeys(names, ("ant", "bee")))
-    home = CoordinatorFolder.create(Path("federation"), loopback_address())
-    site_kills = {(names[n], stage, 1) for n, stage in enumerate(STAGES * 2)}
-    own_kills, received, errors = {(stage, 2) for stage in STAGES}, [], []
-    receive = AuditedLink.receive
+    for number, name in enumerate(names):
+        write_folder(f"sites/{name}", ("ant", "bee"), seed=number)
+    network.join(*names, unmasked=False)
+    site_kills = {(names[n], stage, 2) for n, stage in enumerate(STAGES * 2)}
+    own_kills = {(stage, 3) for stage in (*STAGES, "add point", "finish", "unmask score")}
 
-    def run_site(name, path):
-        while True:
-            site = Site(
-                name,
-                str(Path("sites", name).resolve()),
-                Path(f"at-{name}"),
-                SiteFolder.named(name),
-                SiteOptions(),
-            )
-            with (
-                closing(site),
-                closing(Node(invitation.read(path), site.state.path)) as node,
-                suppress(Killed),
-            ):
-                while not site.finished:
-                    request = node.receive()
-                    is_due = (kill := (name, *stage_of(request.header))) in site_kills
-                    # Half of them die before their work, and half between that and their reply.
-                    reply = None if is_due and name < names[5] else site.answer(request)
-                    if is_due:
-                        site_kills.remove(kill)
-                        node._is_connected = False  # so that it says no goodbye
-                        raise Killed
-                    if reply:
-                        node.reply(reply)
-                return
+    def meddle(site, request, reply):
+        if (kill := (site, *stage_of(request.header))) in site_kills:
+            site_kills.remove(kill)
+            network.join(site, unmasked=False)
+            return Lost() if site < names[5] else reply  # half die before their reply has left
+        if kill[1:] in own_kills and site == names[10]:
+            own_kills.remove(kill[1:])
+            raise Killed
+        return reply
 
-    def guarded(*arguments):
-        try:
-            run_site(*arguments)
-        except Exception as error:
-            errors.append(error)
-
-    def receiving(link, timeout):
-        assert not errors
-        outcomes = receive(link, timeout)
-        received.extend(
-            each for each in outcomes.values() if b'"examples"' in getattr(each, "header", b"")
-        )
-        for site in outcomes:
-            if (kill := (link._asked[site]["what"], link._asked[site].get("round"))) in own_kills:
-                own_kills.remove(kill)
-                raise Killed
-        return outcomes
-
-    monkeypatch.setattr(AuditedLink, "receive", receiving)
-    threads = [
-        threading.Thread(target=guarded, args=(n, home.invite(n, None)), daemon=True) for n in names
-    ]
-    given_ = recipes.load(None, SETTINGS | MASKED | {"evaluation.last": 2, "training.steps": 1})
-    with machine.threads(1):
-        for thread in threads:
-            thread.start()
-        for _ in range(len(STAGES) + 1):
-            with suppress(Killed):
-                serve.serve(
-                    home,
-                    Recipe.from_settings(given_),
-                    Path("run"),
-                    serve.ServeOptions(quorum=None, deadline=120),
-                )
-        for thread in threads:
-            thread.join(60)
-    assert (site_kills, own_kills, errors) == (set(), set(), [])
-    assert_each_round_is_the_mean_of_its_sites(updates, 2)
-    assert min(len(line["clients"]) for line in metrics("run")) >= 11
-    assert all(map(looks_like_noise, received))
+    network.meddle, summary = meddle, None
+    asked = DEFAULT | {
+        "rounds": 3,
+        "evaluation.last": 3,
+        "evaluation.every": 3,
+        "training.steps": 1,
+    }
+    while not summary:
+        with suppress(Killed):
+            summary = network.serve(asked)
+    assert (site_kills, own_kills) == (set(), set())
+    assert_each_round_is_the_mean_of_its_sites(updates, 3)
+    assert [len(line["clients"]) for line in metrics("run")] == [20, 19, 20]
+    assert summary["evaluation"]["sites"] == 20
     assert all(far(weights(f"at-{name}"), weights("run")) == 0 for name in names)
+
+
+def test_the_shares_of_256_sites_give_the_secret_only_from_the_threshold():
+    needed = primitives.threshold(2, 256)
+    polynomial = [primitives.new_secret() for _ in range(needed)]
+    shares = {n: primitives.share(polynomial, n) for n in range(257 - needed, 257)}
+    assert (needed, primitives.combine(shares)) == (171, polynomial[0])
+    shares.popitem()
+    assert primitives.combine(shares) != polynomial[0]
+
+
+@given(
+    st.lists(st.lists(st.integers(-9, 9), min_size=4, max_size=4), min_size=3, max_size=5),
+    st.integers(2, 3),
+)
+def test_a_row_opens_only_if_enough_sites_add_to_it(table, needed):
+    rows, key = torch.tensor(table)[:, :, None].repeat(1, 1, 3), bytes(32)
+    sent = [{ROWS: each.clone()} for each in rows]
+    for number, words in enumerate(sent, 1):
+        quorum.lock_rows(words, quorum.Seat(key, number), len(sent), needed)
+    total, holders = {k: sum(each[k] for each in sent) for k in sent[0]}, (rows != 0).sum(0)
+    assert (total[ROWS] != rows.sum(0))[holders > 0].all()
+    quorum.unlock_rows(total, needed)
+    assert total[ROWS].equal(rows.sum(0) * (holders >= needed))
+
+
+@given(st.lists(st.floats(-1e15, 1e15), min_size=1, max_size=256))
+def test_large_counts_add_up_in_words(values):
+    total = sum(to_words({"a": torch.tensor([each], dtype=torch.float64)}) for each in values)
+    found = from_words(total, {"a": torch.zeros(1)})["a"].item()
+    assert found == pytest.approx(sum(values), abs=1e-4 + 1e-13 * max(map(abs, values)))
+
+
+def test_a_site_of_371000_images_with_batchnorm_can_be_encoded():
+    job, state = make_job({"model.head": "cosine", "server.aggregator": "fednova"})
+    (counter,) = (name for name in state.weights if name.endswith("num_batches_tracked"))
+    trained = state.weights | {counter: torch.tensor(11_594)}
+    update = Update(client=0, examples=371_000, steps=11_594, weights=trained, stats={})
+    like = Chain(job, state, 371_000).encode(update)
+    chain = Chain(job, state, 371_000, FixedPoint(job, like.share, [], like.sums))
+    found = chain.decode(chain.encode(update))
+    assert found.end[counter] == 11_594
+    assert found.sums["rule/counts"].allclose(like.sums["rule/counts"])

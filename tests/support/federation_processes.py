@@ -140,8 +140,15 @@ class Federation:
     def serve(self, settings, *options):
         return self._start("serve", None, "serve", "--out", "run", *flags(settings), *options)
 
-    def join(self, site, faults=None, *options):
-        where = ["--data", f"sites/{site}", "--out", f"at-{site}", *options]
+    def join(self, site, faults=None, *options, unmasked=True):
+        where = [
+            "--data",
+            f"sites/{site}",
+            "--out",
+            f"at-{site}",
+            *options,
+            *["--unmasked"] * unmasked,
+        ]
         return self._start(site, faults, "join", f"{site}.invitation", *where)
 
     def close(self):

@@ -14,7 +14,10 @@ from muskox.federation.transport.interface import Packet
 from tests.support.common import TINY, write_folder
 
 CLASSES = {"east": ("ant", "bee"), "north": ("bee", "cat", "dog"), "west": ("ant", "dog")}
-SETTINGS = {key: value for key, value in TINY.items() if key != "clients"} | {"threads": 1}
+FOUR = ("east", "north", "south", "west")
+DEFAULT = {key: value for key, value in TINY.items() if key != "clients"} | {"threads": 1}
+SETTINGS = DEFAULT | {"privacy.secure_aggregation": False}  # which gives the simulation's bits
+MASKED = {"privacy.secure_aggregation": "auto", "data.classes": "ant,bee,cat,dog"}
 FATCC = SETTINGS | {"objective.name": "fatcc", "objective.alpha": 2}
 FLATS = SETTINGS | {
     "rounds": 4,
@@ -36,10 +39,13 @@ REASONS = {
     "negative count": "it counts -5 examples",
     "huge count": "it counts 1000000000 examples",
     "wrong round": "it is for round 0",
-    "own weight": "it is not weighted as the server's rule asks",
     "garbage": "its tensors cannot be read",
     "other header": "it is not the reply that is due",
 }
+
+
+class Killed(BaseException):
+    pass
 
 
 def write_sites(root, classes=CLASSES, **shape):
@@ -76,8 +82,6 @@ def spoilt(reply, fault):
             header["examples"] = 10**9
         case "wrong round":
             header["round"] = 0
-        case "own weight":
-            header["share"] *= 2
         case "garbage":
             return Packet(reply.header, b"\x80\x04not tensors")
         case "other header":
@@ -88,6 +92,15 @@ def spoilt(reply, fault):
 def round_of(request):
     """The round of a request to train, or else None."""
     return json.loads(request.header).get("task", {}).get("round")
+
+
+def stage_of(header):
+    """As "confirm" and 2 in a round of training, or "confirm point" and 2 in another sum."""
+    request = json.loads(header)
+    inner = request.get("task") or request.get("label") or request
+    return f"{request['do']} {inner.get('step', '')}".removesuffix(
+        "train" * ("step" in inner)
+    ).strip(), inner.get("round")
 
 
 def inject_faults(faults):

@@ -1,5 +1,6 @@
 """A transport with a dict in place of the network, for a whole federation in one process."""
 
+import secrets
 import time
 from contextlib import closing
 from contextvars import Context
@@ -37,12 +38,19 @@ class Network:
         self.returning, self.silent_for = [], 1e3
         self.plugins = []  # those that the sites have named
 
-    def join(self, *names, own=None, out=None, **options):
+    def join(self, *names, own=None, out=None, unmasked=True, **options):
         for name in names:
             self.leave(name)
             data, state = str(Path("sites", name).resolve()), SiteFolder.named(name)
             place = Path(out or f"at-{name}")
-            site = Site(name, data, place, state, SiteOptions(settings=own or {}, **options))
+            site = Site(
+                name,
+                data,
+                place,
+                state,
+                SiteOptions(settings=own or {}, unmasked=unmasked, **options),
+            )
+            site.session = secrets.token_hex(8)
             self.online[name] = self._stack.enter_context(closing(site))
             self.invited += [name] * (name not in self.invited)
 
@@ -70,7 +78,7 @@ class Network:
             ).plain()
 
     def sites(self):
-        sessions = {name: str(id(site)) for name, site in self.online.items()}
+        sessions = {name: site.session for name, site in self.online.items()}
         return {name: Presence(sessions.get(name), self.silent_for) for name in self.invited}
 
     def send(self, headers, tensors, reply_limit):

@@ -1,12 +1,21 @@
 """Hostile clients in a simulation."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import muskox
 from muskox import MuskoxError
 from muskox.methods import schedules
+from muskox.state import Update
+from muskox.store.run_folder import RunFolder
+from muskox.training import server_step
 from muskox.training.backends import eager
+from muskox.training.codecs import clip
+from muskox.training.codecs.chain import Chain
 from tests.support.common import TINY, flags, make_job, same
 from tests.support.faces_support import command
 from tests.support.federation_sites import CLASSES, SETTINGS
@@ -43,7 +52,7 @@ def test_a_backdoor_works_under_the_mean_and_krum_keeps_it_out(capsys):
     usual = TINY | {"rounds": 6, "clients": 5, "data.share": 0.2, "data.split": "iid"}
     usual |= {"model.widths": [8, 16, 32, 32], "objective.name": "fst", "training.shift": 0}
     usual |= {"hostile.kind": "backdoor", "hostile.target": 1, "training.lr": 0.02}
-    usual |= {"training.epochs": 3, "training.lr_schedule": "constant"}
+    usual |= {"training.epochs": 3, "training.lr_schedule": "constant", "server.clip": "none"}
     said = command(capsys, "train", *flags(usual), "--out", "mean").out
     krum = muskox.train(settings=usual | {"server.aggregator": "krum"}, progress=False)
     success = muskox.open_run("mean").summary["evaluation"]["backdoor"]
@@ -65,3 +74,38 @@ def test_no_federation_has_hostile_clients_on_order(network):
     network.join(*CLASSES)
     with pytest.raises(MuskoxError, match="for simulations"):
         network.serve(SETTINGS | {"hostile.kind": "labels"})
+
+
+@given(st.floats(20, 1e6), st.sampled_from(["scaled", "flipped"]), st.booleans())
+@settings(max_examples=6)
+def test_no_round_moves_the_model_past_the_bound(scale, kind, is_masked):
+    """A masked client is not cut, so its sum is void. So is round 1, which sets the bound."""
+    hostile = {"hostile.kind": kind, "hostile.scale": scale, "training.lr_schedule": "constant"}
+    job, state = make_job(hostile | {"privacy.secure_aggregation": is_masked})
+    train, first = eager.backend(job), state.weights
+    for round_ in (1, 2):
+        result = server_step.step(job, state, train(state, schedules.plan(job.settings, round_)))
+        assert bool(result.void) == (round_ == 1 or is_masked) == same(result.state.weights, first)
+        state, before = result.state, state
+    moved = torch.cat([(state.weights[name] - first[name]).flatten() for name in first]).norm()
+    assert moved <= before.pooled["bound"][0] * job.settings.training.lr
+
+
+def test_a_client_cannot_claim_more_than_twice_the_medians_weight():
+    job, state = make_job()
+    chain = Chain(job, state, clip.limit_examples(job, [10, 30, 10**6]))
+    update = Update(client=0, examples=10**6, steps=1, weights=state.weights, stats={})
+    assert chain.encode(update).share == 60
+
+
+def test_a_flipped_update_within_the_bound_stops_the_run_with_the_last_good_model(train):
+    calm = {"rounds": 20, "data.split": "shards", "training.optimizer": "muon", "training.lr": 0.02}
+    calm |= {"objective.name": "fst"}
+    assert train(calm).clean > 0.9
+    with pytest.raises(
+        MuskoxError, match=r"grows surer.*gone back to the weights of round"
+    ) as stop:
+        train(calm | {"hostile.kind": "flipped", "hostile.scale": 1}, out="run")
+    folder = RunFolder(Path("run"))
+    assert same(folder.model()[0], folder.checkpoint().weights)
+    assert f"Stopped in round {folder.checkpoint().round}," in str(stop.value)

@@ -61,6 +61,10 @@ def join(
     new_run: Annotated[
         bool, typer.Option("--new-run", help="Agree to another run, or to changed settings.")
     ] = False,
+    unmasked: Annotated[
+        bool,
+        typer.Option("--unmasked", help="Agree to a run whose coordinator reads each update."),
+    ] = False,
     state: State = None,
     ca: Authority = None,
     _plugins: Plugins = None,
@@ -86,7 +90,7 @@ def join(
         from muskox.federation.site.site_folder import SiteFolder
 
         limits = read_policy(policy.expanduser()) if policy else Policy()
-        options = SiteOptions(settings=own, policy=limits, new_run=new_run)
+        options = SiteOptions(settings=own, policy=limits, new_run=new_run, unmasked=unmasked)
         with plugin_loader.permit(limits.plugins or []):
             place = None if dry_run else out and out.expanduser()
             site = Site(invited.site, source, place, SiteFolder.invited(invited, state), options)
@@ -95,7 +99,7 @@ def join(
                     text, objections = describe(fetch_offer(invited, site), site)
                 print(printable(text))
                 if objections:
-                    raise MuskoxError(f"This site's policy would refuse it: {some(objections)}.")
+                    raise MuskoxError(f"This site would refuse it: {some(objections)}.")
                 return
             folder = take_part(invited, site)
     if summary := folder.summary():

@@ -125,7 +125,7 @@ def _format_site(row: SiteRow) -> str:
     if not row.has_model:
         return "has not received the final model"
     if row.clean is None:
-        return "holds no images out"
+        return "keeps its own figures" if row.is_private else "holds no images out"
     robust = "" if row.robust is None else f", {row.robust:.1%} robust"
     alone = f"; alone {row.alone.clean:.1%}" if row.alone else ""
     if row.alone and robust:

@@ -38,7 +38,7 @@ from muskox.config.values import (
 SUITES = ("quick", "standard", "fatcc", "flats")
 NORMS = ("linf", "l2", "patch", "l0")
 MAX_CLIENTS = 100_000
-MOST_MASKED = 64  # each site's work, and the time to unmask, grow with the square of the sites
+MOST_MASKED = 256  # the time to unmask grows with the square of the sites
 MOST_CONFIG = 100_000
 
 Options = Annotated[dict[str, Any], read(check_storable)]
@@ -231,6 +231,8 @@ class AttackSettings(MethodSection):
 class ServerSettings(MethodSection):
     aggregator: Annotated[str, _method("server.aggregator")] = "fedavg"
     """How updates are combined: a built-in rule, such as sfat, or a plug-in."""
+    clip: Annotated[Number, Field(ge=0.5, le=1000)] | Off = 1.25
+    """The longest change of a client, as a multiple of the last round's median; or none."""
     momentum: Annotated[Number, Field(ge=0, le=0.999)] = 0.0
     """The share of the last round's move that is added to this one's."""
     average: Annotated[Number, Field(ge=0, le=0.9999)] = 0.0
@@ -315,16 +317,20 @@ class EvaluationSettings(Section):
 
 
 class PrivacySettings(Section):
-    secure_aggregation: Flag = False
-    """Mask each site's update, so that a coordinator learns only their sum."""
-    min_sites: Annotated[Whole, Field(ge=2, le=MOST_MASKED)] = 3
-    """The fewest sites whose sum may be unmasked. It is never under a majority of them."""
+    secure_aggregation: Flag | Auto = AUTO
+    """Mask what sites send, so that a coordinator learns only sums. auto does wherever it can."""
+    min_sites: Annotated[Whole, Field(ge=2, le=MOST_MASKED)] = 2
+    """The fewest sites whose sum may be unmasked. It is always over two thirds of them."""
     epsilon: Annotated[Number, Field(ge=0.1, le=1000)] | Off = "none"
     """Differential privacy for each training image: what the run may spend at each client."""
     delta: Annotated[Number, Field(ge=1e-12, le=0.1)] = 1e-5
     """The chance that epsilon does not hold. Keep it below one over a client's images."""
     clip: Positive = 1.0
     """The largest norm of one image's gradient."""
+
+    @property
+    def masks(self) -> bool:
+        return self.secure_aggregation is True
 
     @property
     def adds_noise(self) -> bool:
@@ -335,7 +341,7 @@ class ReportSettings(Section):
     images: Flag | Auto = AUTO
     """Put a few test images into the run folder and its report. auto does for a public data set."""
     counts: Flag | Auto = AUTO
-    """A site sends its test results by class, as counts. auto does, unless the run is private."""
+    """true shows the coordinator this site's own test results. auto adds them to a masked sum."""
     tensorboard: Flag = False
     """Also write each round's metrics to tensorboard/ in the run folder."""
 
@@ -380,5 +386,4 @@ class Settings(Section):
 
     @property
     def sends_counts(self) -> bool:
-        is_private = self.privacy.secure_aggregation or self.privacy.adds_noise
-        return not is_private if self.report.counts == AUTO else self.report.counts
+        return not self.privacy.adds_noise if self.report.counts == AUTO else self.report.counts

@@ -41,7 +41,7 @@ def find_look_alikes(holdings: Collection[Counter[str]]) -> list[tuple[str, str]
     """Pairs such as bag and bags. `holdings` count the names at each site, or in each part."""
     total, first = sum(holdings, Counter[str]()), dict[str, str]()
     names = sorted({fold_case(n): n for n in sorted(total)}.values(), key=lambda n: (-total[n], n))
-    pairs = [(first.setdefault(_outline(name), name), name) for name in names]
+    pairs = [(first.setdefault(outline(name), name), name) for name in names]
     # A slip of a letter or two, where the names never meet or one is rare. Not normal and abnormal.
     for a, b in combinations(names if len(names) <= 100 else [], 2):
         is_odd = total[b] <= min(3, total[a] / 10) or not any(a in h and b in h for h in holdings)
@@ -51,7 +51,7 @@ def find_look_alikes(holdings: Collection[Counter[str]]) -> list[tuple[str, str]
     return [(a, b) for a, b in dict.fromkeys(pairs) if a != b]
 
 
-def _outline(name: str) -> str:
+def outline(name: str) -> str:
     """Without accents, plurals and punctuation, but with the signs of HER2-, -1 and 1.5."""
     plain = re.sub("ies$", "y", unicodedata.normalize("NFKD", fold_case(name)))
     marks = r"[\u0300-\u036f _'?!]|(?<!\d)[.,]|[.,](?!\d)|(?<=[^\W\d])-(?=\w)|(?<=\w\wo)u(?=r)"

@@ -15,8 +15,8 @@ from muskox.data.images import Images
 from muskox.evaluation.target import Target
 from muskox.store.evaluations import ClassFigures, Confused, Figures, Tally
 
-_MOST_RANKED = 200  # classes. Above it there is no AUC, whose scores take too much memory
-_BINS = 128
+MOST_RANKED = 200  # classes. Above it there is no AUC, whose scores take too much memory
+BINS = 128
 _REACH = 4.0  # the bins cover log-odds to sinh(4), or 27, and are finest around 0
 
 _Z = 1.959963984540054
@@ -64,7 +64,7 @@ class Predictions:
         """Counts that a coordinator can add up across sites."""
         scores = []
         if self.odds is not None:
-            bins = ((self.odds.asinh() / _REACH + 1) * _BINS / 2).long().clamp(0, _BINS - 1)
+            bins = ((self.odds.asinh() / _REACH + 1) * BINS / 2).long().clamp(0, BINS - 1)
             for label, column in enumerate(bins.T):
                 codes, counts = (2 * column + (self.labels == label)).unique(return_counts=True)
                 pairs = zip(codes.tolist(), counts.tolist(), strict=True)
@@ -96,7 +96,7 @@ def predict(target: Target, images: Images) -> Predictions:
     classes, odds = [], []
     for x, _ in images.batches(target.batch_size, target.device):
         classes.append((logits := target(x)).argmax(1).cpu())
-        if target.classes <= _MOST_RANKED:
+        if target.classes <= MOST_RANKED:
             odds.append(log_odds(logits))
     return Predictions(
         images.labels, torch.cat(classes), torch.cat(odds) if odds else None, images.groups

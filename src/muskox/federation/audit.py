@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,11 +26,12 @@ def describe_request(header: bytes) -> dict[str, object]:
     """What a request is, for the log. It may be anything."""
     try:
         request = json.loads(header)
-        found = {"what": request["do"], "round": request.get("task", request).get("round")}
+        inner = request.get("task") or request.get("label") or request
+        found = {"what": request["do"], "of": inner.get("step"), "round": inner.get("round")}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {"what": "unreadable"}
     return {
-        name: str(value)[:40] if name == "what" else value
+        name: str(value)[:40] if isinstance(value, str) else value
         for name, value in found.items()
         if isinstance(value, str | int)
     }
@@ -45,9 +45,4 @@ class AuditLog:
         """It is on the disk before the thing itself is sent."""
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = json.dumps({"time": now, "event": event, **details, "format": FORMAT})
-        with files.writing(path := self.folder / NAME):
-            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-            with os.fdopen(os.open(path, flags, files.OWNER_ONLY), "ab") as file:
-                file.write(line.encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
+        files.append_line(self.folder / NAME, line, private=True)

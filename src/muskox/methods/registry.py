@@ -115,6 +115,10 @@ class Methods:
     idle: frozenset[str]  # the settings that cannot change the weights
     needs_local_steps: bool
 
+    @property
+    def needs_single_updates(self) -> bool:
+        return type(self.rule).combine is not ServerRule.combine
+
 
 def build_methods(settings: Settings, own: Loss | None = None) -> Methods:
     """`own` is the loss that was passed in Python, if `objective.name` stands for one."""
@@ -261,7 +265,7 @@ def _unused(settings: Settings) -> Iterator[str]:
         yield "data.shards"
     if not settings.privacy.adds_noise:
         yield from ("privacy.delta", "privacy.clip")
-    if not settings.privacy.secure_aggregation:
+    if settings.privacy.secure_aggregation is False:
         yield "privacy.min_sites"
     if settings.training.lr_schedule != "step":
         yield "training.milestones"

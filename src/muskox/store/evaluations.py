@@ -119,6 +119,7 @@ class OnItsOwn(Record):
 class SiteRow(Record):
     site: str
     has_model: bool
+    is_private: bool = False  # it keeps its own figures to itself
     images: int = 0
     clean: float | None = None
     robust: float | None = None
@@ -207,8 +208,11 @@ class EarlierRound(Evaluation):
         return self.rounds
 
 
+SUMMED = ""  # no site has this name
+
+
 class SiteScores(Document):
-    """The sites that have the final model, with their scores. None where one holds no image out."""
+    """The sites that have the final model, with the scores that they have shared."""
 
     FORMAT = 2
     FAULT = "is not as muskox wrote it. Delete it, and the sites will score the model again."
@@ -217,5 +221,7 @@ class SiteScores(Document):
     sizes: tuple[float, float] | None = None  # eps, and the step of PGD as a share of it
     sites: dict[str, Evaluation | None]
     trades: dict[str, TradeCurves] = Field(default={})
+    losses: dict[str, list[float]] = Field(default={})  # on validation images, by temperature
+    is_sum_due: bool = False  # the masked sum of the others, which goes under `SUMMED`
 
     migrated = staticmethod(migrations.site_scores)

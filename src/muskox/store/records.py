@@ -66,7 +66,8 @@ class FederationRecord(_Sparse):
     survey: SurveyRecord | None = None
     training_images: int | None = None  # before round 1
     holdings: dict[str, Holdings] | None = None
-    peers: dict[str, str] | None = None  # each site's public key, under secure aggregation
+    peers: dict[str, str] | None = None  # the public key of each site that a masked run began with
+    panels: dict[str, list[str]] | None = None  # the only sites that each topic is summed over
 
 
 class ScheduleChange(Record):
@@ -167,6 +168,7 @@ class RoundRecord(Point):
     bytes_down: int | None = None  # of the tensors, to all the clients together
     bytes_up: int | None = None
     left_out: dict[str, str] | None = None
+    void: str | None = None  # why the round changed no weight
 
     @property
     def bytes_sent(self) -> int:

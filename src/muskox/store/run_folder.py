@@ -145,10 +145,7 @@ class RunFolder:
             before.unlink(missing_ok=True)
 
     def log(self, line: RoundRecord) -> None:
-        with files.writing(self.path / _METRICS), (self.path / _METRICS).open("ab") as file:
-            file.write(json.dumps(line.plain()).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        files.append_line(self.path / _METRICS, json.dumps(line.plain()))
 
     def rewind(self, lines: int) -> None:
         """Drops the metrics of rounds that never reached the checkpoint."""

@@ -16,6 +16,7 @@ from muskox.training.setup.run_data import RunData
 
 _MOST_IMAGES = 2000
 _MOST_ABSENT = 0.01
+_LARGEST_LOSS = 1e4  # of one image
 _CPU = torch.device("cpu")
 
 
@@ -38,6 +39,30 @@ def measure_population(model: Classifier, run_data: RunData, *, is_balanced: boo
     return population.changed(brightness=_range(means), contrast=_range(deviations))
 
 
+def measure_losses(
+    population: Population, model: Classifier, images: Images, temperatures: Sequence[float]
+) -> list[float]:
+    """The loss at each temperature, summed over the images. Sites' sums add up."""
+    images = images.take(slice(_MOST_IMAGES))
+    logits, shift = _compute_logits(model, images), torch.tensor(population.shift)
+    losses = (
+        functional.cross_entropy(logits / each + shift, images.labels, reduction="none")
+        for each in temperatures
+    )
+    return [float(each.nan_to_num(0).clamp(max=_LARGEST_LOSS).sum()) for each in losses]
+
+
+def choose_temperature(losses: Sequence[float], temperatures: Sequence[float]) -> float:
+    """The likeliest, drawn towards 1 where images are few."""
+    return temperatures[int(np.argmin(np.array(losses) + 2 * np.log(temperatures) ** 2))]
+
+
+def _compute_logits(model: Classifier, images: Images) -> Tensor:
+    with rng.fork(0, model.mean.device), torch.no_grad():
+        batches = images.batches(at_once(model.input_shape, 32), model.mean.device)
+        return torch.cat([model.eval()(x).cpu() for x, _ in batches]).double()
+
+
 def _range(values: Tensor) -> tuple[float, float]:
     low, high = values.nan_to_num().aminmax()
     return round(float(low), 4), round(float(high), 4)
@@ -50,14 +75,12 @@ def _fit(start: Population, model: Classifier, images: Images) -> Population:
     """
     from scipy.optimize import minimize
 
-    counts, device = images.labels.bincount(minlength=len(start.shift)), model.mean.device
+    counts = images.labels.bincount(minlength=len(start.shift))
     if (
         torch.tensor(start.prevalence)[counts == 0].sum() > _MOST_ABSENT
     ):  # they would be fitted away
         return start
-    with rng.fork(0, device), torch.no_grad():
-        batches = images.batches(at_once(model.input_shape, 32), device)
-        logits = torch.cat([model.eval()(x).cpu() for x, _ in batches]).double()
+    logits = _compute_logits(model, images)
     if not logits.isfinite().all():
         return start
     labels, usual = images.labels, torch.tensor(start.shift, dtype=torch.float64)

@@ -93,6 +93,11 @@ class Job:
         return self.methods.attack
 
     @property
+    def is_clipped(self) -> bool:
+        """A rule that reads single updates is its own defence."""
+        return self.settings.server.clip != "none" and not self.methods.needs_single_updates
+
+    @property
     def state_device(self) -> torch.device:
         """Where updates are summed, which takes float64. Apple's GPUs have none."""
         return torch.device("cpu") if self.device.type == "mps" else self.device

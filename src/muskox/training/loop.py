@@ -14,6 +14,7 @@ from muskox.state import Backend, ClientResult, State, Task, size
 from muskox.store.records import ClientRow, Point, RoundRecord
 from muskox.training import backends, server_step
 from muskox.training.client import privacy_budget
+from muskox.training.guard import Guard
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.server_step import EPSILON, RoundResult
@@ -25,6 +26,8 @@ class Clients(Protocol):
     @property
     def left_out(self) -> dict[str, str] | None:
         """The sites that the last round went without, and why."""
+
+    def name(self, client: int) -> str: ...
 
     def plan(self, round_: int) -> list[Task]: ...
 
@@ -42,6 +45,9 @@ class LocalClients:
     monitor: LearningCurves
     accounts: Accountant
     left_out: None = None
+
+    def name(self, client: int) -> str:
+        return f"client {client}"
 
     def plan(self, round_: int) -> list[Task]:
         return schedules.plan(self.job.settings, round_)
@@ -68,6 +74,7 @@ def start_local_clients(
 
 
 def rounds(job: Job, state: State, clients: Clients) -> Iterator[tuple[State, RoundRecord]]:
+    guard = Guard(job, state, clients.name)
     while state.round < job.settings.rounds:
         started, tasks = time.perf_counter(), clients.plan(state.round + 1)
         result = clients.run_round(state, tasks)
@@ -75,9 +82,15 @@ def rounds(job: Job, state: State, clients: Clients) -> Iterator[tuple[State, Ro
             "bytes_down": len(tasks) * size(state.weights, state.shared, state.pooled),
             "bytes_up": result.bytes_up,
         }
-        state, line = result.state, make_record(tasks, result.stats, result.by_client, started)
+        state = guard.review(state, result)
+        line = make_record(tasks, result.stats, result.by_client, started)
         point = clients.evaluate(state) if is_evaluated(job.settings, state.round) else Point()
-        yield state, line.changed(left_out=clients.left_out, **sent, **dict(point))
+        yield (
+            state,
+            line.changed(left_out=clients.left_out, void=result.void, **sent, **dict(point)),
+        )
+        if guard.error:
+            raise guard.error
 
 
 def is_evaluated(settings: Settings, round_: int) -> bool:

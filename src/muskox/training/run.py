@@ -38,6 +38,7 @@ from muskox.store.run_folder import RunFolder
 from muskox.store.unknown import UnknownRecord
 from muskox.training import calibration, loop, server_step, tensorboard
 from muskox.training.client import privacy_checks
+from muskox.training.guard import RuinedError
 from muskox.training.job import Job
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.measurements import eps_check, unknown
@@ -239,6 +240,7 @@ class TrainingRun:
             self.tensorboard_writer() as plot,
             nullcontext(clients) if clients else self.local_clients() as working,
             bar("Round", last, self.state.round) as advance,
+            self._saving_if_ruined(),
         ):
             for state, line in loop.rounds(self.job, self.state, working):
                 is_wanted = state.round > last - self.settings.evaluation.last or keeps(state)
@@ -252,8 +254,16 @@ class TrainingRun:
                 if on_round:
                     on_round(line)
 
-    def save_model(self, class_counts: Sequence[int] = ()) -> None:
-        """`class_counts` give the prevalence, where the images are on other machines."""
+    @contextmanager
+    def _saving_if_ruined(self) -> Iterator[None]:
+        try:
+            yield
+        except RuinedError:
+            self.save_model()
+            raise
+
+    def save_model(self, class_counts: Sequence[int] = (), temperature: float = 1.0) -> None:
+        """The arguments give its `Population`, where the images are on other machines."""
         model, is_balanced, population = self.job.model, self.settings.objective.prior, None
         weights = self.job.frozen_weights() | server_step.model_weights(self.state)
         model.load_state_dict(weights)
@@ -263,6 +273,7 @@ class TrainingRun:
             pass  # the model may be published, and counts and ranges of the images are not covered
         elif class_counts:
             population = calibration.assume_population(class_counts, is_balanced=is_balanced)
+            population = population.changed(temperature=temperature)
         elif self.run_data.shards and self.settings.data.labelled:
             population = calibration.measure_population(
                 model, self.run_data, is_balanced=is_balanced
@@ -369,7 +380,7 @@ class TrainingRun:
 
     def _privacy(self, lines: list[RoundRecord]) -> PrivacyRecord | None:
         privacy = self.settings.privacy
-        is_masked = privacy.secure_aggregation and self.record.federation is not None
+        is_masked = privacy.masks and self.record.federation is not None
         if not privacy.adds_noise:
             return (
                 PrivacyRecord(epsilon=None, delta=None, secure_aggregation=True)

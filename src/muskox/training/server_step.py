@@ -3,19 +3,20 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import torch
 
 from muskox.errors import MuskoxError, some
 from muskox.methods.function_adapters import check_tensors
-from muskox.plugins import Server, ServerRule
+from muskox.plugins import Server
 from muskox.state import ClientResult, State, Tensors, Update, add_prefix, list_learnt, strip_prefix
 from muskox.training import measurements, muon
 from muskox.training.client.trainer import EXAMPLES, LOCAL
+from muskox.training.codecs import clip
 from muskox.training.codecs.chain import Chain
-from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change, Sum
+from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change, Sum, VoidError
 from muskox.training.job import Job
 from muskox.training.measurements import eps_check
 
@@ -30,15 +31,14 @@ class RoundResult:
     stats: dict[str, float]  # means over all the clients' images
     by_client: dict[int, dict[str, float]]
     bytes_up: int
-
-
-def needs_single_updates(rule: ServerRule) -> bool:
-    return type(rule).combine is not ServerRule.combine
+    void: str | None = None  # why no weight has changed
+    excess: dict[int, float] = field(default_factory=dict)  # readable changes, over the bound
 
 
 def step(job: Job, state: State, results: Iterable[ClientResult]) -> RoundResult:
     """For simulated clients, whose end of the chain runs here too."""
-    chain, kept = Chain(job, state), dict(state.clients)
+    most = clip.limit_examples(job, [*map(len, job.shards)])
+    chain, kept = Chain(job, state, most), dict(state.clients)
 
     def send(result: ClientResult) -> Change:
         _refuse_divergence(result.update, state)
@@ -47,7 +47,11 @@ def step(job: Job, state: State, results: Iterable[ClientResult]) -> RoundResult
         return chain.encode(result.update)
 
     done = aggregate(job, state, chain, map(send, results))
-    return replace(done, state=replace(done.state, clients=kept))
+    return done if done.void else replace(done, state=replace(done.state, clients=kept))
+
+
+def skip(state: State, cause: str) -> RoundResult:
+    return RoundResult(replace(state, round=state.round + 1), {"attacked": 0.0}, {}, 0, cause)
 
 
 def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -> RoundResult:
@@ -67,10 +71,14 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
         kept=strip_prefix(_RULE, state.server),
         settings=job.visible_settings,
     )
-    if needs_single_updates(rule):
-        combined, total = _combine(job, map(chain.decode, map(receive, changes)), server)
+    if job.methods.needs_single_updates:
+        combined, total = _combine(job, map(receive, changes), server)
     else:
-        total = chain.decode(Sum(map(receive, changes)).finish())
+        try:
+            total = chain.decode(Sum(map(receive, changes)).finish())
+        except VoidError as error:  # the next round has a bound, even if this one had none
+            bound = chain.clip.learnt if chain.clip else {}
+            return skip(replace(state, pooled=state.pooled | bound), str(error))
         with job.fork_rng("decode", state.round):
             combined = rule.decode(total.end, strip_prefix(RULE, total.sums), server)
     combined = _check_weights(job, combined, last)
@@ -92,8 +100,10 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
     shared = check_tensors(shared, "What `merge` returns")
     stats = {name: value.item() for name, value in sorted(total.stats.items())}
     pooled = measurements.conclude(job, state, strip_prefix(MEASURED, total.sums))
-    after = State(server.round, weights, shared, kept, state.clients, pooled)
-    return RoundResult(eps_check.keep_or_go_back(job, state, after), stats, by_client, sum(sizes))
+    bound, excess = (chain.clip.learnt, chain.clip.excess) if chain.clip else ({}, {})
+    after = State(server.round, weights, shared, kept, state.clients, pooled | bound)
+    after = eps_check.keep_or_go_back(job, state, after)
+    return RoundResult(after, stats, by_client, sum(sizes), excess=excess)
 
 
 def _combine(job: Job, changes: Iterator[Change], server: Server) -> tuple[Tensors, Change]:

@@ -25,6 +25,7 @@ from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.protocol.messages import SurveyReply
 from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation import primitives
 from muskox.store.records import DataRecord, FederationRecord, Holdings, SurveyRecord
 from muskox.store.run_folder import RunFolder
 from muskox.training.setup.run_data import ClientCounts, DataLayout, RunData
@@ -49,7 +50,7 @@ class Agreement:
     def survey(self) -> Survey:
         if self._stored and self._stored.federation and self._stored.federation.survey:
             return Survey(**dict(self._stored.federation.survey))
-        self._surveys, self._is_closed = surveys.gather(self._sites, self._given, self._needed)
+        self._surveys, self._compared = surveys.gather(self._sites, self._given, self._needed)
         doubt = windowing.describe_depths({site: s.window for site, s in self._surveys.items()})
         if doubt and self._given.data.window == AUTO:
             raise MuskoxError(doubt)
@@ -58,9 +59,15 @@ class Agreement:
     def provide(self, layout: DataLayout) -> RunData:
         if (stored := self._stored) and stored.federation:
             classes, data, agreed = stored.classes, stored.data, stored.federation
-            self._sites.holdings = dict(agreed.holdings or {})
+            self._sites.holdings, agreed = dict(agreed.holdings or {}), self._refound(agreed)
         else:
-            request = messages.Describe(config=run_config.share(layout.settings, self._given))
+            compared = self._compared
+            common = sorted({n for names, _ in compared for n in names}) if compared else None
+            config, is_masked = (
+                run_config.share(layout.settings, self._given),
+                self._given.privacy.masks,
+            )
+            request = messages.Describe(config=config, common=common)
             held = self._gather_holdings(request)
             self._sites.holdings = held = dict(sorted(held.items()))
             survey = replace(_combine_surveys(list(self._surveys.values())), sites=len(held))
@@ -69,9 +76,12 @@ class Agreement:
                 survey=SurveyRecord(**asdict(survey)),
                 training_images=sum(each.train for each in held.values()),
                 holdings=dict(held),
-                peers=_list_peers(held) if self._given.privacy.secure_aggregation else None,
+                peers=_list_peers(held) if is_masked else None,
             )
-            classes, data = _agree_on_classes(held, layout), data_record(agreed, list(held))
+            # A site that shares no class has stopped, or has sent the names that its owner listed.
+            hidden = [names + codes for names, codes in compared or () if names and is_masked]
+            classes = _agree_on_classes([each.classes for each in held.values()] + hidden, layout)
+            data = data_record(agreed, list(held))
         assert agreed.survey is not None
         count = ClientCounts(agreed.survey.sites, agreed.training_images or 0, agreed.survey.sites)
         run_data = RunData(classes=classes, count=count, record=data, federation=agreed)
@@ -81,10 +91,33 @@ class Agreement:
             return replace(run_data, held_out={layout.settings.evaluation.on: own})
         return run_data
 
+    def _refound(self, agreed: FederationRecord) -> FederationRecord:
+        """Where too few founders are still invited, the sites that are left take their place."""
+        invited, least = self._sites.link.sites(), self._given.privacy.min_sites
+        peers, held = agreed.peers or {}, agreed.holdings or {}
+        left = _list_peers({site: each for site, each in held.items() if site in invited and peers})
+        is_done = len(self._folder.metrics()) >= self._given.rounds
+        if (
+            is_done
+            or not peers
+            or len(peers.keys() & left) >= primitives.threshold(least, len(peers))
+        ):
+            return agreed
+        if len(left) < least:
+            raise MuskoxError(
+                f"A masked sum needs {least} sites, and this run has only {len(left)} that are "
+                "still invited. Invite the others again, or start a run with another --out."
+            )
+        note(
+            f"Too few of the sites that began this run are left, so it goes on with "
+            f"{some([*left])}. To agree to that, their owners run join again with --new-run."
+        )
+        return agreed.changed(peers=left, panels=None)
+
     def _gather_holdings(self, request: messages.Describe) -> dict[str, Holdings]:
         """A site that was surveyed is waited for, since its classes cannot be added later."""
         sites, surveyed = self._sites, set(self._surveys)
-        is_masked = self._given.privacy.secure_aggregation
+        is_masked = self._given.privacy.masks
 
         def read(site: str, packet: Packet) -> Holdings:
             if not (found := reply_checks.read_holdings(packet)).identity and is_masked:
@@ -100,23 +133,19 @@ class Agreement:
 
         broadcast = Broadcast(
             label="Reading the images",
-            sites=self._surveys.keys if self._is_closed else sites.link.sites,
+            sites=self._surveys.keys if self._compared else sites.link.sites,
             request=lambda site: request,
             read=read,
             needed=lambda count: self._needed(len(sites.link.sites())),
         )
         replies = sites.gather(broadcast, until)
         if missing := [site for site in sites.link.sites() if site not in replies.accepted]:
-            later = (
-                "A masked run cannot take a site later"
-                if is_masked
-                else "A site can join later, but it cannot add classes"
-            )
-            note(f"Starting without {some(missing)}. {later}.")
+            note(f"Starting without {some(missing)}. A site can join later, but not add classes.")
         return replies.accepted
 
     def _needed(self, invited: int) -> int:
-        return max(fewest_sites(self._given, self._quorum)[0], self._quorum or majority(invited))
+        quorum = self._quorum or majority(invited)
+        return max(fewest_sites(self._given, self._quorum)[0], quorum)
 
 
 def open_test_images(typed: str, given: Settings) -> tuple[str, Source]:
@@ -138,7 +167,7 @@ def fewest_sites(settings: Settings, quorum: int | None) -> tuple[int, str]:
     needs = {
         "training": 1,
         "--quorum": quorum,
-        "privacy.min_sites": settings.privacy.min_sites * settings.privacy.secure_aggregation,
+        "privacy.min_sites": settings.privacy.min_sites * settings.privacy.masks,
         "schedule.sampled": schedule.sampled,
         "schedule.n_a": schedule.n_a,
         "corruption.clients": corruption.clients * (corruption.kind != "none"),
@@ -149,10 +178,7 @@ def fewest_sites(settings: Settings, quorum: int | None) -> tuple[int, str]:
 
 
 def _list_peers(holdings: dict[str, Holdings]) -> dict[str, str]:
-    peers = {site: each.identity or "" for site, each in holdings.items()}
-    if len(set(peers.values())) < len(peers):
-        raise MuskoxError("Two sites have the same key. Give each a --state folder of its own.")
-    return peers
+    return surveys.list_peers({site: each.identity or "" for site, each in holdings.items()})
 
 
 def _combine_surveys(found: list[SurveyReply]) -> Survey:
@@ -164,15 +190,13 @@ def _combine_surveys(found: list[SurveyReply]) -> Survey:
     return Survey(channels, (height, width), uniform, len(found), window)
 
 
-def _agree_on_classes(holdings: dict[str, Holdings], layout: DataLayout) -> list[str]:
-    classes = sorted({name for each in holdings.values() for name in each.classes})
-    classes = layout.classes(
-        class_names.sort_classes(class_names.merge_spellings(classes).values())
-    )
+def _agree_on_classes(lists: list[list[str]], layout: DataLayout) -> list[str]:
+    names = class_names.merge_spellings(name for each in lists for name in each).values()
+    classes = layout.classes(class_names.sort_classes(names))
     classes = class_names.strip_aliases(layout.settings.data.classes) or classes
     if len(classes) < 2 and classes != [UNLABELLED]:
         raise MuskoxError(
-            f"The sites hold one class between them, '{classes[0]}'. A classifier needs two or "
+            f"The sites hold one class between them, '{some(classes)}'. A classifier needs two or "
             "more: add a class folder at a site, or invite another site."
         )
     if len(classes) > messages.MOST_CLASSES:
@@ -180,5 +204,8 @@ def _agree_on_classes(holdings: dict[str, Holdings], layout: DataLayout) -> list
             f"The sites hold {len(classes):,} classes, and the limit is {messages.MOST_CLASSES:,}."
         )
     if not layout.settings.data.classes:
-        class_names.refuse_look_alikes([Counter(each.classes) for each in holdings.values()])
+        coded = [name for name in classes if messages.is_code(name)]
+        class_names.refuse_look_alikes([Counter({*each}.difference(coded)) for each in lists])
+        if coded:
+            note(f"Only one site holds each of {some(coded)}, so it keeps the name to itself.")
     return classes

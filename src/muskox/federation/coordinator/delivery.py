@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from muskox import plugin_loader
@@ -9,8 +10,9 @@ from muskox.config import names
 from muskox.documents import digest
 from muskox.errors import some
 from muskox.evaluation.runs import scorer
-from muskox.events import note
+from muskox.events import note, warn
 from muskox.federation.coordinator import pooled_scores, reply_checks
+from muskox.federation.coordinator.masked_sums import MaskedSums
 from muskox.federation.coordinator.site_pool import (
     GRACE_SECONDS,
     Broadcast,
@@ -18,12 +20,15 @@ from muskox.federation.coordinator.site_pool import (
     SitePool,
     majority,
 )
-from muskox.federation.protocol import messages
+from muskox.federation.protocol import figures, messages
 from muskox.federation.transport.interface import Packet
-from muskox.store.evaluations import SiteScores
+from muskox.privacy.secure_aggregation.masker import Label
+from muskox.store.evaluations import SUMMED, Evaluation, SiteScores
 from muskox.store.records import Summary
 from muskox.store.trade_curves import TradeCounts, TradeCurves
-from muskox.training import server_step
+from muskox.training import calibration, server_step
+from muskox.training.codecs.change import VoidError
+from muskox.training.codecs.fixed_point import from_words, to_words
 from muskox.training.run import TrainingRun
 
 _MOMENT_SECONDS = 3
@@ -31,7 +36,12 @@ _MOMENT_SECONDS = 3
 
 class Delivery:
     def __init__(
-        self, run: TrainingRun, sites: SitePool, counted: Callable[[str], int], quorum: int | None
+        self,
+        run: TrainingRun,
+        sites: SitePool,
+        counted: Callable[[str], int],
+        quorum: int | None,
+        sums: MaskedSums | None,
     ) -> None:
         """Who has the model is on disk, because a site leaves for good once it is dismissed."""
         self._run, self._sites, self._counted, self._quorum = run, sites, counted, quorum
@@ -44,53 +54,95 @@ class Delivery:
         self._sizes = scorer.choose_threat(settings).eps, scorer.choose_stride(settings)
         kept = run.folder.site_scores()
         is_current = kept and kept.asked == self._asked and kept.sizes in (None, self._sizes)
-        self._scores = dict(kept.sites) if kept and is_current else {}
-        self._trades = dict(kept.trades) if kept and is_current else {}
+        fresh = SiteScores(asked=self._asked, sizes=self._sizes, sites={}, is_sum_due=bool(sums))
+        self._kept, self._sums = kept if kept and is_current else fresh, sums
+        self._outlines: list[Evaluation] = []
         self._score_own_images = cache(run.score)
         self._has_new_score = self._has_written = False
         self._last_reply = time.monotonic()
 
     def deliver(self) -> Summary:
-        state, sites = self._run.state, self._sites
+        state, sites, summed = self._run.state, self._sites, set[str]()
         broadcast = Broadcast(
             label="The final model",
-            sites=lambda: sorted({*self._undelivered(), *sites.online()}),
+            sites=lambda: sorted({*self._undelivered(), *sites.online()} - summed),
             request=lambda site: messages.Finish(round=state.round, counted=self._counted(site)),
             read=self._read_score,
             tensors=messages.pack(weights=server_step.model_weights(state), pooled=state.pooled),
         )
         if self._undelivered():
             note("Sending the final model to the sites, which score it on their held-out images.")
+        if self._sums and self._kept.is_sum_due:
+            summed |= self._add_up_scores(self._sums, broadcast)
         sites.gather(broadcast, self._has_ended)
         if undelivered := self._undelivered():
             note(
                 f"The final model has not reached {some(undelivered)}. To deliver it, run this "
                 "command again while `join` runs there."
             )
-        states = dict.fromkeys(self._scores, "has the final model")
+        states = dict.fromkeys(self._kept.sites.keys() - {SUMMED}, "has the final model")
         sites.board.change_sites("state", states, stage="Finished")
         return self._write_results()
 
     def _undelivered(self) -> list[str]:
-        return [site for site in self._sites.link.sites() if site not in self._scores]
+        return [site for site in self._sites.link.sites() if site not in self._kept.sites]
+
+    def _add_up_scores(self, sums: MaskedSums, finish: Broadcast[None]) -> set[str]:
+        """Sites add theirs to one sum only, so none may leave before it. Gives those that have."""
+        sites, run, needed = self._sites, self._run, sums.founders.needed
+
+        def until(replies: Replies[None]) -> bool:
+            is_late = replies.seconds >= sites.deadline
+            is_over = (
+                is_late or not replies.missing or (replies.has_quorum and not replies.returning)
+            )
+            return is_over and not replies.working
+
+        asking = replace(finish, sites=sites.link.sites, founders=(sums.peers, needed))
+        there = {*sites.gather(asking, until).accepted}
+        try:
+            if self._outlines:
+                outline, label = (
+                    pooled_scores.pool(self._outlines),
+                    Label(step="score", round=run.state.round),
+                )
+                like = figures.to_counts(None, outline, run.job)
+                total = sums.add_up(label, there, {"wide": to_words(like)}, outline=outline)
+                counts = from_words(total["wide"], like)
+                self._keep(SUMMED, figures.read_score(counts, outline, label.round, self._sizes[0]))
+        except (VoidError, reply_checks.BadReplyError) as cause:
+            warn(f"There is no sum of the sites' scores, because {cause}. Each site has its own.")
+        self._kept = self._kept.changed(is_sum_due=False)
+        run.folder.save_site_scores(self._kept)
+        for site in there:
+            sites.dismiss(site)
+        return there
 
     def _read_score(self, site: str, packet: Packet) -> None:
         reply = reply_checks.read_header(packet, messages.FinishReply)
         reply_checks.require_round(reply.round, self._run.state.round)
-        reply_checks.require_sound_tallies(reply.score, len(self._run.record.classes))
-        self._scores[site] = reply.score
-        self._trades |= {site: reply.trade} if reply.trade else {}
-        scores = SiteScores(
-            asked=self._asked, sizes=self._sizes, sites=self._scores, trades=self._trades
-        )
-        self._run.folder.save_site_scores(scores)
+        self._keep(site, reply)
+        self._outlines += [reply.outline] if reply.outline else []
         note(f"{site} has the final model.")
-        self._sites.dismiss(site)
+        if not self._kept.is_sum_due:
+            self._sites.dismiss(site)
         self._has_new_score, self._last_reply = True, time.monotonic()
+
+    def _keep(self, site: str, reply: messages.FinishReply) -> None:
+        reply_checks.require_sound_tallies(reply.score, len(self._run.record.classes))
+        kept, has_losses = self._kept, len(reply.losses) == len(messages.TEMPERATURES)
+        self._kept = kept.changed(
+            sites=kept.sites | {site: reply.score},
+            trades=kept.trades | ({site: reply.trade} if reply.trade else {}),
+            losses=kept.losses | ({site: reply.losses} if has_losses else {}),
+        )
+        self._run.folder.save_site_scores(self._kept)
 
     def _has_ended(self, replies: Replies[None]) -> bool:
         invited, undelivered = len(self._sites.link.sites()), self._undelivered()
-        if len(self._scores) < min(invited, self._quorum or majority(invited)):
+        if len(self._kept.sites.keys() - {SUMMED}) < min(
+            invited, self._quorum or majority(invited)
+        ):
             return False
         is_late = replies.seconds >= self._sites.deadline
         if undelivered and not self._has_written and (is_late or not replies.working):
@@ -112,15 +164,22 @@ class Delivery:
     def _write_results(self) -> Summary:
         run, classes = self._run, self._run.record.classes
         own, earlier = self._score_own_images()
-        scores = dict(sorted(self._scores.items()))
+        scores = dict(sorted(self._kept.sites.items()))
         pooled = pooled_scores.pool_evaluations(scores, run.record.scored_settings, classes)
-        if pooled and pooled.clean_figures:
-            counts = {row.name: row.images for row in pooled.clean_figures.classes}
-            run.save_model([counts.get(name, 0) for name in classes])
+        rows = pooled.clean_figures.classes if pooled and pooled.clean_figures else []
+        counts, losses = (
+            {row.name: row.images for row in rows},
+            [*map(sum, zip(*self._kept.losses.values(), strict=True))],
+        )
+        if counts or losses:
+            temperature = (
+                calibration.choose_temperature(losses, messages.TEMPERATURES) if losses else 1
+            )
+            run.save_model([counts.get(name, 0) for name in classes], temperature)
         if pooled:
             lowered = scorer.warn_if_lowered(run.record)
             pooled = pooled.changed(warnings=[*pooled.warnings, *lowered])
-        if trades := self._trades.values():
+        if trades := self._kept.trades.values():
             run.folder.save_trade(
                 TradeCurves(
                     rounds=run.state.round,
@@ -130,4 +189,7 @@ class Delivery:
                 )
             )
         every = [*run.record.data.sites, *self._sites.link.sites(), *scores]
-        return run.finish(own or pooled, earlier, pooled_scores.site_rows(every, scores, classes))
+        tested = {site for site, each in self._sites.holdings.items() if each.test}
+        return run.finish(
+            own or pooled, earlier, pooled_scores.site_rows(every, scores, classes, tested)
+        )

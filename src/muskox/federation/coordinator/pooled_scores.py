@@ -7,23 +7,12 @@ from muskox.config.resolved import Resolved
 from muskox.errors import some
 from muskox.evaluation.metrics import sum_tallies, wilson
 from muskox.evaluation.runs.scorer import choose_threat
+from muskox.federation.protocol.figures import WARNINGS
 from muskox.federation.protocol.messages import SitePoint
-from muskox.store.evaluations import EpsRow, Evaluation, Finding, SiteRow
+from muskox.store.evaluations import SUMMED, EpsRow, Evaluation, Finding, SiteRow
 from muskox.store.records import Accuracies, Point
 
 K = TypeVar("K")
-
-_MASKED = "Masked gradients may make the figure too high"
-_WARNINGS = {
-    "collapsed": "The model gives nearly every image the same class",
-    "zero-gradients": _MASKED,
-    "unbounded": _MASKED,
-    "weak-attack-wins": _MASKED,
-    "large-logits": "The logits are so large that plain PGD will overrate this model",
-    "no-standard-suite": "No suite for this threat is well tried, so the figure is an upper bound",
-    "weak-suite": "The attacks are too weak to establish robustness",
-    "non-standard": "AutoAttack is non-standard, with so few classes",
-}
 
 
 def pool_points(points: dict[str, SitePoint]) -> Point:
@@ -38,19 +27,21 @@ def pool_points(points: dict[str, SitePoint]) -> Point:
 
 
 def site_rows(
-    sites: list[str], scores: dict[str, Evaluation | None], classes: list[str]
+    sites: list[str], scores: dict[str, Evaluation | None], classes: list[str], tested: set[str]
 ) -> list[SiteRow]:
+    """`tested` are the sites that hold images out."""
+
     def row(site: str) -> SiteRow:
-        found = {}
+        found: dict[str, object] = {"is_private": site in tested}
         if own := scores.get(site):
-            found = dict(_pool([own]))
+            found = dict(pool([own]))
             found["clean_interval"] = wilson(round(own.clean * own.images), own.images)
         if own and own.tallies:
             by_class = sum_tallies([own.tallies.clean], classes)
             found |= {"balanced": by_class.balanced, "classes": by_class.classes}
         return SiteRow.model_validate(found | {"site": site, "has_model": site in scores})
 
-    return [*map(row, dict.fromkeys(sites))]
+    return [*map(row, dict.fromkeys(site for site in sites if site != SUMMED))]
 
 
 def pool_evaluations(
@@ -60,10 +51,10 @@ def pool_evaluations(
     if not (scored := {site: each for site, each in scores.items() if each}):
         return None
     options, threat = settings.evaluation, choose_threat(settings)
-    found = _pool([*scored.values()]).changed(
+    found = pool([*scored.values()]).changed(
         rounds=settings.rounds,
         on=options.on,
-        sites=len(scored),
+        sites=sum(each.sites or 1 for each in scored.values()),
         augment=options.augment,
         warnings=[*_warnings(scored)],
     )
@@ -73,11 +64,13 @@ def pool_evaluations(
             clean_figures=sum_tallies([each.clean for each in tallies], classes),
             attacked_figures=sum_tallies(attacked, classes) if attacked else None,
         )
+    if (under := found.attacked_figures) and under.images == found.samples:
+        found = found.changed(interval=under.interval)  # which allows for patients
     suite = "custom" if options.attacks else options.suite
     return found.changed(suite=suite, eps=threat.eps, norm=threat.norm) if found.samples else found
 
 
-def _pool(scores: list[Evaluation]) -> Evaluation:
+def pool(scores: list[Evaluation]) -> Evaluation:
     found = Evaluation(
         clean=_mean((each.clean, each.images) for each in scores),
         images=sum(each.images for each in scores),
@@ -123,11 +116,14 @@ def _warnings(scores: dict[str, Evaluation]) -> Iterator[Finding]:
     for code in sorted(
         {code for score in scores.values() for code in score.codes} - {"eps-lowered"}
     ):
-        sites = [site for site, score in scores.items() if code in score.codes]
-        text = _WARNINGS.get(code, f"Scoring gave the warning '{code}'")
+        sites = {
+            site or "some sites": s.sites or 1 for site, s in scores.items() if code in s.codes
+        }
+        text = WARNINGS.get(code.removesuffix("-at-a-site"), f"Scoring gave the warning '{code}'")
+        every = sum(score.sites or 1 for score in scores.values())
         # A site with few classes can look like that while the model is fine.
-        is_local = code == "collapsed" and 2 * len(sites) <= len(scores)
+        is_local = code == "collapsed" and 2 * sum(sites.values()) <= every
         yield Finding(
             code="collapsed-at-a-site" if is_local else code,
-            message=f"{text}, at {some(sites)}. Each site's own report says more.",
+            message=f"{text}, at {some([*sites])}. Each site's own report says more.",
         )

@@ -1,13 +1,13 @@
 """`muskox federation serve`: from settings and invited sites to a finished run folder."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from muskox import plugin_loader
 from muskox.config import keys, recipes
 from muskox.config.recipes import Recipe
-from muskox.config.settings import MOST_MASKED, Settings
+from muskox.config.settings import Settings
 from muskox.errors import MuskoxError, some
 from muskox.events import note, warn
 from muskox.federation import status
@@ -17,12 +17,11 @@ from muskox.federation.coordinator.delivery import Delivery
 from muskox.federation.coordinator.remote_clients import RemoteClients
 from muskox.federation.coordinator.site_pool import ReplanError, SitePool
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
-from muskox.federation.protocol import messages, run_config
+from muskox.federation.protocol import disclosure, messages, run_config
 from muskox.federation.status import StatusBoard
 from muskox.federation.transport.https.server import open_link
 from muskox.federation.transport.interface import Link
 from muskox.methods import registry
-from muskox.privacy.secure_aggregation import primitives
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
 from muskox.training.client import privacy_checks
@@ -67,8 +66,6 @@ def check(folder: RunFolder, given: Settings, options: ServeOptions, invited: li
         agreement.open_test_images(options.data, given)
     _check_counts(given, options.quorum, None if earlier else len(invited))
     privacy_checks.check_methods(given, registry.build_methods(given))
-    if given.privacy.secure_aggregation and not earlier:
-        _check_masking(given, len(invited))
     _note_unused_settings(given, options)
 
 
@@ -82,13 +79,16 @@ def coordinate(
 ) -> Summary:
     sites, asked = SitePool(link, options.deadline, log, board), _for_sites(recipe)
     recipe = resume.restore_recipe(folder, asked, is_default=options.is_default_out)
+    if not folder.record():
+        recipe = _choose_masking(recipe, len(link.sites()))
     given = recipe.settings
+    note(disclosure.describe(given))
     privacy = given.privacy
     board.change(
         run=str(folder.path),
         rounds=given.rounds,
         stage="Starting",
-        secure_aggregation=privacy.secure_aggregation,
+        secure_aggregation=privacy.masks,
         budget=privacy.epsilon if privacy.adds_noise else None,
         delta=privacy.delta if privacy.adds_noise else None,
     )
@@ -130,7 +130,7 @@ def coordinate(
     if clients.masked:
         clients.masked.delete_sum()
     run.save_model()
-    summary = Delivery(run, sites, clients.counted, options.quorum).deliver()
+    summary = Delivery(run, sites, clients.counted, options.quorum, clients.sums).deliver()
     run.refuse_collapse(summary)
     return summary
 
@@ -163,15 +163,29 @@ def _check_counts(given: Settings, quorum: int | None, invited: int | None) -> N
         )
 
 
-def _check_masking(given: Settings, invited: int) -> None:
-    if invited > MOST_MASKED:
-        raise MuskoxError(f"Secure aggregation takes at most {MOST_MASKED} sites. Revoke some.")
-    needed, sampled = primitives.threshold(given.privacy.min_sites, invited), given.schedule.sampled
-    if isinstance(sampled, int) and sampled < needed:
+def _choose_masking(recipe: Recipe, invited: int) -> Recipe:
+    """For a new run. Sites that are to be masked cannot take turns, as a preset may have them."""
+    given, changes = recipe.settings, keys.Flat()
+    asked = given.privacy.secure_aggregation
+    if (
+        asked
+        and invited > 1
+        and given.schedule.sampled == 1
+        and "schedule.sampled" not in recipe.typed
+    ):
+        changes["schedule.sampled"] = "all"
+    obstacle = disclosure.find_obstacle(keys.build(keys.to_given(given) | changes), invited)
+    if obstacle and asked is True:
         raise MuskoxError(
-            f"A masked sum of these sites needs {needed} of them, and schedule.sampled is "
-            f"{sampled}. Set schedule.sampled=all."
+            f"This run cannot be masked, since {obstacle}. Change that, or set "
+            "privacy.secure_aggregation=false."
         )
+    if obstacle or not asked:
+        cause, changes = obstacle or "privacy.secure_aggregation is off", {}
+        note(f"This run is not masked, since {cause}. Each site must join with --unmasked.")
+    changes["privacy.secure_aggregation"] = bool(asked and not obstacle)
+    _check_counts(given := keys.build(keys.to_given(given) | changes), None, invited)
+    return replace(recipe, settings=given)
 
 
 def _note_unused_settings(given: Settings, options: ServeOptions) -> None:

@@ -42,6 +42,7 @@ class Broadcast(Generic[T]):
     request: Callable[[str], messages.Header]
     read: Callable[[str, Packet], T]
     needed: Callable[[int], int] = lambda asked: 0  # the quorum, from the number of sites asked
+    founders: tuple[Collection[str], int] = ((), 0)  # the quorum must also hold so many of these
     tensors: bytes = b""
     reply_limit: int = messages.SMALL_REPLY
 
@@ -54,13 +55,22 @@ class Replies(Generic[T]):
     faults: dict[str, BadReplyError] = field(default_factory=dict)
     asked: list[str] = field(default_factory=list)
     needed: int = 0
+    founders: tuple[Collection[str], int] = ((), 0)
     working: set[str] = field(default_factory=set)  # online, and not busy with an older broadcast
     returning: set[str] = field(default_factory=set)  # offline, but not for long yet
     seconds: float = 0.0
 
     @property
     def has_quorum(self) -> bool:
-        return len(self.accepted) >= self.needed
+        return self.are_enough(self.accepted)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return not self.are_enough([site for site in self.asked if site not in self.faults])
+
+    def are_enough(self, sites: Collection[str]) -> bool:
+        founders, fewest = self.founders
+        return len(sites) >= self.needed and sum(site in founders for site in sites) >= fewest
 
     @property
     def missing(self) -> list[str]:
@@ -87,7 +97,7 @@ class SitePool:
         self._prepared: dict[str, str] = {}  # the session that each site was prepared in
         self._pending: dict[str, _Pending] = {}
         self._online: set[str] = set()
-        self._dismissed: set[str] = set()
+        self.dismissed: set[str] = set()
         self._held_back: dict[str, tuple[str, float]] = {}  # the session and time of a bad reply
         self._notice, self._notice_at = "", 0.0
 
@@ -96,7 +106,7 @@ class SitePool:
         self._preparation, self._frozen = request, frozen
 
     def dismiss(self, site: str) -> None:
-        self._dismissed.add(site)
+        self.dismissed.add(site)
         self.link.send({site: messages.Leave().encode()}, b"", 0)
 
     def online(self) -> set[str]:
@@ -108,7 +118,7 @@ class SitePool:
         return replies.has_quorum and (late or not (replies.working or replies.returning))
 
     def gather(self, broadcast: Broadcast[T], until: Callable[[Replies[T]], bool]) -> Replies[T]:
-        replies, started = Replies[T](), time.monotonic()
+        replies, started = Replies[T](founders=broadcast.founders), time.monotonic()
         self._held_back, self._notice = {}, ""
         while True:
             present = self._follow_presence()
@@ -133,7 +143,7 @@ class SitePool:
     ) -> None:
         states = {site: "waiting" if site in self._online else "offline" for site in present}
         states |= {site: self._describe(site, broadcast, replies) for site in replies.missing}
-        states |= dict.fromkeys(self._dismissed, "has the final model")
+        states |= dict.fromkeys(self.dismissed, "has the final model")
         self._shown_at = time.monotonic()
         self.board.change_sites("state", states, stage=broadcast.label)
 
@@ -142,7 +152,7 @@ class SitePool:
         online = {site for site, presence in present.items() if presence.session}
         for site in sorted(online - self._online):
             note(f"{site} is online.")
-        for site in sorted((self._online - online - self._dismissed) & present.keys()):
+        for site in sorted((self._online - online - self.dismissed) & present.keys()):
             note(f"{site} is offline.")
         self._online = online
         return present
@@ -223,7 +233,7 @@ class SitePool:
         self, broadcast: Broadcast[T], replies: Replies[T], present: dict[str, Presence]
     ) -> None:
         is_on_course = (
-            len(replies.accepted) + len(replies.working) >= replies.needed and not replies.returning
+            replies.are_enough({*replies.accepted, *replies.working}) and not replies.returning
         )
         is_usual = bool(replies.working) and is_on_course and replies.seconds < self.deadline
         is_quiet = is_usual if replies.missing else replies.has_quorum

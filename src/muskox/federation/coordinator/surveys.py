@@ -1,48 +1,66 @@
-"""The first request: what the sites' images are like, and whether their classes meet."""
+"""The first requests: what the sites' images are like, and which classes they have in common."""
 
-import secrets
 import time
 from collections.abc import Callable
 
+import torch
+
 from muskox.config.settings import Settings
-from muskox.errors import some
+from muskox.errors import MuskoxError
 from muskox.events import note
 from muskox.federation.coordinator import reply_checks
+from muskox.federation.coordinator.masked_sums import MaskedSums
 from muskox.federation.coordinator.site_pool import Broadcast, Replies, SitePool
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.protocol.messages import SurveyReply
-from muskox.federation.transport.interface import Packet
-from muskox.privacy.secure_aggregation import set_intersection
+from muskox.privacy.secure_aggregation import quorum
+from muskox.privacy.secure_aggregation.masker import Label
+from muskox.training.codecs.change import VoidError, reading_sum
 
 Needed = Callable[[int], int]  # the quorum, from the number of sites that are invited
+Compared = list[tuple[list[str], list[str]]]  # see `quorum.unlock_names`
+
+_MOST_TRIES = 4
+_REMEDY = "List the classes with --set data.classes=NAME,NAME"
 
 
-def gather(sites: SitePool, given: Settings, needed: Needed) -> tuple[dict[str, SurveyReply], bool]:
-    """The surveys, and whether the classes were compared, after which no site may add any."""
-    while True:
-        request = messages.SurveyImages(
-            config=run_config.share(given, given), salt=secrets.token_hex(16)
+def gather(
+    sites: SitePool, given: Settings, needed: Needed
+) -> tuple[dict[str, SurveyReply], Compared | None]:
+    """The surveys, and the classes if they were compared, after which no site may add any."""
+    for _ in range(_MOST_TRIES):
+        surveys = _survey(
+            sites, messages.SurveyImages(config=run_config.share(given, given)), needed
         )
-        surveys = _survey(sites, request, needed)
-        if sum(bool(each.blinded) for each in surveys.values()) < 2:
-            return surveys, False
-        compared, isolated = _compare_classes(sites, request.salt, surveys)
-        if isolated := [site for site in isolated if not surveys[site].names_its_classes]:
-            note(
-                f"{some(isolated)}: no class in common with any other site, so none was sent. If "
-                "that is meant, list the classes in data.classes."
-            )
-            sites.link.send(dict.fromkeys(isolated, messages.NoCommonClass().encode()), b"", 0)
-        _wait_for_leavers(sites, isolated)
-        kept = {site: surveys[site] for site in compared if site not in isolated}
-        if len(kept) >= needed(len(sites.link.sites())):
-            return kept, True
+        peers = list_peers({site: each.identity for site, each in surveys.items()})
+        if len(surveys) < 2 or not (room := max(each.room for each in surveys.values())):
+            return surveys, None
+        if room * len(peers) > messages.MOST_COMPARED:
+            raise MuskoxError(f"There are too many sites and classes to compare. {_REMEDY}.")
+        sums = MaskedSums(sites, "classes", peers, 2, {"classes 0": [*peers]})
+        words = {"names": torch.zeros(len(peers), room, quorum.NAME_WORDS, dtype=torch.long)}
+        try:
+            total = sums.add_up(Label(step="classes"), peers, words, room=room)
+            with reading_sum():
+                return surveys, quorum.unlock_names(total["names"])
+        except VoidError as cause:
+            note(f"Comparing the classes failed, because {cause}.")
+    raise MuskoxError(
+        f"The sites could not compare their classes. {_REMEDY}. A site compares them with one set "
+        "of sites only, until its owner runs join with --new-run."
+    )
+
+
+def list_peers(keys: dict[str, str]) -> dict[str, str]:
+    if len(set(keys.values())) < len(keys):
+        raise MuskoxError("Two sites have the same key. Give each a --state folder of its own.")
+    return keys
 
 
 def _survey(
     sites: SitePool, request: messages.SurveyImages, needed: Needed
 ) -> dict[str, SurveyReply]:
-    """People start their sites hours isolated, so the deadline runs from when there is a quorum."""
+    """People start their sites hours apart, so the deadline runs from when there is a quorum."""
     since: float | None = None
 
     def until(replies: Replies[SurveyReply]) -> bool:
@@ -54,54 +72,11 @@ def _survey(
             since = time.monotonic()
         return not replies.missing or time.monotonic() - since >= sites.deadline
 
-    def read(site: str, packet: Packet) -> SurveyReply:
-        survey = reply_checks.read_header(packet, SurveyReply)
-        if not all(set_intersection.is_point(point) for point in survey.blinded):
-            raise reply_checks.BadReplyError("its blinded classes are absurd")
-        return survey
-
     broadcast = Broadcast(
         label="Before round 1",
         sites=sites.link.sites,
         request=lambda site: request,
-        read=read,
+        read=lambda site, packet: reply_checks.read_header(packet, SurveyReply),
         needed=needed,
     )
-    return sites.gather(broadcast, until).accepted
-
-
-def _compare_classes(
-    sites: SitePool, salt: str, surveys: dict[str, SurveyReply]
-) -> tuple[list[str], list[str]]:
-    """The sites that answered, and those of them that share no class."""
-    points = b"".join(bytes.fromhex(point) for each in surveys.values() for point in each.blinded)
-
-    def read(site: str, packet: Packet) -> bytes:
-        reply_checks.read_header(packet, messages.CompareReply)
-        if len(packet.tensors) != len(points):
-            raise reply_checks.BadReplyError("it does not hold each blinded class")
-        return packet.tensors
-
-    def until(replies: Replies[bytes]) -> bool:
-        """A site that dropped out is waited for, since its classes cannot be added later."""
-        is_over = not replies.missing or replies.seconds >= sites.deadline
-        return is_over and not (replies.working or replies.returning)
-
-    broadcast = Broadcast(
-        label="Comparing classes",
-        sites=lambda: surveys,
-        request=lambda site: messages.CompareClasses(salt=salt),
-        read=read,
-        tensors=points,
-        reply_limit=len(points) + messages.SMALL_REPLY,
-    )
-    answers = sites.gather(broadcast, until).accepted
-    counts = {site: len(each.blinded) for site, each in surveys.items()}
-    return list(answers), set_intersection.find_isolated(counts, answers)
-
-
-def _wait_for_leavers(sites: SitePool, leavers: list[str]) -> None:
-    """A new request would take the place of the one that tells them why."""
-    end = time.monotonic() + min(sites.deadline, 10)
-    while time.monotonic() < end and sites.online().intersection(leavers):
-        sites.link.receive(0.25)
+    return dict(sorted(sites.gather(broadcast, until).accepted.items()))

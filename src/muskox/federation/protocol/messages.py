@@ -4,6 +4,7 @@ Nothing else leaves a site. Any change here needs a new `PROTOCOL` in `transport
 A request's `do` is its name in the audit log.
 """
 
+import re
 from typing import Annotated, Any, Literal
 
 import safetensors.torch
@@ -11,25 +12,25 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from muskox.config.settings import MOST_MASKED
 from muskox.data.readers.folder.file_tree import MAX_FILES
-from muskox.privacy.secure_aggregation.masker import Advert, Hex
-from muskox.state import State, Task, Tensors, join_groups, split_groups
+from muskox.privacy.secure_aggregation.masker import Advert, ByPeer, Cohort, Hex, Label, Peers
+from muskox.state import State, Task, Tensors, Update, join_groups, split_groups
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
 from muskox.store.trade_curves import TradeCurves
 from muskox.training.client.stat_names import MOST_STATS
-from muskox.training.codecs.change import Change
 
 MOST_CLASSES = 10_000
 LONGEST_CLASS = 255
+UNNAMED = "class-"  # begins the code of a class that only one site holds
+MOST_COMPARED = 2**16  # sites times classes
+TEMPERATURES = [2 ** (step / 8) for step in range(-48, 49)]
 SMALL_REPLY = 2**22  # bytes, for any reply that holds no weights
 
 Count = Annotated[int, Field(ge=0, le=MAX_FILES)]
 Positive = Annotated[int, Field(ge=1, le=MAX_FILES)]
-ByPeer = Annotated[dict[Hex, Hex], Field(max_length=MOST_MASKED)]
 Level = Annotated[float, Field(ge=-1e12, le=1e12)]
 Classes = Annotated[
-    list[Annotated[str, Field(max_length=LONGEST_CLASS)]],
-    Field(min_length=1, max_length=MOST_CLASSES),
+    list[Annotated[str, Field(max_length=LONGEST_CLASS)]], Field(max_length=MOST_CLASSES)
 ]
 _SHARED_FIGURES = {"images", "clean", "robust", "samples", "attacks", "by_eps", "by_corruption"}
 
@@ -61,7 +62,6 @@ class SurveyImages(Header):
 
     do: Literal["look"] = "look"
     config: RunConfig
-    salt: Hex
 
 
 class SurveyReply(Header):
@@ -69,25 +69,8 @@ class SurveyReply(Header):
     size: tuple[Positive, Positive]
     uniform: bool
     window: tuple[Level, Level] | tuple[Level, Level, Literal["own"]] | None = None
-    blinded: Annotated[list[Hex], Field(max_length=MOST_CLASSES)] = []  # see `set_intersection`
-    names_its_classes: bool = False  # so it sends them, whatever the other sites have
-
-
-class CompareClasses(Header):
-    """Asks for the other sites' blinded classes, which come with it, to be blinded again."""
-
-    do: Literal["compare"] = "compare"
-    salt: Hex
-
-
-class CompareReply(Header):
-    compared: Literal[True] = True
-
-
-class NoCommonClass(Header):
-    """The site shares no class with any other. It gets no reply."""
-
-    do: Literal["apart"] = "apart"
+    identity: Hex  # its public key
+    room: Annotated[int, Field(ge=0, le=2 * MOST_CLASSES)]  # that its classes take, rounded up
 
 
 class Describe(Header):
@@ -95,6 +78,7 @@ class Describe(Header):
 
     do: Literal["describe"] = "describe"
     config: RunConfig
+    common: Classes | None = None  # the names that two sites have, where they were compared
 
 
 class Prepare(Header):
@@ -103,12 +87,12 @@ class Prepare(Header):
     do: Literal["prepare"] = "prepare"
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     config: RunConfig
-    classes: Classes
-    peers: Annotated[list[Hex], Field(max_length=MOST_MASKED)] = []  # the keys of those that mask
+    classes: Annotated[Classes, Field(min_length=1)]
+    peers: Peers = []  # the founders' keys, in a masked run
 
 
 class DescribeReply(Header):
-    classes: Classes
+    classes: Classes  # in a masked run, only those that its owner has listed
     train: Positive
     validation: Count
     test: Count
@@ -119,33 +103,40 @@ class ModelRequest(Header):
     counted: int  # the last round that used this site's update. It goes on from what it kept then
 
 
+class Scales(Header):
+    """What every site must weigh and quantise its change by."""
+
+    most_examples: Annotated[int, Field(ge=1)]
+    planned_shares: Annotated[float, Field(gt=0)]
+    stats: Annotated[list[str], Field(max_length=MOST_STATS)]
+
+
 class Train(ModelRequest):
     do: Literal["train"] = "train"
     task: Task
+    masking: tuple[Cohort, Scales] | None = None
 
 
 class TrainReply(Header):
-    """It comes with the tensors of the site's encoded change."""
-
-    model_config = ConfigDict(ser_json_inf_nan="constants")
+    """It comes with the site's masked words, or else with its update."""
 
     round: int
     examples: int
-    share: Annotated[float, Field(allow_inf_nan=True)] = 0.0  # in the mean, unless it is masked
     epsilon: Annotated[float, Field(ge=0)] | None = None  # spent in this run
 
 
-# The five stages of a masked round. `secure_aggregation/masker.py` says what each is for.
+# The stages of a masked sum, with `Train` or `AddUp` as the third. See `masker.py`.
 class Advertise(Header):
     """The reply is an `Advert`."""
 
     do: Literal["advertise"] = "advertise"
-    round: int
+    label: Label
+    founders: Peers = []  # before a run has any
 
 
 class Distribute(Header):
     do: Literal["distribute"] = "distribute"
-    round: int
+    label: Label
     adverts: Annotated[list[Advert], Field(max_length=MOST_MASKED)]
 
 
@@ -153,20 +144,27 @@ class SharesReply(Header):
     """Sealed shares, or revealed ones."""
 
     by_peer: ByPeer
+    terms: str = ""
 
 
-class TrainMasked(ModelRequest):
-    do: Literal["train-masked"] = "train-masked"
-    task: Task
-    boxes: ByPeer
-    planned_shares: Annotated[float, Field(gt=0)]
-    stats: Annotated[list[str], Field(max_length=MOST_STATS)]  # every site must send the same
+class AddUp(Header):
+    """Asks for the site's classes, or for the figures that it has just been asked to find."""
+
+    do: Literal["add"] = "add"
+    label: Label
+    cohort: Cohort
+    room: Annotated[int, Field(ge=0, le=MOST_COMPARED)] = 0  # for each site's classes
+    outline: Evaluation | None = None  # the rows of a score
+
+
+class AddUpReply(Header):
+    added: Literal[True] = True
 
 
 class Confirm(Header):
     do: Literal["confirm"] = "confirm"
-    round: int
-    survivors: Annotated[list[Hex], Field(max_length=MOST_MASKED)]
+    label: Label
+    survivors: Peers
 
 
 class ConfirmReply(Header):
@@ -175,7 +173,7 @@ class ConfirmReply(Header):
 
 class Unmask(Header):
     do: Literal["unmask"] = "unmask"
-    round: int
+    label: Label
     signatures: ByPeer
 
 
@@ -195,7 +193,7 @@ class SitePoint(Header):
 
 class EvaluateReply(Header):
     round: int
-    point: SitePoint | None  # None where the site holds no image out
+    point: SitePoint | None  # None where it is kept for a masked sum, or there is none
 
 
 class Finish(ModelRequest):
@@ -207,8 +205,10 @@ class Finish(ModelRequest):
 
 class FinishReply(Header):
     round: int
-    score: Evaluation | None
+    score: Evaluation | None = None  # only where the site's owner shares it
     trade: TradeCurves | None = None
+    losses: Annotated[list[float], Field(max_length=len(TEMPERATURES))] = []  # at each of those
+    outline: Evaluation | None = None  # the rows of a score that it keeps for the masked sum
 
 
 class Leave(Header):
@@ -220,26 +220,16 @@ class Leave(Header):
 class Failure(Header):
     """An error's own text may name files, so it stays at the site."""
 
-    failed: Literal["settings", "error", "stale", "diverged", "budget"]
+    failed: Literal["settings", "error", "stale", "signed", "diverged", "budget"]
 
 
-AnyRequest = (
-    SurveyImages
-    | CompareClasses
-    | NoCommonClass
-    | Describe
-    | Prepare
-    | Train
-    | Evaluate
-    | Finish
-    | Leave
-    | Advertise
-    | Distribute
-    | TrainMasked
-    | Confirm
-    | Unmask
-)
+Stage = Advertise | Distribute | Confirm | Unmask
+AnyRequest = SurveyImages | Describe | Prepare | Train | Evaluate | Finish | Leave | AddUp | Stage
 REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="do")])
+
+
+def is_code(name: str) -> bool:
+    return bool(re.fullmatch(UNNAMED + "[0-9a-f]{6}", name))
 
 
 def shareable(evaluation: Evaluation) -> Evaluation:
@@ -260,8 +250,10 @@ def pack_state(state: State) -> bytes:
     return pack(weights=state.weights, shared=state.shared, pooled=state.pooled)
 
 
-def pack_change(change: Change) -> bytes:
-    return pack(weights=change.end, stats=change.stats, sums=change.sums)
+def pack_update(update: Update) -> bytes:
+    return pack(
+        weights=update.weights, stats=update.stats, sums=update.sums, measured=update.measured
+    )
 
 
 def unpack(data: bytes) -> dict[str, Tensors]:

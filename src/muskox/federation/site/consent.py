@@ -6,34 +6,56 @@ from pathlib import Path
 from muskox.config import keys
 from muskox.config.settings import Settings
 from muskox.errors import counted, some
-from muskox.federation.protocol import run_config
+from muskox.events import note
+from muskox.federation.protocol import disclosure, run_config
 from muskox.federation.protocol.messages import Prepare, RunConfig
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import Consent, SiteFolder
 from muskox.methods import registry
+from muskox.state import Task
 
 _REMEDY = "To agree to that, run join again with --new-run."
 _SPARE_TRIES = 20
-_PROGRESS = {"round", "trainings", "scorings", "has_ended"}
+_PROGRESS = {"round", "trainings", "scorings", "has_ended", "client", "scored"}
 
 
 class ConsentGuard:
     def __init__(
-        self, folder: SiteFolder, policy: Policy, own: keys.Flat, out: Path | None, *, new_run: bool
+        self,
+        folder: SiteFolder,
+        policy: Policy,
+        own: keys.Flat,
+        out: Path | None,
+        *,
+        new_run: bool,
+        unmasked: bool,
     ) -> None:
-        """Starting `join` after it has left a run, or with another `out`, asks for the next one."""
-        self._folder, self.policy = folder, policy
+        """Another `out` asks for the next run, as `new_run` does."""
+        self._folder, self.policy, self.unmasked, self._said = folder, policy, unmasked, ""
         self.own = own | ({} if policy.pictures else {"report.images": False})
         stored = None if new_run else folder.consent()
         if stored and out and Path(stored.folder) != out.resolve():
             stored = None
+        if new_run:
+            folder.compared.unlink(missing_ok=True)
         self.ended = Path(stored.folder) if stored and stored.has_ended else None
-        self._consent = None if stored and stored.has_left else stored
+        self._consent = stored
 
-    def accept(self, offered: RunConfig) -> Settings:
+    def accept(self, offered: RunConfig, *, was_unmasked: bool = False) -> Settings:
+        """It says what will leave. A site may go on with a run that it `was_unmasked` in."""
         settings = run_config.accept(offered, self.own)
         self.refuse_if(self.policy.objections(settings))
+        if not (settings.privacy.masks or self.unmasked or was_unmasked):
+            cause = disclosure.find_obstacle(settings) or "privacy.secure_aggregation is off"
+            raise RefusedSettingsError(
+                f"This run is not masked, since {cause}. The coordinator would read this site's "
+                "updates, which can reveal its images. Nothing of them was sent. To agree to that, "
+                "run join again with --unmasked."
+            )
+        if (text := disclosure.describe(settings, scores=self.policy.shares_scores)) != self._said:
+            self._said = text
+            note(text)
         return settings
 
     def refuse_if(self, objections: Iterable[str]) -> None:
@@ -43,8 +65,8 @@ class ConsentGuard:
     def refuse_new_run(self) -> None:
         if self._consent:
             raise RefusedSettingsError(
-                f"This site is in the run in {self._consent.folder}, and the coordinator is "
-                f"starting another. {_REMEDY}"
+                f"This site {'has finished' if self._consent.has_ended else 'is in'} the run in "
+                f"{self._consent.folder}, and the coordinator is starting another. {_REMEDY}"
             )
 
     def check(self, request: Prepare, settings: Settings) -> None:
@@ -56,13 +78,11 @@ class ConsentGuard:
         if request.run != self._consent.run:
             self.refuse_new_run()
         then, now = self._consent, _consent_to(request, settings, Path())
-        changes = [
-            k for k in then.settings | now.settings if then.settings.get(k) != now.settings.get(k)
-        ]
+        before = _select_binding(then.settings, settings)
+        changes = [k for k in before | now.settings if before.get(k) != now.settings.get(k)]
         changes += ["rounds"] * (now.rounds > then.rounds)
-        changes += [
-            f"the {k}" for k in ("classes", "peers", "code") if getattr(then, k) != getattr(now, k)
-        ]
+        words = {"classes": "the classes", "peers": "the founding sites", "code": "the code"}
+        changes += [word for k, word in words.items() if getattr(then, k) != getattr(now, k)]
         if changes:
             raise RefusedSettingsError(f"The coordinator has changed {some(changes)}. {_REMEDY}")
 
@@ -70,6 +90,24 @@ class ConsentGuard:
         progress = self._consent.model_dump(include=_PROGRESS) if self._consent else {}
         self._consent, self.ended = _consent_to(request, settings, out), None
         self.save_progress(**progress)
+        self._folder.compared.unlink(missing_ok=True)
+
+    def check_task(self, task: Task) -> None:
+        assert self._consent is not None
+        if self._consent.client not in (None, task.client):
+            raise RefusedSettingsError("Refused a request to train as another client than before.")
+        self._consent = self._consent.changed(client=task.client)
+
+    def check_model(self, round_: int, model: str) -> None:
+        """A round has one model: that which is scored is the one that training goes on from."""
+        assert self._consent is not None
+        then, scored = self._consent.scored or (-1, "")
+        if then == round_ and scored != model:
+            raise RefusedSettingsError(
+                f"The coordinator has sent two models as that of round {round_}. {_REMEDY}"
+            )
+        if round_ > then:
+            self._consent = self._consent.changed(scored=(round_, model))
 
     def count_request(self, *, trains: bool) -> None:
         """Retries are usual. Without a limit, they would be rounds that nobody agreed to."""
@@ -84,29 +122,26 @@ class ConsentGuard:
             )
         self.save_progress(**{kind: done + 1})
 
-    def leave(self) -> None:
-        if self._consent and self._consent.has_ended:
-            self.save_progress(has_left=True)
-
     def save_progress(self, **fields: object) -> None:
         assert self._consent is not None
         self._consent = self._consent.changed(**fields)
         self._folder.save_consent(self._consent)
 
 
-def _consent_to(request: Prepare, settings: Settings, out: Path) -> Consent:
-    """Settings go by how they differ from the defaults, so an upgrade changes nothing."""
-    free = {
-        "rounds",
-        *run_config.LOCAL,
-        *run_config.MACHINE_SETTINGS,
-        *registry.build_methods(settings).idle,
+def _select_binding(flat: keys.Flat, settings: Settings) -> keys.Flat:
+    """Settings go by how they differ from the defaults, so a new one changes nothing."""
+    idle = registry.build_methods(settings).idle
+    free = {"rounds", *run_config.LOCAL, *run_config.MACHINE_SETTINGS, *idle}
+    return {
+        k: v for k, v in keys.select_binding(registry.drop_defaults(flat)).items() if k not in free
     }
-    theirs = keys.select_binding(registry.drop_defaults(keys.flatten(request.config.settings)))
+
+
+def _consent_to(request: Prepare, settings: Settings, out: Path) -> Consent:
     return Consent(
         run=request.run,
         folder=str(out.resolve()),
-        settings={key: value for key, value in theirs.items() if key not in free},
+        settings=_select_binding(keys.flatten(request.config.settings), settings),
         rounds=settings.rounds,
         classes=request.classes,
         peers=request.peers,

@@ -11,7 +11,7 @@ from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError, counted, some
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
-from muskox.federation.protocol import messages, run_config
+from muskox.federation.protocol import disclosure, messages, run_config
 from muskox.federation.site.join import Site
 from muskox.federation.transport.https.node import Node
 from muskox.methods import registry
@@ -38,8 +38,10 @@ def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
     """The text, and the policy's objections."""
     settings, policy = run_config.accept(offer.config, site.consent.own), site.consent.policy
     settings = _resolve_choices(settings, site)
-    held = site.images.describe(settings, offer.classes)
+    held = site.images.describe(settings, offer.classes and site.images.name_classes(offer.classes))
     objections = [*policy.objections(settings), *policy.objections_to_size(settings, held.train)]
+    if not (settings.privacy.masks or site.consent.unmasked):
+        objections.append("it is not masked, which needs --unmasked")
     if offer.classes:
         objections += policy.objections_to_peers(settings, offer.peers or [], site.state.identity)
     lines = [
@@ -49,7 +51,7 @@ def describe(offer: messages.Offer, site: Site) -> tuple[str, list[str]]:
         "What would leave this site:",
         *(f"  {line}" for line in _list_what_leaves(offer, site, settings, held)),
         "",
-        "What would not: images, file names, patients' ids, and error messages.",
+        disclosure.describe(settings, scores=policy.shares_scores),
         f"Spent on these images so far: {accountant.summary(site.state.ledger, policy.max_delta)}.",
     ]
     return "\n".join(lines), objections
@@ -78,9 +80,11 @@ def _list_what_leaves(
     window = f", with values from {windowing.show(survey.window)}" if survey.window else ""
     kind = "colour" if survey.channels == 3 else "grey"
     yield f"Once: that its images are {kind}, of about {survey.size[0]}x{survey.size[1]}{window}"
-    is_open = settings.data.labelled and not (offer.classes or settings.data.classes)
-    condition = ", if another site has any of them. Before that, their number" * is_open
-    yield f"Once: the class names {some(held.classes, 200)}{condition}"
+    if settings.data.labelled and not (offer.classes or settings.data.classes):
+        condition = (
+            "those that another site has too" if privacy.masks else "all, if another site has any"
+        )
+        yield f"Once: of the class names {some(site.images.source.labels(), 200)}, {condition}"
     yield (
         f"Once: that it has {held.train:,} training, {held.validation:,} validation and "
         f"{held.test:,} test images"
@@ -95,23 +99,18 @@ def _list_what_leaves(
     yield f"In each of {settings.rounds:,} rounds: {what}"
     if settings.training.fraction == AUTO:
         yield "  how many depends on the other sites' sizes, and min_images is checked again then"
-    if settings.shares_prior or settings.model.adviser != "none":
-        yield "  in round 1 also its images' number by class, and sums of an adviser's features"
+    if settings.shares_prior or privacy.masks or settings.model.adviser != "none":
+        features = ", and sums of an adviser's features" * (settings.model.adviser != "none")
+        yield from [f"  in round 1 also its images' number by class{features}"] * (
+            not privacy.adds_noise
+        )
     if (settings.model.adviser != "none" or settings.attack.lower) and policy.shares_scores:
         yield "  in some rounds also how many validation images of each class are answered rightly"
-    if privacy.secure_aggregation:
-        needed = primitives.threshold(privacy.min_sites, len(offer.peers or ()))
-        yield f"  masked, so that the coordinator reads only a sum of {needed} sites or more"
-        yield f"  This site's fingerprint is {primitives.fingerprint(site.state.identity)}"
-        yield from (f"  In the run: {primitives.fingerprint(peer)}" for peer in offer.peers or ())
-    else:
-        yield "  NOT masked: the coordinator reads them"
-    if privacy.adds_noise:
-        yield f"  trained with noise, to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
-    else:
-        yield "  with NO differential privacy: they can reveal training images"
     if policy.shares_scores:
         if every := settings.evaluation.every:
-            yield f"Every {counted(every, 'round')}: its accuracy on held-out images, unmasked"
+            yield f"Every {counted(every, 'round')}: its accuracy on held-out images"
         counts = ", with counts by class and histograms of scores" * settings.sends_counts
-        yield f"At the end: its accuracy on held-out images, clean and attacked{counts}, unmasked"
+        yield f"At the end: its accuracy on held-out images, clean and attacked{counts}"
+    if privacy.masks:
+        yield f"This site's fingerprint is {primitives.fingerprint(site.state.identity)}"
+        yield from (f"In the run: {primitives.fingerprint(peer)}" for peer in offer.peers or ())

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from muskox import extras, machine
 from muskox.config import keys, recipes
@@ -17,17 +17,23 @@ from muskox.events import note
 from muskox.federation import audit
 from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, run_config
-from muskox.federation.site import request_checks
+from muskox.federation.site import request_checks, stages
 from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.site.site_images import SiteDataProvider, SiteImages
-from muskox.federation.site.site_run import SiteRun, Training
+from muskox.federation.site.site_run import SiteRun
 from muskox.federation.transport.https.node import Node
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.accountant import Accountant, OverBudgetError
-from muskox.privacy.secure_aggregation import primitives, set_intersection
-from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker, StaleError
+from muskox.privacy.secure_aggregation import quorum
+from muskox.privacy.secure_aggregation.masker import (
+    BrokenProtocolError,
+    Founders,
+    Masker,
+    SignedError,
+    StaleError,
+)
 from muskox.store.run_folder import RunFolder
 from muskox.training.client import privacy_budget
 from muskox.training.codecs.fixed_point import OutOfRangeError
@@ -37,6 +43,7 @@ PATIENCE_SECONDS = 30  # for a coordinator that has gone, once the run has ended
 _REFUSALS = (run_config.RefusedSettingsError, BrokenProtocolError, OverBudgetError)
 _SITTING_OUT: dict[type[Exception], tuple[messages.Failure, str]] = {
     StaleError: (messages.Failure(failed="stale"), "it is not in that attempt"),
+    SignedError: (messages.Failure(failed="signed"), "it has signed another such sum"),
     OutOfRangeError: (messages.Failure(failed="diverged"), "its own update is absurdly large"),
     OverBudgetError: (messages.Failure(failed="budget"), "its privacy budget is spent"),
 }
@@ -50,6 +57,7 @@ class SiteOptions:
     settings: keys.Flat = field(default_factory=dict)  # as they were typed
     policy: Policy = field(default_factory=Policy)
     new_run: bool = False  # it may leave the run that it is in
+    unmasked: bool = False  # it may send readable updates
 
 
 def take_part(invitation: Invitation, site: "Site") -> RunFolder:
@@ -63,7 +71,6 @@ def take_part(invitation: Invitation, site: "Site") -> RunFolder:
                 note(
                     "The run has ended, and its coordinator has gone. --new-run waits for another."
                 )
-                site.consent.leave()
                 return RunFolder(site.consent.ended)
             try:
                 reply = site.answer(packet)
@@ -87,15 +94,19 @@ class Site:
         machine.device((chosen := keys.build(own)).device)
         if chosen.report.tensorboard:
             extras.require("tensorboard")
-        self._name, self._out, self.state = name, out, state
+        self._name, self._out, self.state, self._options = name, out, state, options
         own |= {"data.source": data, "data.split": "iid"}
-        self.consent = ConsentGuard(state, options.policy, own, out, new_run=options.new_run)
+        self.consent = ConsentGuard(
+            state, options.policy, own, out, new_run=options.new_run, unmasked=options.unmasked
+        )
         if out is not None:
             with RunFolder(out).locked():
                 if (record := RunFolder(out).record()) and record.site != name:
                     raise MuskoxError(f"{out} holds another run. Choose another --out.")
         note(f"Looking through the images in {data}.")
-        self.images, self._stack = SiteImages(data, chosen), ExitStack()
+        self.images, self._stack = SiteImages(data, chosen, state.secret), ExitStack()
+        self._is_comparing = False  # it has accepted an offer whose classes are open
+        self._comparer: Masker | None = None
         self._run: SiteRun | None = None
         self._prepared: tuple[messages.Prepare, Packet] | None = None  # with its reply
         self.finished: RunFolder | None = None  # set once the site may leave
@@ -115,12 +126,12 @@ class Site:
             ) from None
         try:
             reply = self._dispatch(request, packet)
-        except (StaleError, OutOfRangeError, OverBudgetError) as error:
+        except (StaleError, SignedError, OutOfRangeError, OverBudgetError) as error:
             if isinstance(request, messages.Prepare):
                 raise
             failed, reason = _SITTING_OUT[type(error)]
             detail = f" {error}" * isinstance(error, OverBudgetError)
-            note(f"Sitting this round out, since {reason}.{detail}")
+            note(f"Sitting this sum out, since {reason}.{detail}")
             self.state.audit.add("refused", **kind, reason=reason)
             reply = Packet(failed.encode())
         return reply and self._log_reply(packet, reply)
@@ -148,82 +159,76 @@ class Site:
                 theirs = run_config.parse(request.config).data
                 self.images.source.survey().refuse_doubt(theirs.window)
                 is_settled = not theirs.labelled or bool(theirs.classes)
-                survey = self.images.survey(self.state.secret, request.salt, is_settled=is_settled)
-                return Packet(survey.encode())
-            case messages.CompareClasses():
-                self.consent.refuse_new_run()
-                self.consent.refuse_if(self.consent.policy.objections_to_comparing())
-                points = set_intersection.blind_again(
-                    self.state.secret, request.salt, packet.tensors
-                )
-                return Packet(messages.CompareReply().encode(), points)
-            case messages.NoCommonClass():
-                raise run_config.RefusedSettingsError(
-                    "No other site has any of the classes here "
-                    f"({some(self.images.source.labels())}), so they were not sent. If they are "
-                    "not classes, see `muskox data`. If they are, name them with --set "
-                    "data.classes=NAME,NAME, or have the coordinator do so."
-                )
+                self._is_comparing = not is_settled
+                return Packet(self.images.survey(is_settled=is_settled).encode())
             case messages.Describe():
                 self.consent.refuse_new_run()
-                return self._describe(self.consent.accept(request.config))
+                settings = self.consent.accept(request.config)
+                if request.common is not None:
+                    self.images.check_common(request.common, is_masked=settings.privacy.masks)
+                return self._describe(settings)
             case messages.Prepare():
                 return self._prepare(request, packet)
-        # Outside a run, it was meant for this site before a restart, and will come again.
-        return self._answer_in_run(self._run, request, packet) if self._run else None
+            case messages.Leave() if self._run:
+                self.finished = self._run.leave()
+            case messages.Train() | messages.Evaluate() | messages.Finish() if self._run:
+                return self._run.answer(request, packet)
+        if isinstance(request, messages.Stage | messages.AddUp):
+            if request.label.step == "classes":
+                return self._compare_classes(request)
+            if self._run:
+                return self._run.add_up(request)
+        return (
+            None  # outside a run, it was meant for this site before a restart, and will come again
+        )
+
+    def _compare_classes(self, request: messages.Stage | messages.AddUp) -> Packet:
+        self.consent.refuse_new_run()
+        if isinstance(request, messages.Advertise) and self._is_comparing:
+            self.consent.refuse_if(
+                self.consent.policy.objections_to_pins(request.founders, self.state.identity)
+            )
+            founders = Founders("classes", request.founders, 2)
+            self._comparer = Masker(self.state.compared, self.state.secret, founders)
+        if (masker := self._comparer) is None:
+            raise StaleError
+        if not isinstance(request, messages.AddUp):
+            return stages.answer(masker, request, abstains=False)
+        (_, seat), names = (
+            masker.open_boxes(request.label, request.cohort),
+            self.images.code_classes(),
+        )
+        seats = len(request.cohort.sites)
+        if not (seat and len(names) <= request.room <= messages.MOST_COMPARED / seats):
+            raise BrokenProtocolError("it has no room for this site's classes")
+        words = {"names": quorum.lock_names(names, seat, seats, request.room)}
+        return stages.add_up(masker, request, words)
 
     def _describe(self, settings: Settings, classes: list[str] | None = None) -> Packet:
-        identity = self.state.identity if settings.privacy.secure_aggregation else None
+        identity = self.state.identity if settings.privacy.masks else None
         held = self.images.describe(settings, classes)
         self.consent.refuse_if(self.consent.policy.objections_to_size(settings, held.train))
         return Packet(held.model_copy(update={"identity": identity}).encode())
 
-    def _answer_in_run(
-        self, current: SiteRun, request: messages.AnyRequest, packet: Packet
-    ) -> Packet | None:
-        run, shares_scores = current.run, self.consent.policy.shares_scores
-        sent = request_checks.check(request, packet.tensors, run.settings, run.state.weights)
-        if isinstance(request, messages.ModelRequest):
-            self.consent.count_request(trains=isinstance(request, Training))
-        reply: BaseModel
-        match request:
-            case messages.Train() | messages.TrainMasked():
-                trained = current.train(request, packet, sent)
-                self.consent.save_progress(round=request.task.round)
-                return trained
-            case messages.Evaluate():
-                point = current.evaluate(request, sent)
-                reply = messages.EvaluateReply(
-                    round=request.round, point=point if shares_scores else None
-                )
-            case messages.Finish():
-                score = current.finish(request, sent)
-                self.consent.save_progress(round=request.round, has_ended=True)
-                self.consent.ended = run.folder.path
-                reply = messages.FinishReply(round=request.round, score=None)
-                if shares_scores:
-                    trade = run.folder.trade()
-                    reply = messages.FinishReply(round=request.round, score=score, trade=trade)
-            case messages.Leave():
-                self.consent.leave()
-                self.finished = run.folder
-                return None
-            case _:
-                reply = current.answer_masking(request)
-        return Packet(reply.model_dump_json().encode())
-
     def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:
-        settings = self.consent.accept(request.config)
+        out = self._out or Path("runs", f"{self._name.replace(' ', '-')}-{request.run[:6]}")
+        then = RunFolder(out).record()
+        is_in_it = then and then.federation and then.federation.run == request.run
+        was_unmasked = bool(then and is_in_it and not then.settings.privacy.masks)
+        settings = self.consent.accept(request.config, was_unmasked=was_unmasked)
         if self._prepared and self._prepared[0] == request:
             return self._prepared[1]
         self.consent.check(request, settings)
         self.close()
-        out = self._out or Path("runs", f"{self._name.replace(' ', '-')}-{request.run[:6]}")
         self._stack.enter_context((folder := RunFolder(out)).locked())
-        provider = SiteDataProvider(self.images, self._name, request)
+        classes = self.images.name_classes(request.classes)
+        provider = SiteDataProvider(self.images, self._name, request.run, classes)
         accounts = Accountant(self.state.ledger, request.run, self.consent.policy.limit)
         run = TrainingRun(folder, Recipe(settings, {}), provider, follows=True, accounts=accounts)
-        reply = self._describe(settings, request.classes)
+        reply = self._describe(settings, classes)
+        self.images.compare_with(
+            self.state.images(request.run), settings, classes, is_agreed=self._options.new_run
+        )
         privacy_budget.check_budget(accounts, run.job)
         sent = request_checks.unpack(packet.tensors)
         run.job.model.load_state_dict(sent.get("weights", {}), strict=False)
@@ -232,19 +237,17 @@ class Site:
         if not self.consent.policy.shares_scores:  # its counts of right answers then stay at zero
             run.job = replace(run.job, validation=[])
         self.consent.agree(request, settings, out)
-        self._run = SiteRun(run, packet, self._stack, self._masker(request, settings))
+        self._run = SiteRun(run, packet, self._stack, self.consent, self._masker(request, settings))
         self._prepared = request, reply
         return reply
 
     def _masker(self, request: messages.Prepare, settings: Settings) -> Masker | None:
-        if not settings.privacy.secure_aggregation:
+        if not settings.privacy.masks:
             return None
-        needed = primitives.threshold(settings.privacy.min_sites, len(request.peers))
+        founders = Founders(request.run, request.peers, settings.privacy.min_sites)
         note(
-            f"Updates are masked, and only a sum of {needed} or more of {len(request.peers)} "
-            f"sites is unmasked. Their fingerprint is {primitives.fingerprint(*request.peers)}: "
-            "check with the other sites that they see the same."
+            f"A sum is unmasked only if it holds {founders.needed} of the {len(request.peers)} "
+            f"sites that began the run. Their fingerprint is {founders.hash}: check with the other "
+            "sites that they see the same."
         )
-        return Masker(
-            self.state.masks(request.run), self.state.secret, request.run, request.peers, needed
-        )
+        return Masker(self.state.masks(request.run), self.state.secret, founders)

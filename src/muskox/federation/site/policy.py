@@ -15,7 +15,6 @@ from muskox.config.values import (
     Listed,
     Positive,
     SomeShare,
-    Whole,
     names_of,
     pick,
     read,
@@ -24,7 +23,7 @@ from muskox.config.values import (
 from muskox.errors import MuskoxError, some, suggestion
 from muskox.privacy.secure_aggregation import primitives
 
-Count = Annotated[Whole, Field(ge=0, le=10**9)]
+Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]  # 2.000 may mean two thousand
 
 
 class Policy(BaseModel):
@@ -56,7 +55,7 @@ class Policy(BaseModel):
     def objections(self, settings: Settings) -> Iterator[str]:
         """To the settings alone. They are known before anything is sent."""
         privacy = settings.privacy
-        if (self.secure_aggregation or self.peers is not None) and not privacy.secure_aggregation:
+        if (self.secure_aggregation or self.peers is not None) and not privacy.masks:
             yield "privacy.secure_aggregation is off"
         if self.max_epsilon is not None:
             if privacy.epsilon == "none" or privacy.epsilon > self.max_epsilon:
@@ -74,10 +73,6 @@ class Policy(BaseModel):
             named = plugin_loader.list_plugins(settings)
             yield from (f"it uses the plug-in {n}" for n in named if n not in self.plugins)
 
-    def objections_to_comparing(self) -> Iterator[str]:
-        if self.classes is not None:
-            yield "it compares the sites' classes"
-
     def objections_to_size(self, settings: Settings, images: int) -> Iterator[str]:
         training = settings.training
         # Under differential privacy, any of its images may be in any step.
@@ -90,12 +85,15 @@ class Policy(BaseModel):
         self, settings: Settings, peers: Sequence[str], own: str
     ) -> Iterator[str]:
         privacy, sampled = settings.privacy, settings.schedule.sampled
-        if privacy.secure_aggregation:
+        if privacy.masks:
             fewest = primitives.threshold(privacy.min_sites, len(peers))
         else:  # the coordinator's word
             fewest = min(n for n in (settings.clients, sampled, 10**9) if isinstance(n, int))
         if fewest < self.min_sites:
             yield f"a round may have only {fewest} sites, and needs {self.min_sites}"
+        yield from self.objections_to_pins(peers, own)
+
+    def objections_to_pins(self, peers: Sequence[str], own: str) -> Iterator[str]:
         if self.peers is not None:
             pinned = {_digits(each) for each in self.peers}
             prints = (primitives.fingerprint(peer) for peer in peers if peer != own)
@@ -111,7 +109,11 @@ def _digits(fingerprint: str) -> str:
 
 
 def read_policy(path: Path) -> Policy:
-    given = {key.lower().replace("-", "_"): v for key, v in toml_file.read_toml(path).items()}
+    given: dict[str, object] = {}
+    for typed, value in toml_file.read_toml(path).items():
+        if (key := typed.strip().lower().replace("-", "_")) in given:
+            raise MuskoxError(f"In {path}: '{key}' is given twice. Keep one.")
+        given[key] = value
     for key in given.keys() - Policy.model_fields.keys():
         raise MuskoxError(
             f"In {path}: '{key}' is no key of a policy. {suggestion(key, Policy.model_fields)}"

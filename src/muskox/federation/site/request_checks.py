@@ -1,7 +1,9 @@
 """Whether a request is one that the agreed run would make."""
 
 import math
+from dataclasses import replace
 
+import torch
 from safetensors import SafetensorError
 
 from muskox.config.resolved import Resolved
@@ -9,23 +11,34 @@ from muskox.config.settings import MAX_CLIENTS
 from muskox.federation.protocol import messages
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.methods import schedules
-from muskox.state import Task, Tensors, layout
-from muskox.training import loop
-
-_MASKING_REQUESTS = messages.Advertise | messages.Distribute | messages.Confirm | messages.Unmask
+from muskox.state import BOUND, EPS_SHARE, State, Task, Tensors, layout
+from muskox.training import loop, measurements
+from muskox.training.job import Job
 
 
 def check(
-    request: messages.AnyRequest, tensors: bytes, settings: Resolved, weights: Tensors
+    request: messages.ModelRequest, tensors: bytes, job: Job, like: State
 ) -> dict[str, Tensors]:
-    """Gives the tensors that came with it. `weights` have the agreed model's shapes."""
-    if fault := _find_fault(request, settings):
+    """Gives the tensors that came with it. `like` has the shapes of the agreed run's."""
+    if fault := _find_fault(request, job.settings):
         raise RefusedSettingsError(f"Refused a request {fault}.")
-    if not isinstance(request, messages.ModelRequest):
-        return {}
-    if layout((sent := unpack(tensors)).get("weights", {})) != layout(weights):
+    sent = {group: Tensors() for group in ("weights", "shared", "pooled")} | unpack(tensors)
+    if layout(sent["weights"]) != layout(like.weights):
         raise RefusedSettingsError("Refused weights that are not the agreed model's.")
+    pooled, known = sent["pooled"], layout(like.pooled)
+    if not (
+        all(known.get(name) == each for name, each in layout(pooled).items())
+        and all(value.isfinite().all() for value in pooled.values())
+        and 0 < pooled.get(EPS_SHARE, 1) <= 1
+        and (pooled.get(BOUND, torch.ones(())) > 0).all()
+    ):
+        raise RefusedSettingsError("Refused figures that the agreed run's sums cannot give.")
     return sent
+
+
+def list_pooled(job: Job) -> Tensors:
+    """In the shapes of all that a round's sums can put into `State.pooled`."""
+    return measurements.list_conclusions(job) | ({BOUND: torch.ones(2)} if job.is_clipped else {})
 
 
 def unpack(tensors: bytes) -> dict[str, Tensors]:
@@ -35,31 +48,28 @@ def unpack(tensors: bytes) -> dict[str, Tensors]:
         raise RefusedSettingsError("Refused a request whose tensors are damaged.") from None
 
 
-def _find_fault(request: messages.AnyRequest, settings: Resolved) -> str | None:
-    is_masked = settings.privacy.secure_aggregation
+def _find_fault(request: messages.ModelRequest, settings: Resolved) -> str | None:
     match request:
-        case messages.Train() | messages.TrainMasked():
-            if isinstance(request, messages.TrainMasked) != is_masked:
-                return "to train that does not mask as agreed"
-            if not _is_scheduled(request.task, settings):
-                return "to train outside the agreed schedule"
+        case messages.Train() if bool(request.masking) != settings.privacy.masks:
+            return "to train that does not mask as agreed"
+        case messages.Train() if not _is_scheduled(request.task, settings):
+            return "to train outside the agreed schedule"
         case messages.Evaluate() if not loop.is_evaluated(settings, request.round):
             return "to score outside the agreed schedule"
         case messages.Finish() if request.round < settings.rounds:
             return "to finish before the last round"
-    if isinstance(request, _MASKING_REQUESTS) and not is_masked:
-        return "for a masked run, which this is not"
     return None
 
 
 def _is_scheduled(task: Task, settings: Resolved) -> bool:
-    """Who is attacked or corrupted depends on who else is there, which a site cannot know."""
+    """Where only some are attacked or corrupted, that depends on who else is there."""
     if not (1 <= task.round <= settings.rounds and 0 <= task.client < MAX_CLIENTS):
         return False
-    due = schedules.task(settings, task.round, task.client, is_attacked=True, corrupted=False)
-    return (
-        (task.seed, task.eps_scale) == (due.seed, due.eps_scale)
-        and math.isclose(task.lr, due.lr)
-        and task.adversarial_ratio in (0, due.adversarial_ratio)
-        and not (task.corrupted and settings.corruption.kind == "none")
+    is_attacked = settings.schedule.n_a == "all" or bool(
+        settings.schedule.n_a and task.adversarial_ratio
     )
+    corrupted = task.corrupted and settings.corruption.kind != "none"
+    due = schedules.task(
+        settings, task.round, task.client, is_attacked=is_attacked, corrupted=corrupted
+    )
+    return math.isclose(task.lr, due.lr) and replace(task, lr=due.lr) == due

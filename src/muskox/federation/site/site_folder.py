@@ -22,6 +22,8 @@ class _Key(Document):
 class Consent(Document):
     """The run that this site has joined."""
 
+    FORMAT = 2
+
     run: str
     folder: str
     settings: dict[str, Any]  # those that decide what is learnt from its images
@@ -33,7 +35,10 @@ class Consent(Document):
     trainings: int = 0
     scorings: int = 0
     has_ended: bool = False
-    has_left: bool = False  # `join` ended as it should, so only a person starts it again
+    client: int | None = None  # its number, which its tasks' seeds come from
+    scored: tuple[int, str] | None = (
+        None  # the last round whose model it scored, and a hash of that
+    )
 
     migrated = staticmethod(migrations.consent)
 
@@ -78,6 +83,14 @@ class SiteFolder:
 
     def masks(self, run: str) -> Path:
         return self.path / f"masks-{run}.json"
+
+    @property
+    def compared(self) -> Path:
+        """What it has signed while comparing classes, before there is a run."""
+        return self.masks(f"classes-{self.coordinator}")
+
+    def images(self, run: str) -> Path:
+        return self.path / f"images-{run}.safetensors"
 
     def consent(self) -> Consent | None:
         return Consent.read_if_there(self._consent)

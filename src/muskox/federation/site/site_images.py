@@ -1,8 +1,11 @@
 """A site's images: divided as a simulation would divide them, and labelled by the agreed list."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from muskox import events
 from muskox.config.settings import Settings
@@ -12,35 +15,78 @@ from muskox.data.images import Part, Pool, Survey
 from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.data.splits import Division
-from muskox.documents import digest
-from muskox.errors import MuskoxError, some, suggestion
-from muskox.events import warn
+from muskox.documents import Document, digest
+from muskox.errors import MuskoxError, counted, some, suggestion
+from muskox.events import note, warn
 from muskox.federation.protocol import messages
-from muskox.privacy.secure_aggregation import set_intersection
+from muskox.federation.protocol.run_config import RefusedSettingsError
+from muskox.privacy.secure_aggregation import primitives
+from muskox.store import tensor_files
 from muskox.store.records import FederationRecord
 from muskox.training.setup.run_data import DataLayout, RunData
 
+_LEAST_ROOM = 16  # classes. A site tells how many it has only to the next power of two
+
 
 class SiteImages:
-    def __init__(self, source: str, own: Settings) -> None:
-        self._own_classes = own.data.classes
+    def __init__(self, source: str, own: Settings, secret: str) -> None:
+        self._listed, self._secret = class_names.strip_aliases(own.data.classes), secret
         self._request = replace(Request.from_settings(own), split=TOGETHER)
         self.name, self.source = source, open_source(source, self._request)
         self._read: tuple[object, Pool, Division] | None = None
 
-    def survey(self, secret: str, salt: str, *, is_settled: bool) -> messages.SurveyReply:
+    def survey(self, *, is_settled: bool) -> messages.SurveyReply:
         """The classes are `settled` where the coordinator lists them, or there are none."""
-        found, own = self.source.survey(), self._own_classes
-        names = [] if is_settled else class_names.strip_aliases(own) or self.source.labels()
-        self._check_classes(names)
+        found, count = self.source.survey(), 0 if is_settled else len(self.code_classes())
         return messages.SurveyReply(
             channels=3 if found.channels == 3 else 1,
             size=found.size,
             uniform=found.uniform,
             window=found.window,
-            blinded=set_intersection.blind(secret, salt, names),
-            names_its_classes=is_settled or bool(own),
+            identity=primitives.public_identity(self._secret),
+            room=count and max(_LEAST_ROOM, 2 ** (count - 1).bit_length()),
         )
+
+    def code_classes(self) -> dict[str, tuple[str, str]]:
+        """By its outline, each name and the code that the others know it by, if they lack it."""
+        self._check_classes(names := self._listed or self.source.labels())
+        return {class_names.outline(n): (n, "" if self._listed else self._code(n)) for n in names}
+
+    def _code(self, name: str) -> str:
+        key = primitives.derive_key(
+            bytes.fromhex(self._secret), "class", class_names.fold_case(name)
+        )
+        return messages.UNNAMED + key[:3].hex()
+
+    def name_classes(self, classes: list[str]) -> list[str]:
+        """With this site's own names in place of its codes."""
+        own = {self._code(name): name for name in self.source.labels()}
+        return [own.get(name, name) for name in classes]
+
+    def check_common(self, common: list[str], *, is_masked: bool) -> None:
+        """`common` are the names that two sites have."""
+        names, known = self.source.labels(), set(map(class_names.outline, common))
+        lone = [name for name in names if class_names.outline(name) not in known]
+        remedy = "list this site's classes with --set data.classes=NAME,NAME"
+        if lone == names and not self._listed:
+            raise RefusedSettingsError(
+                f"No other site has any of the classes here ({some(lone)}), so they were not sent. "
+                f"If they are not classes, see `muskox data`. If they are, {remedy}, or have the "
+                "coordinator do so."
+            )
+        if lone and is_masked and not self._listed:
+            others = [name for name in common if class_names.positions([name], names)[0] < 0]
+            for pair in class_names.find_look_alikes([Counter(names), Counter(others)]):
+                if own := set(pair).intersection(lone):
+                    raise RefusedSettingsError(
+                        f"The classes '{pair[0]}' and '{pair[1]}' look alike, and only this site "
+                        f"has '{min(own)}'. Rename it or, if they differ, {remedy}."
+                    )
+            coded = some([f"{name} as {self._code(name)}" for name in lone])
+            note(
+                f"No other site has some classes, so their names stay here, and the others know "
+                f"{coded}. To share names, {remedy} before a run."
+            )
 
     def divide(self, settings: Settings, classes: list[str] | None) -> tuple[Pool, Division]:
         """Where `classes` are agreed, it labels by them, and leaves the other images out."""
@@ -55,17 +101,41 @@ class SiteImages:
         return pool, division
 
     def describe(self, settings: Settings, classes: list[str] | None) -> messages.DescribeReply:
-        """Under differential privacy, it does not say which of the listed classes it holds."""
+        """Under masking or differential privacy, it does not say which classes it holds."""
         pool, division = self.divide(settings, classes)
         if classes and not len(division.shards[0]):
             raise MuskoxError(f"This site has none of the run's classes: {some(classes)}.")
         held = [pool.classes[label] for label in np.unique(pool.labels) if label >= 0]
+        if settings.privacy.masks and settings.data.labelled:
+            held = [] if classes else self._listed
+        elif settings.privacy.adds_noise and settings.data.classes:
+            held = pool.classes
         return messages.DescribeReply(
-            classes=pool.classes if settings.privacy.adds_noise and settings.data.classes else held,
+            classes=held,
             train=len(division.shards[0]),
             validation=len(division.validation),
             test=len(division.test),
         )
+
+    def compare_with(
+        self, path: Path, settings: Settings, classes: list[str], *, is_agreed: bool
+    ) -> None:
+        """Names what has changed since `path` was written. The owner has `agreed` to any change."""
+        pool, _ = self.divide(settings, classes)
+        rows = np.flatnonzero(pool.labels >= 0)
+        now = torch.stack([pool.select(rows).hashes(), torch.from_numpy(pool.labels[rows])], 1)
+        then = tensor_files.read(path, Document)[0]["images"] if path.exists() else now
+        pairs, known = {*map(tuple, then.tolist())}, torch.isin(now[:, 0], then[:, 0])
+        moved = [classes[row[1]] for row in now[known].tolist() if tuple(row) not in pairs]
+        new, gone = int((~known).sum()), int((~torch.isin(then[:, 0], now[:, 0])).sum())
+        facts = {"new": new, "gone": gone, f"moved to {some(sorted(set(moved)))}": len(moved)}
+        if said := [f"{counted(count, 'image')} {fact}" for fact, count in facts.items() if count]:
+            text = f"{self.name} has changed since this site last took part: {', '.join(said)}."
+            if (moved or 2 * gone > len(then)) and not is_agreed:
+                raise MuskoxError(f"{text} If that is meant, run join again with --new-run.")
+            warn(text)
+        if said or not path.exists():
+            tensor_files.write(path, {"images": now}, Document(), private=True)
 
     def load(self, settings: Settings) -> tuple[Pool, Division]:
         """It decodes the images again only where the settings read them differently."""
@@ -102,13 +172,14 @@ class SiteDataProvider:
 
     images: SiteImages
     site: str
-    request: messages.Prepare
+    run: str
+    classes: list[str]
 
     def survey(self) -> Survey:
         return self.images.source.survey()
 
     def provide(self, layout: DataLayout) -> RunData:
-        classes, own = self.request.classes, self.images.load(layout.settings)[0].classes
+        classes, own = self.classes, self.images.load(layout.settings)[0].classes
         pool, division = self.images.divide(layout.settings, classes)
         places = zip(own, class_names.positions(own, classes), strict=True)
         if unknown := sorted(name for name, place in places if place < 0):
@@ -121,10 +192,10 @@ class SiteDataProvider:
             warn(f"{lacks} Their {int((pool.labels < 0).sum()):,} images are left out.")
         run_data = RunData.from_pool(pool, division)
         # Not the images' own, so that nothing takes this folder for a run that it can resume.
-        fingerprint = digest([self.request.run, self.site])
+        fingerprint = digest([self.run, self.site])
         return replace(
             run_data,
             count=replace(run_data.count, clients=layout.clients),
             record=run_data.record.changed(fingerprint=fingerprint, sites=[self.site]),
-            federation=FederationRecord(run=self.request.run, site=self.site),
+            federation=FederationRecord(run=self.run, site=self.site),
         )

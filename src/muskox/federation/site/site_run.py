@@ -3,36 +3,41 @@
 import hashlib
 import time
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 
-from pydantic import BaseModel
+import torch
 
 from muskox.documents import digest
 from muskox.events import Advance, bar, note, warn
-from muskox.federation.protocol import messages
-from muskox.federation.site import last_private_update
+from muskox.federation.protocol import figures, messages
+from muskox.federation.protocol.run_config import RefusedSettingsError
+from muskox.federation.site import last_private_update, request_checks, stages
+from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.transport.interface import Packet
-from muskox.privacy.secure_aggregation.masker import Masker
+from muskox.privacy.secure_aggregation.masker import Label, Masker, StaleError
 from muskox.report import phrases
-from muskox.state import ClientResult, State, Tensors, Update
-from muskox.store.evaluations import Evaluation
+from muskox.state import CLASS_COUNTS, ClientResult, State, Tensors, Update
 from muskox.store.records import Point, RoundRecord
-from muskox.training import local_baseline, loop
-from muskox.training.codecs.chain import Chain, Codec
-from muskox.training.codecs.fixed_point import FixedPoint
-from muskox.training.codecs.masking import Masking
+from muskox.store.run_folder import RunFolder
+from muskox.training import calibration, local_baseline, loop
+from muskox.training.codecs.chain import Chain
+from muskox.training.codecs.fixed_point import FixedPoint, to_words
 from muskox.training.run import TrainingRun
-
-Training = messages.Train | messages.TrainMasked
 
 
 class SiteRun:
     def __init__(
-        self, run: TrainingRun, prepare: Packet, stack: ExitStack, masker: Masker | None
+        self,
+        run: TrainingRun,
+        prepare: Packet,
+        stack: ExitStack,
+        consent: ConsentGuard,
+        masker: Masker | None,
     ) -> None:
         """`prepare` is the request that began it. What it starts is left on `stack`."""
-        self.run, self.folder, self._masker = run, run.folder, masker
+        self.run, self.folder, self._consent, self._masker = run, run.folder, consent, masker
         self._settings_hash, self._frozen_hash = _hash(prepare.header), _hash(prepare.tensors)
+        self._like = replace(run.state, pooled=request_checks.list_pooled(run.job))
         run.begin()
         self._clients = stack.enter_context(run.local_clients())
         self._plot = stack.enter_context(run.tensorboard_writer())
@@ -43,58 +48,79 @@ class SiteRun:
         self._line: RoundRecord | None = None  # it waits for its point of the curves
         self._point: Point | None = None
         self._paid = self.folder.path / "paid-update.safetensors"
+        # The model that it has last scored, as a hash, and any figures for a masked sum.
+        self._found: tuple[Label, str, figures.Figures | None] | None = None
 
-    def train(self, request: Training, packet: Packet, sent: dict[str, Tensors]) -> Packet:
-        """`sent` are the packet's tensors."""
+    def answer(
+        self, request: messages.Train | messages.Evaluate | messages.Finish, packet: Packet
+    ) -> Packet:
+        sent = request_checks.check(request, packet.tensors, self.run.job, self._like)
+        model, consent = digest([self._frozen_hash, _hash(packet.tensors)]), self._consent
+        done = request.task.round - 1 if isinstance(request, messages.Train) else request.round
+        client = request.task.client if isinstance(request, messages.Train) else 0
+        if isinstance(request, messages.Train):
+            consent.check_task(request.task)
+        if self._masker and not isinstance(request, messages.Finish):
+            consent.check_model(done, model)
+        consent.count_request(trains=isinstance(request, messages.Train))
+        kept = {client: self._kept_at(request)}
+        state = State(done, sent["weights"], sent["shared"], {}, kept, sent["pooled"])
+        if isinstance(request, messages.Train):
+            return self._send_update(request, state, model)
+        if isinstance(request, messages.Evaluate):
+            return Packet(self._evaluate(state, model).encode())
+        return Packet(self._finish(request, state, model).encode())
+
+    def add_up(self, request: messages.Stage | messages.AddUp) -> Packet:
+        if (masker := self._masker) is None:
+            raise RefusedSettingsError("Refused a request for a masked run, which this is not.")
+        label, model, found = self._found or (None, "", None)
+        if not isinstance(request, messages.AddUp):
+            has_counts = (
+                self._consent.policy.shares_scores and self.run.run_data.watched is not None
+            )
+            if request.label.step == "score":
+                has_counts = label == request.label and found is not None
+            return stages.answer(masker, request, abstains=not has_counts)
+        is_on_panel = masker.identity in request.cohort.panel
+        if label != request.label or (is_on_panel and not found):
+            raise StaleError
+        counts = figures.to_counts(found if is_on_panel else None, request.outline, self.run.job)
+        return stages.add_up(masker, request, {"wide": to_words(counts)}, model)
+
+    def leave(self) -> RunFolder:
+        if self._masker:
+            self._masker.forget()
+        return self.folder
+
+    def _send_update(self, request: messages.Train, state: State, model: str) -> Packet:
         run, task, privacy = self.run, request.task, self.run.settings.privacy
-        model_hash = digest([self._frozen_hash, _hash(packet.tensors)])
-        masking = self._masking_codecs(request, model_hash)
+        label = Label(step="train", round=task.round)
+        if self._masker:
+            self._masker.check_ready(label)
         if not (privacy.adds_noise or self._last_trained):
             run.accounts.note_unprotected()
-        kept = {task.client: self._kept_at(request)}
-        state = State(
-            task.round - 1,
-            sent["weights"],
-            sent.get("shared", {}),
-            {},
-            kept,
-            sent.get("pooled", {}),
-        )
-        change = Chain(run.job, state, masking).encode(self._train(request, state, model_hash))
+        update = self._train(request, state, model)
+        if self._masker and request.masking:
+            cohort, scales = request.masking
+            measured = update.measured if cohort.panel else {}
+            if self._masker.identity not in cohort.panel:
+                measured = {name: torch.zeros_like(value) for name, value in measured.items()}
+            fixed_point = FixedPoint(run.job, scales.planned_shares, scales.stats, {})
+            chain = Chain(run.job, state, scales.most_examples, fixed_point)
+            words = chain.encode(replace(update, measured=measured)).sums
+            # Another scale for each site would weigh one of them far above the rest of the sum.
+            terms = digest([self._settings_hash, model, scales.model_dump()])
+            self._masker.mask(label, cohort, terms, words)
+            tensors = messages.pack(words=words)
+        else:
+            tensors = messages.pack_update(update)
+        self._consent.save_progress(round=task.round)
         spent = run.accounts.spent(privacy.delta) if privacy.adds_noise else None
-        reply = messages.TrainReply(
-            round=task.round, examples=change.examples, share=change.share, epsilon=spent
-        )
-        return Packet(reply.encode(), messages.pack_change(change))
+        reply = messages.TrainReply(round=task.round, examples=update.examples, epsilon=spent)
+        return Packet(reply.encode(), tensors)
 
-    def _masking_codecs(self, request: Training, model_hash: str) -> list[Codec]:
-        if not isinstance(request, messages.TrainMasked):
-            return []
-        assert self._masker is not None
-        round_, planned, stats = request.task.round, request.planned_shares, request.stats
-        self._masker.check_ready(round_)
-        # Another scale for each site would weigh one of them far above the rest of the sum.
-        agreed = digest([self._settings_hash, model_hash, planned, stats])
-        masks = partial(self._masker.take_masks, round_, request.boxes, agreed)
-        return [FixedPoint(self.run.job, planned, stats, {}), Masking(masks)]
-
-    def answer_masking(self, request: messages.AnyRequest) -> BaseModel:
-        """The stages of a masked round, other than the training."""
-        masker = self._masker
-        assert masker is not None
-        match request:
-            case messages.Advertise():
-                return masker.advertise(request.round)
-            case messages.Distribute():
-                boxes = masker.distribute(request.round, request.adverts)
-                return messages.SharesReply(by_peer=boxes)
-            case messages.Confirm():
-                signature = masker.confirm(request.round, request.survivors)
-                return messages.ConfirmReply(signature=signature)
-        assert isinstance(request, messages.Unmask)
-        return messages.SharesReply(by_peer=masker.unmask(request.round, request.signatures))
-
-    def _train(self, request: Training, state: State, model_hash: str) -> Update:
+    def _train(self, request: messages.Train, state: State, model_hash: str) -> Update:
         task, rounds, started = request.task, self.run.settings.rounds, time.perf_counter()
         self._log(request.counted)
         if self._advance is None:
@@ -125,34 +151,58 @@ class SiteRun:
         self._advance(task.round, phrases.describe_round(stats.get("loss"), self._point))
         return result.update
 
-    def evaluate(
-        self, request: messages.Evaluate, sent: dict[str, Tensors]
-    ) -> messages.SitePoint | None:
-        if (held_out := self.run.run_data.watched) is None:
-            return None
-        self._point = point = self._clients.evaluate(self._state(request, sent))
-        if self._line and self._line.round == request.round:
-            self._line = self._line.changed(**dict(point))
-        return messages.SitePoint(images=len(held_out.images), **point.plain())
+    def _evaluate(self, state: State, model: str) -> messages.EvaluateReply:
+        shared = None
+        if held_out := self.run.run_data.watched:
+            self._point = point = self._clients.evaluate(state)
+            if self._line and self._line.round == state.round:
+                self._line = self._line.changed(**dict(point))
+            if self._consent.policy.shares_scores:
+                shared = messages.SitePoint(images=len(held_out.images), **point.plain())
+        self._found = Label(step="point", round=state.round), model, shared
+        return messages.EvaluateReply(round=state.round, point=None if self._masker else shared)
 
-    def finish(self, request: messages.Finish, sent: dict[str, Tensors]) -> Evaluation | None:
+    def _finish(self, request: messages.Finish, state: State, model: str) -> messages.FinishReply:
+        run, wanted = self.run, self.run.settings.report.counts
         self._log(request.counted)
         self._progress.close()
         self._paid.unlink(missing_ok=True)
-        if self._masker:
-            self._masker.forget()
-        self._advance, self.run.state = None, self._state(request, sent)
-        self.run.save_model()
+        self._advance, run.state = None, state
+        run.save_model()
         note(f"Saved the final model in {self.folder.path}.")
-        evaluation, earlier = self.run.score()
-        self.run.finish(evaluation, earlier, local_baseline.add_baselines(self.run, evaluation))
-        return evaluation and messages.shareable(evaluation)
+        evaluation, earlier = run.score()
+        run.finish(evaluation, earlier, local_baseline.add_baselines(run, evaluation))
+        self._consent.save_progress(round=state.round, has_ended=True)
+        self._consent.ended = self.folder.path
+        reply, label = (
+            messages.FinishReply(round=state.round),
+            Label(step="score", round=state.round),
+        )
+        self._found = label, model, None
+        if not (evaluation and self._consent.policy.shares_scores):
+            return reply
+        whole = messages.FinishReply(
+            round=state.round,
+            score=messages.shareable(evaluation),
+            trade=self.folder.trade(),
+            losses=self._measure_losses(),
+        )
+        if not self._masker or wanted is True:
+            return whole
+        if wanted is False:
+            return reply
+        self._found = label, model, whole
+        return reply.model_copy(update={"outline": figures.make_outline(evaluation)})
 
-    def _state(
-        self, request: messages.Evaluate | messages.Finish, sent: dict[str, Tensors]
-    ) -> State:
-        kept = {0: self._kept_at(request)}
-        return State(request.round, sent["weights"], {}, {}, kept, sent.get("pooled", {}))
+    def _measure_losses(self) -> list[float]:
+        run, held_out = self.run, self.run.run_data.held_out.get("validation")
+        if not (held_out and CLASS_COUNTS in run.state.pooled):
+            return []
+        counts, is_balanced = run.state.pooled[CLASS_COUNTS].tolist(), run.settings.objective.prior
+        population = calibration.assume_population(counts, is_balanced=is_balanced)
+        return calibration.measure_losses(
+            population, run.job.model, held_out.images, messages.TEMPERATURES
+        )
 
     def _kept_at(self, request: messages.ModelRequest) -> Tensors:
         if self.run.job.local:

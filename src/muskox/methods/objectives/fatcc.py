@@ -33,6 +33,10 @@ class FatCC(Objective):
         of_contrast = ["temperature", "prototypes"]
         return ["alpha", "beta"] * (not self.calibration) + of_contrast * (not self.contrast)
 
+    @cached_property
+    def by_class(self) -> list[str]:
+        return ["means", "present"] * self.contrast
+
     def start(self, model: nn.Module, classes: int, features: int) -> Tensors:
         empty = {"prototypes": torch.zeros(classes, features), "known": torch.zeros(classes)}
         return empty if self.contrast else {}

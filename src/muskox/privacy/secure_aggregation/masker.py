@@ -1,48 +1,116 @@
 """A site's side of secure aggregation: Bonawitz et al. (2017), figure 4, against a lying server.
 
 advertise    two fresh public keys, signed
-distribute   shares of its mask key and of its own mask's seed, sealed for each other site
-mask         its update, under its own mask and one for each other site
-confirm      a signature on the list of sites whose updates arrived
+distribute   shares of its mask key and of its own mask's seed, sealed for each founder
+mask         its words, under its own mask and one for each other site
+confirm      a signature on the list of sites whose words arrived
 unmask       once enough have signed that list: of each site on it, the share of its seed; of each
              that dropped out, the share of its key. Never both
 
-Beyond the paper, the signature also covers the model that was trained, and a site signs one list
-for a round however often that is tried. Its state is on disk, so a restart forgets nothing.
+Beyond the paper:
+- Only *founders*, the sites that the run began with, hold shares, sign, and count towards the
+  threshold. A site that comes later may be made up, and so gets no say.
+- Masks depend on the *terms*, a hash of the model and the request. Those of a site that was told
+  something else never cancel (Pasquini et al., 2022).
+- A founder signs one transcript for a round of training, however often that is tried.
+- Counts come out the same each time, so two sums of them must not differ by a site. A founder signs
+  for one *panel* on each topic, and sites outside it add zeros.
+
+Its state is on disk, so a restart forgets nothing.
 """
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cryptography.exceptions import InvalidTag
 from pydantic import ConfigDict, Field
 
-from muskox import files
+from muskox import files, migrations
+from muskox.config.settings import MOST_MASKED
 from muskox.documents import Document, Record, digest
 from muskox.errors import MuskoxError
-from muskox.privacy.secure_aggregation import primitives
+from muskox.privacy.secure_aggregation import ROWS, primitives, quorum
+from muskox.state import Tensors
 
 _SHARE = 64  # digits
 
 Hex = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{2})+$", max_length=256)]
+Peers = Annotated[list[Hex], Field(max_length=MOST_MASKED)]
+ByPeer = Annotated[dict[Hex, Hex], Field(max_length=MOST_MASKED)]
 
 
-class Advert(Record):
-    """A site's two public keys for one attempt at a round, signed with its identity."""
-
+class _Sent(Record):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Label(_Sent):
+    """Which sum this is."""
+
+    step: Literal["classes", "train", "point", "score"]
+    round: int = 0
+
+    @property
+    def topic(self) -> str:
+        return "counts" if self.step in {"train", "point"} else f"{self.step} {self.round}"
+
+
+class Advert(_Sent):
+    """A site's two public keys for one attempt at a sum, signed with its identity."""
 
     identity: Hex
     channel: Hex
     mask: Hex
+    abstains: bool  # it has no counts to add, so it is on no panel
     signature: Hex
 
-    def is_signed(self, run: str, round_: int) -> bool:
-        message = _keys_statement(run, round_, self.channel, self.mask)
-        return primitives.is_signed(self.identity, self.signature, message)
+
+class Cohort(_Sent):
+    """The sites whose shares arrived, with those that the founders sealed for this site."""
+
+    sites: Peers
+    panel: Peers
+    boxes: ByPeer
+
+
+@dataclass(frozen=True)
+class Founders:
+    """The rules that both ends go by."""
+
+    run: str
+    keys: Collection[str]
+    min_sites: int
+
+    @property
+    def needed(self) -> int:
+        return primitives.threshold(self.min_sites, len(self.keys))
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        return {key: number for number, key in enumerate(sorted(self.keys), 1)}
+
+    def count(self, sites: Iterable[str]) -> int:
+        return len(set(sites).intersection(self.keys))
+
+    def statement(self, label: Label, *parts: object) -> bytes:
+        return primitives.statement(self.run, self.hash, label.step, label.round, *parts)
+
+    @property
+    def hash(self) -> str:
+        return primitives.fingerprint(*self.keys)
+
+    def is_signed(self, label: Label, advert: Advert) -> bool:
+        message = self.statement(label, advert.channel, advert.mask, advert.abstains)
+        return primitives.is_signed(advert.identity, advert.signature, message)
+
+    def is_panel(self, panel: Collection[str], adverts: Iterable[Advert]) -> bool:
+        """It is as large as any other sum, but for the sites that abstain of their own accord."""
+        out = [each.identity for each in adverts if each.abstains]
+        is_large = self.count(panel) >= self.min_sites and self.count([*panel, *out]) >= self.needed
+        return is_large and set(panel).isdisjoint(out)
 
 
 class BrokenProtocolError(MuskoxError):
@@ -56,6 +124,10 @@ class StaleError(Exception):
     """The request is for an attempt that this site is not in, or can no longer be in."""
 
 
+class SignedError(Exception):
+    """This site has signed another sum, which could be subtracted from this one."""
+
+
 class _Attempt(Record):
     round: int
     channel: str
@@ -64,169 +136,222 @@ class _Attempt(Record):
     adverts: list[Advert] = Field(default=[])
     boxes: dict[str, str] = Field(default={})  # those that it sealed
     shares: dict[str, str] = Field(default={})  # of each site's mask key, then of its seed
-    model: str | None = None  # a hash, once it has masked an update
+    terms: str | None = None  # once it has masked its words
+    panel: list[str] = Field(default=[])
     survivors: list[str] | None = None
 
 
 class _Secrets(Document):
+    FORMAT = 2
     FAULT = "is damaged, so this site cannot know what it has signed. It needs a new run."
 
-    attempt: _Attempt | None = None
-    signed: dict[int, str] = Field(default={})  # each round's list, as a hash
+    attempts: dict[str, _Attempt] = Field(default={})  # the last at each step
+    trained: int = 0  # the last round that it signed for
+    panels: dict[str, str] = Field(default={})  # by topic, as a hash
 
-
-def _keys_statement(run: str, round_: int, channel: str, mask: str) -> bytes:
-    return primitives.statement("keys", run, round_, channel, mask)
+    migrated = staticmethod(migrations.site_masks)
 
 
 class Masker:
-    def __init__(
-        self, path: Path, secret: str, run: str, peers: Sequence[str], needed: int
-    ) -> None:
-        self._path, self._secret, self._run, self._needed = path, secret, run, needed
-        self._own, self._peers = primitives.public_identity(secret), sorted(peers)
+    def __init__(self, path: Path, secret: str, founders: Founders) -> None:
+        self._path, self._secret, self.founders = path, secret, founders
+        self.identity = primitives.public_identity(secret)
         self._state = _Secrets.read_if_there(path) or _Secrets()
 
-    def advertise(self, round_: int) -> Advert:
-        if self._own not in self._peers:
-            raise BrokenProtocolError("this site's key is not among those of the run")
+    def advertise(self, label: Label, *, abstains: bool) -> Advert:
+        if label.step == "train" and label.round <= self._state.trained:
+            raise SignedError
         channel, mask, seed = (primitives.new_secret() for _ in range(3))
-        self._save(_Attempt(round=round_, channel=channel, mask=mask, seed=seed))
+        self._save(label, _Attempt(round=label.round, channel=channel, mask=mask, seed=seed))
         channel, mask = map(primitives.public_key, (channel, mask))
-        signature = primitives.sign(self._secret, _keys_statement(self._run, round_, channel, mask))
-        return Advert(identity=self._own, channel=channel, mask=mask, signature=signature)
+        signed = primitives.sign(
+            self._secret, self.founders.statement(label, channel, mask, abstains)
+        )
+        return Advert(
+            identity=self.identity, channel=channel, mask=mask, abstains=abstains, signature=signed
+        )
 
-    def distribute(self, round_: int, adverts: list[Advert]) -> dict[str, str]:
-        attempt, by_peer = self._attempt(round_), {each.identity: each for each in adverts}
-        shown = by_peer.get(self._own)
-        if shown is None or shown.mask != primitives.public_key(attempt.mask):
+    def distribute(self, label: Label, adverts: list[Advert]) -> dict[str, str]:
+        attempt, by_peer = self._attempt(label), {each.identity: each for each in adverts}
+        own, numbers = self.identity, self.founders.numbers
+        if own not in by_peer or by_peer[own].mask != primitives.public_key(attempt.mask):
             raise StaleError
         if attempt.adverts:  # the reply was lost
-            self._require(attempt.adverts == adverts, "it changed the list of keys")
+            _require(attempt.adverts == adverts, "it changed the list of keys")
             return attempt.boxes
-        self._require_enough(by_peer, among=self._peers)
+        self._require_enough(by_peer, among=by_peer)
         keys = [key for each in adverts for key in (each.channel, each.mask)]
-        self._require(len(set(keys)) == 2 * len(by_peer) == len(keys), "a key comes twice")
-        are_theirs = all(each.is_signed(self._run, round_) for each in adverts)
-        self._require(are_theirs, "a site's keys were swapped")
-        halves = (
-            primitives.split(s, self._needed, len(self._peers))
-            for s in (attempt.mask, attempt.seed)
-        )
-        shares = {peer: key + seed for peer, key, seed in zip(self._peers, *halves, strict=True)}
+        _require(len(set(keys)) == 2 * len(by_peer) == len(keys), "a key comes twice")
+        are_theirs = all(self.founders.is_signed(label, each) for each in adverts)
+        _require(are_theirs, "a site's keys were swapped")
+        polynomials = [
+            [secret, *(primitives.new_secret() for _ in range(self.founders.needed - 1))]
+            for secret in (attempt.mask, attempt.seed)
+        ]
+        # The third part of a share is this site's part of a key that only the founders know.
+        part = primitives.derive_key(bytes.fromhex(attempt.channel), "founders")[:16].hex()
+        shares = {
+            peer: "".join(primitives.share(each, numbers[peer]) for each in polynomials) + part
+            for peer in by_peer.keys() & numbers.keys()
+        }
+        kept = {own: shares.pop(own)} if own in shares else {}
         with _from_peers():
             boxes = {
-                peer: primitives.seal(self._channel(attempt, each, self._own, peer), shares[peer])
-                for peer, each in by_peer.items()
-                if peer != self._own
+                peer: primitives.seal(
+                    _agree(attempt, by_peer[peer], own), bytes.fromhex(share)
+                ).hex()
+                for peer, share in shares.items()
             }
-        own = {self._own: shares[self._own]}
-        self._save(attempt.changed(adverts=adverts, boxes=boxes, shares=own))
+        self._save(label, attempt.changed(adverts=adverts, boxes=boxes, shares=kept))
         return boxes
 
-    def check_ready(self, round_: int) -> None:
-        """Two updates under the same masks would give their difference away."""
-        if not (attempt := self._attempt(round_)).adverts or attempt.model:
+    def check_ready(self, label: Label) -> None:
+        """Two messages under the same masks would give their difference away."""
+        if not (attempt := self._attempt(label)).adverts or attempt.terms:
             raise StaleError
 
-    def take_masks(self, round_: int, boxes: dict[str, str], model: str) -> list[primitives.Mask]:
-        """It gives them once. `boxes` are from the sites that are still there."""
-        self.check_ready(round_)
-        attempt = self._attempt(round_)
-        others = {each.identity: each for each in attempt.adverts if each.identity != self._own}
-        self._require(boxes.keys() <= others.keys(), "a share is from an unknown site")
-        self._require_enough([*boxes, self._own], among=self._peers)
+    def open_boxes(self, label: Label, cohort: Cohort) -> tuple[dict[str, str], quorum.Seat | None]:
+        """The shares that this site holds, and its seat among the founders, if it is one."""
+        self.check_ready(label)
+        attempt = self._attempt(label)
+        adverts = {each.identity: each for each in attempt.adverts}
+        self._require_enough(cohort.sites, among=adverts)
+        _require(self.identity in cohort.sites, "it leaves this site out")
+        if self.identity not in self.founders.keys:
+            return {}, None
+        _require({*cohort.boxes, self.identity} == {*cohort.sites}, "a site's share is missing")
         with _from_peers():
-            shares = {
-                peer: primitives.unseal(self._channel(attempt, others[peer], peer, self._own), box)
-                for peer, box in boxes.items()
+            shares = attempt.shares | {
+                peer: primitives.unseal(
+                    _agree(attempt, adverts[peer], peer), bytes.fromhex(box)
+                ).hex()
+                for peer, box in cohort.boxes.items()
             }
-            masks = primitives.pair_masks(
-                self._own, attempt.mask, {p: others[p].mask for p in boxes}
-            )
-        self._save(attempt.changed(shares=attempt.shares | shares, model=model))
-        return [(bytes.fromhex(attempt.seed), True), *masks]
+        parts = {p: shares[p][2 * _SHARE :] for p in sorted(shares) if p in self.founders.keys}
+        return shares, quorum.take_seat(parts, self.identity)
 
-    def confirm(self, round_: int, survivors: list[str]) -> str:
-        attempt, survivors = self._attempt(round_), sorted(set(survivors))
-        if attempt.model is None or self._own not in survivors:
-            raise StaleError
-        self._require_enough(survivors, among=list(attempt.shares))
-        self._require(attempt.survivors in (None, survivors), "it changed the list of sites")
-        # Two sums of one round that differ by a site would show that site's update.
-        if self._state.signed.get(round_, listed := digest(survivors)) != listed:
-            raise StaleError
-        self._state = self._state.changed(signed=self._state.signed | {round_: listed})
-        self._save(attempt := attempt.changed(survivors=survivors))
-        return primitives.sign(self._secret, self._transcript(attempt))
-
-    def unmask(self, round_: int, signatures: dict[str, str]) -> dict[str, str]:
-        if (attempt := self._attempt(round_)).survivors is None:
-            raise StaleError
-        message, survivors = self._transcript(attempt), attempt.survivors or []
-        alike = [p for p in survivors if primitives.is_signed(p, signatures.get(p, ""), message)]
-        self._require(len(alike) >= self._needed, "too few sites confirm the same list and model")
-        return {
-            peer: both[_SHARE:] if peer in survivors else both[:_SHARE]
-            for peer, both in attempt.shares.items()
+    def mask(self, label: Label, cohort: Cohort, terms: str, words: Tensors) -> None:
+        """In place, and once."""
+        (shares, seat), attempt = self.open_boxes(label, cohort), self._attempt(label)
+        terms = digest([terms, sorted(cohort.sites), sorted(cohort.panel)])
+        is_founder, others = seat is not None, {*cohort.sites} - {self.identity}
+        keys = {
+            each.identity: each.mask
+            for each in attempt.adverts
+            if each.identity in others and (is_founder or each.identity in self.founders.keys)
         }
+        with _from_peers():
+            masks = primitives.pair_masks(self.identity, attempt.mask, keys, terms)
+        self._save(label, attempt.changed(shares=shares, terms=terms, panel=sorted(cohort.panel)))
+        if ROWS in words:
+            quorum.lock_rows(
+                words, seat, self.founders.count(cohort.sites), self.founders.min_sites
+            )
+        primitives.apply_masks(words, [(bytes.fromhex(attempt.seed), True), *masks])
+
+    def confirm(self, label: Label, survivors: list[str]) -> str:
+        attempt, survivors, state = self._attempt(label), sorted(set(survivors)), self._state
+        if attempt.terms is None or self.identity not in survivors:
+            raise StaleError
+        self._require_enough(survivors, among=attempt.shares)
+        if attempt.survivors is not None:  # the reply was lost
+            _require(attempt.survivors == survivors, "it changed the list of sites")
+        elif label.step == "train":
+            if label.round <= state.trained:
+                raise SignedError
+            state = state.changed(trained=label.round)
+        if panel := attempt.panel:
+            is_sound = self.founders.is_panel(panel, attempt.adverts) and {*panel} <= {*survivors}
+            _require(is_sound, "it adds up the counts of too few sites")
+            # A run's founders change only if this site's owner agrees. Before a run, nobody asks.
+            topic = label.topic + self.founders.hash * (label.step != "classes")
+            if state.panels.get(topic, digest(panel)) != digest(panel):
+                raise SignedError
+            state = state.changed(panels=state.panels | {topic: digest(panel)})
+        self._state = state
+        self._save(label, attempt := attempt.changed(survivors=survivors))
+        return primitives.sign(self._secret, self._transcript(label, attempt))
+
+    def unmask(self, label: Label, signatures: dict[str, str]) -> tuple[dict[str, str], str]:
+        """With the terms, which the masks of a site that dropped out depend on."""
+        attempt = self._attempt(label)
+        if (survivors := attempt.survivors) is None or attempt.terms is None:
+            raise StaleError
+        message = self._transcript(label, attempt)
+        alike = (p for p in survivors if primitives.is_signed(p, signatures.get(p, ""), message))
+        is_agreed = self.founders.count(alike) >= self.founders.needed
+        _require(is_agreed, "too few sites confirm the same list and model")
+        return {
+            peer: parts[_SHARE : 2 * _SHARE] if peer in survivors else parts[:_SHARE]
+            for peer, parts in attempt.shares.items()
+        }, attempt.terms
 
     def forget(self) -> None:
-        """The last round's keys, once the run is over."""
-        self._save(None)
+        """The last keys, once the run is over."""
+        self._state = self._state.changed(attempts={})
+        self._write()
 
-    def _transcript(self, attempt: _Attempt) -> bytes:
+    def _transcript(self, label: Label, attempt: _Attempt) -> bytes:
         keys = digest([each.model_dump() for each in attempt.adverts])
-        lists = sorted(attempt.shares), attempt.survivors
-        return primitives.statement("sum", self._run, attempt.round, keys, attempt.model, *lists)
+        return self.founders.statement(label, keys, attempt.terms, attempt.survivors)
 
-    def _channel(self, attempt: _Attempt, other: Advert, sender: str, receiver: str) -> bytes:
-        return primitives.agree_key(attempt.channel, other.channel, "shares", sender, receiver)
-
-    def _attempt(self, round_: int) -> _Attempt:
-        if self._state.attempt is None or self._state.attempt.round != round_:
+    def _attempt(self, label: Label) -> _Attempt:
+        attempt = self._state.attempts.get(label.step)
+        if attempt is None or attempt.round != label.round:
             raise StaleError
-        return self._state.attempt
+        return attempt
 
-    def _save(self, attempt: _Attempt | None) -> None:
-        self._state = self._state.changed(attempt=attempt)
+    def _save(self, label: Label, attempt: _Attempt) -> None:
+        self._state = self._state.changed(attempts=self._state.attempts | {label.step: attempt})
+        self._write()
+
+    def _write(self) -> None:
         files.write(self._path, json.dumps(self._state.versioned()), private=True)
         files.sync_folder(self._path.parent)
 
-    def _require_enough(self, sites: Collection[str], among: list[str]) -> None:
-        self._require(set(sites) <= set(among), "it names a site that has no part in this")
-        self._require(len(sites) >= self._needed, f"it has fewer than {self._needed} sites")
-
-    @staticmethod
-    def _require(holds: bool, what: str) -> None:
-        if not holds:
-            raise BrokenProtocolError(what)
+    def _require_enough(self, sites: Collection[str], among: Collection[str]) -> None:
+        _require(set(sites) <= set(among), "it names a site that has no part in this")
+        needed = self.founders.needed
+        _require(
+            self.founders.count(sites) >= needed,
+            f"it has fewer than {needed} of the sites that the run began with",
+        )
 
 
 def recover_masks(
-    peers: Collection[str],
+    founders: Founders,
     keys: dict[str, str],
-    survivors: list[str],
+    survivors: Collection[str],
     revealed: dict[str, dict[str, str]],
-) -> list[primitives.Mask]:
+    terms: str,
+) -> Iterator[primitives.Mask]:
     """The coordinator's part: the masks that cancel those left in the sum of the `survivors`.
 
-    `keys` are the public mask keys of all who sent shares. `revealed` has the results of `unmask`.
+    `keys` are the cohort's public mask keys. `revealed` has the founders' results of `unmask`.
     """
-    numbers = {peer: number for number, peer in enumerate(sorted(peers), 1)}
-    masks = []
+    numbers = founders.numbers
     for peer in keys:
         secret = primitives.combine({numbers[by]: shares[peer] for by, shares in revealed.items()})
         if peer in survivors:
-            masks.append((bytes.fromhex(secret), False))
+            yield bytes.fromhex(secret), False
         else:  # what it would have added cancels what the others did
-            masks += primitives.pair_masks(peer, secret, {each: keys[each] for each in survivors})
-    return masks
+            others = {each: keys[each] for each in survivors if founders.count([peer, each])}
+            yield from primitives.pair_masks(peer, secret, others, terms)
+
+
+def _agree(attempt: _Attempt, other: Advert, sender: str) -> bytes:
+    return primitives.agree_key(attempt.channel, other.channel, "shares", sender)
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise BrokenProtocolError(what)
 
 
 @contextmanager
 def _from_peers() -> Iterator[None]:
+    """Another site's unsound key or share must not end this site's process."""
     try:
         yield
     except (InvalidTag, ValueError):
-        raise BrokenProtocolError("another site's key or share is not sound") from None
+        raise StaleError from None

@@ -1,15 +1,16 @@
-"""The building blocks of Bonawitz et al. (2017), from `cryptography` and PyCryptodome.
+"""The building blocks of Bonawitz et al. (2017), from `cryptography`.
 
 Keys and shares are hex text, as they travel and are stored.
 """
 
 import hashlib
 import json
+import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
-from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -17,11 +18,13 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from torch import Tensor
+
+from muskox.state import Tensors
 
 Mask = tuple[bytes, bool]  # a key, and whether its stream is added or subtracted
 
-_BLOCK = 16  # bytes, of an element of Shamir's field
+_BLOCK = 16  # bytes
+_PRIME = 2**256 - 189  # of Shamir's field. The libraries' fields take minutes for 256 sites
 _AT_ONCE = 2**18  # bytes of a mask, which then stay in the cache
 
 
@@ -31,8 +34,8 @@ def new_secret() -> str:
 
 
 def threshold(min_sites: int, peers: int) -> int:
-    """A majority, so that no two sets of sites can each unmask a sum."""
-    return max(min_sites, peers // 2 + 1)
+    """Over two thirds, so that any two sets that can unmask a sum have a third in common."""
+    return max(min_sites, 2 * peers // 3 + 1)
 
 
 def fingerprint(*keys: str) -> str:
@@ -68,53 +71,59 @@ def public_key(secret: str) -> str:
     return key.public_key().public_bytes_raw().hex()
 
 
-def exchange_keys(secret: str, public: bytes) -> bytes:
-    key = X25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
-    return key.exchange(X25519PublicKey.from_public_bytes(public))
-
-
 def derive_key(material: bytes, *purpose: str) -> bytes:
     return HKDF(hashes.SHA256(), 32, salt=None, info=statement(*purpose)).derive(material)
 
 
 def agree_key(secret: str, public: str, *purpose: str) -> bytes:
-    return derive_key(exchange_keys(secret, bytes.fromhex(public)), *purpose)
+    key = X25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+    return derive_key(
+        key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public))), *purpose
+    )
 
 
-def seal(key: bytes, text: str) -> str:
+def seal(key: bytes, content: bytes) -> bytes:
     nonce = secrets.token_bytes(12)
-    return (nonce + AESGCM(key).encrypt(nonce, bytes.fromhex(text), None)).hex()
+    return nonce + AESGCM(key).encrypt(nonce, content, None)
 
 
-def unseal(key: bytes, box: str) -> str:
-    content = bytes.fromhex(box)
-    return AESGCM(key).decrypt(content[:12], content[12:], None).hex()
+def unseal(key: bytes, box: bytes) -> bytes:
+    return AESGCM(key).decrypt(box[:12], box[12:], None)
 
 
-def split(secret: str, needed: int, holders: int) -> list[str]:
-    """Shamir's shares. The first holder has the number 1."""
-    whole = bytes.fromhex(secret)
-    blocks = [Shamir.split(needed, holders, whole[n : n + _BLOCK], False) for n in (0, _BLOCK)]
-    return [(first + second).hex() for (_, first), (_, second) in zip(*blocks, strict=True)]
+def share(polynomial: Sequence[str], number: int) -> str:
+    """Shamir's share of the first coefficient, for the holder with this number, from 1."""
+    value = 0
+    for coefficient in reversed(polynomial):
+        value = (value * number + int(coefficient, 16)) % _PRIME
+    return f"{value:064x}"
 
 
 def combine(shares: Mapping[int, str]) -> str:
-    held = [(number, bytes.fromhex(share)) for number, share in shares.items()]
-    blocks = ([(number, share[n : n + _BLOCK]) for number, share in held] for n in (0, _BLOCK))
-    return b"".join(Shamir.combine(block, False) for block in blocks).hex()
+    terms = zip(_weigh_holders(*shares), shares.values(), strict=True)
+    return f"{sum(weight * int(each, 16) for weight, each in terms) % _PRIME:064x}"
 
 
-def pair_masks(own: str, secret: str, others: Mapping[str, str]) -> list[Mask]:
+@lru_cache(maxsize=16)
+def _weigh_holders(*numbers: int) -> list[int]:
+    """Lagrange's weights, at 0."""
+    return [
+        math.prod(numbers) * pow(n * math.prod(m - n for m in numbers if m != n), -1, _PRIME)
+        for n in numbers
+    ]
+
+
+def pair_masks(own: str, secret: str, others: Mapping[str, str], terms: str) -> list[Mask]:
     """One for each other site, which adds what this one subtracts."""
-    return [(agree_key(secret, public, "mask"), own < peer) for peer, public in others.items()]
+    return [(agree_key(secret, key, "mask", terms), own < peer) for peer, key in others.items()]
 
 
-def apply_masks(words: Sequence[Tensor], masks: Iterable[Mask]) -> None:
+def apply_masks(words: Tensors, masks: Iterable[Mask]) -> None:
     """Adds or subtracts each key's stream of AES in counter mode, in place."""
     zeros, buffer = memoryview(bytes(_AT_ONCE)), bytearray(_AT_ONCE + _BLOCK)
     for key, is_added in masks:
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK))).encryptor()
-        for values in (each.numpy() for each in words):
+        for values in (words[name].view(-1).numpy() for name in sorted(words)):
             step, kind = _AT_ONCE // values.itemsize, values.dtype.newbyteorder("<")
             for at in range(0, len(values), step):
                 part = values[at : at + step]

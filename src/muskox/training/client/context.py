@@ -82,7 +82,7 @@ class ClientContext:
 
     def _fill_prior(self, state: State, task: Task) -> None:
         settings, labels = self._job.settings, self._job.labels(task)
-        pooled = state.pooled.get(CLASS_COUNTS)
+        pooled = state.pooled.get(CLASS_COUNTS) if settings.shares_prior else None
         # Under privacy, the true prior would depend on all the images at once.
         if settings.privacy.adds_noise or (settings.shares_prior and pooled is None):
             self.prior.fill_(1)

@@ -5,7 +5,6 @@ from muskox.config.settings import Settings
 from muskox.errors import MuskoxError
 from muskox.methods.registry import Methods
 from muskox.plugins import Objective
-from muskox.training import server_step
 from muskox.training.client.gradients import PrivateGradient
 from muskox.training.job import Job
 
@@ -16,7 +15,7 @@ def check_gradients(job: Job) -> None:
 
 
 def check_methods(settings: Settings, methods: Methods) -> None:
-    if settings.privacy.secure_aggregation and server_step.needs_single_updates(methods.rule):
+    if settings.privacy.masks and methods.needs_single_updates:
         raise MuskoxError(
             f"The server rule {settings.server.aggregator} needs each site's own update, which "
             "privacy.secure_aggregation hides. Use a rule that works on sums, as the default does."

@@ -9,7 +9,7 @@ _STEP_FIELDS = frozenset({"loss", "attacked"})
 # The other fields of a line of metrics.jsonl.
 _ROUND_FIELDS = frozenset(
     {"by_site", "clean", "clients", "examples", "left_out", "lr", "on", "pgd", "round", "seconds"}
-    | {"bytes_down", "bytes_up"}
+    | {"bytes_down", "bytes_up", "void"}
 )
 
 

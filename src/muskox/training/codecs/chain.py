@@ -1,12 +1,12 @@
-"""The one chain of codecs. A client runs it forward, and the server in reverse on the sum.
+"""The one chain of codecs. A client's change goes through it forward, and their sum in reverse.
 
-    client   update -> change -> fixed point -> masked
-    server   mean change <- fixed point <- masked sum
+    client   update -> weighed -> clipped -> fixed point, which secure aggregation masks
+    server   mean change <- checked against the bound <- fixed point <- unmasked sum
 
-Without secure aggregation the chain is empty, and a change arrives exactly as it was made.
+A change that is not masked arrives exactly as it was made, and the server weighs and clips it.
 """
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from muskox.methods.function_adapters import check_tensors
 from muskox.state import State, Update, join_groups
 from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change
+from muskox.training.codecs.clip import Clip
 from muskox.training.job import Job
 
 
@@ -26,11 +27,12 @@ class Codec(Protocol):
 
 
 class Chain:
-    def __init__(self, job: Job, state: State, masking: Sequence[Codec] = ()) -> None:
-        """For the round after `state`. Masks hide the rest, so `masking` stays last."""
-        self._job, self.state = job, state
+    def __init__(self, job: Job, state: State, most_examples: int, *last: Codec) -> None:
+        """For the round after `state`. No client is weighed by over `most_examples` images."""
+        self._job, self._round, self._most_examples = job, state.round, most_examples
         self.start = job.select_sent(state.weights)
-        self._codecs = [*masking]
+        self.clip = Clip(job, state, self.start) if job.is_clipped else None
+        self._codecs = [self.clip, *last] if self.clip else [*last]
 
     def encode(self, update: Update) -> Change:
         change = self.weigh(update)
@@ -46,8 +48,9 @@ class Chain:
     def weigh(self, update: Update) -> Change:
         """The update as a change, with the share and the sums that the server's rule gives it."""
         rule = self._job.methods.rule
-        with self._job.fork_rng("encode", self.state.round, update.client):
-            share, sums = rule.encode(update, self._job.visible_settings)
+        capped = replace(update, examples=min(update.examples, self._most_examples))
+        with self._job.fork_rng("encode", self._round, update.client):
+            share, sums = rule.encode(capped, self._job.visible_settings)
         sums = check_tensors(sums, f"What {rule.label}'s `encode` adds up")
         return Change(
             start=self.start,

@@ -1,6 +1,7 @@
 """A change to the model, and the sum of several. All that a client sends adds up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,19 @@ from muskox.errors import MuskoxError
 from muskox.state import Tensors, Update, size, strip_prefix
 
 OBJECTIVE, RULE, MEASURED = "objective", "rule", "measured"  # the prefixes of `Change.sums`
+ABSURD = "its sum is absurd, so a site sent a wrong update or share"
+
+
+class VoidError(Exception):
+    """A sum cannot be used. The text completes "The round is void, because ..."."""
+
+
+@contextmanager
+def reading_sum() -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise VoidError(ABSURD) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +41,7 @@ class Change:
     sums: Tensors  # added up as they are
     client: int = -1  # a sum has none
     steps: int = 0
+    clients: int = 1  # how many it is the mean of
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +67,7 @@ class Sum:
         self._end: Tensors = {}
         self._stats: Tensors = {}
         self._sums: Tensors = {}
-        self._share, self._examples = 0.0, 0
+        self._share, self._examples, self._clients = 0.0, 0, 0
         for change in changes:
             self.add(change)
 
@@ -60,6 +75,7 @@ class Sum:
         self._start = change.start
         self._share += change.share
         self._examples += change.examples
+        self._clients += change.clients
         _add_scaled(self._end, change.end, change.share)
         _add_scaled(self._stats, change.stats, change.examples)
         for name, value in change.sums.items():
@@ -82,6 +98,7 @@ class Sum:
             examples=self._examples,
             stats={name: total.cpu() / self._examples for name, total in self._stats.items()},
             sums=self._sums,
+            clients=self._clients,
         )
 
 

@@ -5,14 +5,17 @@ The sums travel with a round's change, so masking hides them too. What is worked
 """
 
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 from muskox.models.classifier import Classifier
 from muskox.state import State, Task, Tensors, add_prefix, strip_prefix
 from muskox.training.job import Job
+from muskox.training.measurements import eps_check
 from muskox.training.measurements.adviser import AdviserAccuracy, AdviserHead
 from muskox.training.measurements.class_counts import ClassCounts
 from muskox.training.measurements.eps_check import EpsCheck
 from muskox.training.measurements.measurement import Measurement
+from muskox.training.measurements.setback import Setback
 from muskox.training.measurements.unknown import ClassSpread, DistanceThreshold
 
 _EVERY: dict[str, Measurement] = {
@@ -22,7 +25,9 @@ _EVERY: dict[str, Measurement] = {
     "eps": EpsCheck(),
     "spread": ClassSpread(),
     "distances": DistanceThreshold(),
+    "setback": Setback(),
 }
+_EVERY_FIRST_BY = 8  # rounds, within which each is first due
 
 
 def _due(job: Job, state: State) -> Iterator[tuple[str, Measurement]]:
@@ -53,10 +58,19 @@ def measure(
 
 
 def conclude(job: Job, state: State, sums: Tensors) -> Tensors:
-    """The next `State.pooled`."""
+    """The next `State.pooled`. Without `sums`, eps rises unchecked, and the rest stays due."""
     pooled = dict(state.pooled)
     for name, each in _due(job, state):
-        totals = {key: value.cpu().double() for key, value in strip_prefix(name, sums).items()}
-        found = each.conclude(totals, job, state)
-        pooled |= {key: value.float().to(job.state_device) for key, value in found.items()}
+        if own := strip_prefix(name, sums) or (each.zeros(job) if name == "eps" else {}):
+            found = each.conclude({k: v.cpu().double() for k, v in own.items()}, job, state)
+            pooled |= {key: value.float().to(job.state_device) for key, value in found.items()}
     return pooled
+
+
+def list_conclusions(job: Job) -> Tensors:
+    """In the shapes of all that they can put into `State.pooled`."""
+    state = eps_check.start(job, State(0, {}, {}))
+    for round_ in range(min(job.settings.rounds, _EVERY_FIRST_BY)):
+        state = replace(state, round=round_)
+        state = replace(state, pooled=conclude(job, state, list_zeros(job, state)))
+    return state.pooled

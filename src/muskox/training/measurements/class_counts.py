@@ -11,10 +11,11 @@ from muskox.training.measurements.measurement import count_by_class
 
 
 class ClassCounts:
-    """Taken once: the difference of two such sums would give away a site that left or joined."""
+    """A masked federation has no other way to the classes' prevalence."""
 
     def is_due(self, job: Job, state: State) -> bool:
-        return job.settings.shares_prior and CLASS_COUNTS not in state.pooled
+        is_masked = job.settings.privacy.masks and job.settings.data.labelled
+        return (job.settings.shares_prior or is_masked) and CLASS_COUNTS not in state.pooled
 
     def zeros(self, job: Job) -> Tensors:
         return {"images": torch.zeros(job.model.classes)}

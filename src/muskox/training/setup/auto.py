@@ -27,7 +27,6 @@ from muskox.errors import MuskoxError
 from muskox.methods import registry
 from muskox.methods.registry import Methods
 from muskox.models import factory
-from muskox.training import server_step
 from muskox.training.measurements import eps_check
 from muskox.training.setup import auto_model, checks, photos
 from muskox.training.setup.run_data import ClientCounts
@@ -141,9 +140,9 @@ def _with_turns(given: Settings, methods: Methods) -> Settings:
     if schedule.sampled != AUTO:
         return given
     needs_several = (
-        given.privacy.secure_aggregation
+        given.privacy.masks
         or given.privacy.adds_noise  # its budget is planned for a client that trains every round
-        or server_step.needs_single_updates(methods.rule)
+        or methods.needs_single_updates
         or given.hostile.kind != "none"
         or schedule.n_a not in ("all", 0, 1)
     )

@@ -1,0 +1,40 @@
+"""What a run protects, in the words that both ends print before anything is sent."""
+
+from muskox.config.settings import Settings
+from muskox.methods import registry
+from muskox.privacy.secure_aggregation import primitives
+
+
+def describe(settings: Settings, *, scores: bool = True) -> str:
+    privacy = settings.privacy
+    sums = "its updates" + ", losses and counts by class" * (not privacy.adds_noise)
+    if privacy.masks:
+        is_shared = settings.report.counts is True
+        text = (
+            f"Masked: a site sends {sums}{', and its scores' * (scores and not is_shared)}, and "
+            "the coordinator reads only their sums. It also learns each site's number of images "
+            "and their size, and the class names that two sites have."
+        ) + " This site shares its final scores, since report.counts is true." * (
+            scores and is_shared
+        )
+    else:
+        text = (
+            f"NOT masked: a site sends {sums}{', its scores' * scores} and its class names, and "
+            "the coordinator reads them."
+        )
+    noise = "No differential privacy: the model itself can reveal training images."
+    if privacy.adds_noise:
+        noise = f"Differential privacy: epsilon {privacy.epsilon:g} at delta {privacy.delta:g}."
+    return f"{text} Images and file names stay at their site.\n{noise}"
+
+
+def find_obstacle(settings: Settings, sites: int | None = None) -> str | None:
+    """Why a run of so many sites cannot be masked, if it cannot."""
+    sampled, least = settings.schedule.sampled, settings.privacy.min_sites
+    if registry.build_methods(settings).needs_single_updates:
+        return f"the server rule {settings.server.aggregator} needs each site's own update"
+    if sites == 1:
+        return "one site has no other to hide among"
+    if isinstance(sampled, int) and sampled < (needed := primitives.threshold(least, sites or 0)):
+        return f"schedule.sampled is {sampled}, and a masked sum needs {needed} sites"
+    return None
