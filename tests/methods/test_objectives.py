@@ -71,7 +71,7 @@ CASES = [
     ({"name": "fare", "options": {"mixing": 0.2}}, 1 - COSINE + 0.2 * MIXING),
     ({"name": "fst"}, entropy(2)),
     ({"name": "fedpgd"}, entropy(1)),
-    ({"name": "gce"}, 2 * (1 - sqrt(ATTACKED))),
+    ({"name": "gce", "q": 0.5}, 2 * (1 - sqrt(ATTACKED))),
     ({"name": "gce", "q": 1e-6}, entropy(1)),
     ({"name": "fedbn"}, entropy(1)),
     ({"name": "fedalp"}, entropy(1) + 0.5 * 1),

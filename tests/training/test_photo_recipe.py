@@ -64,9 +64,9 @@ def pooled(run):
 @pytest.mark.parametrize("survey", [COLOUR, SCANS, Survey(3, (32, 32), True)])
 def test_colour_images_and_large_grey_ones_get_it(survey):
     found = choose({}, survey)
-    assert (found.model.name, found.model.adviser, found.rounds) == (BACKBONE, ADVISER, 60)
+    assert (found.model.name, found.model.adviser, found.rounds) == (BACKBONE, ADVISER, 100)
     assert (found.training.optimizer, found.schedule.sampled) == ("muon", "all")
-    assert (found.attack.ramp, found.attack.lower) == (9, True)
+    assert (found.attack.ramp, found.attack.lower) == (15, True)
     assert keys.table(found) == keys.table(choose({}, survey, "photos"))
 
 
@@ -91,7 +91,7 @@ def test_small_grey_images_and_other_recipes_do_not():
 )
 def test_a_typed_key_changes_that_key_alone(typed):
     usual, found = keys.table(choose({})), keys.table(choose(typed))
-    assert {k: found[k] for k in usual if found[k] != usual[k]} == typed
+    assert {k: found[k] for k in usual.keys() & found if found[k] != usual[k]} == typed
 
 
 def test_another_pretrained_model_gets_all_but_the_network():
@@ -149,6 +149,7 @@ def test_it_says_what_it_picked_and_how_good_the_adviser_is(train, capsys):
 
 def test_skew_changes_neither_the_model_nor_its_adviser(train):
     plain = {"objective.name": "fst", "training.shift": 0, "training.flip": False, "rounds": 4}
+    plain |= {"training.light": 0}
     alone = train(plain | {"clients": 1}, "alone")
     skewed = train(plain | {"clients": 3, "data.dirichlet": 0.05}, "skewed")
     torch.testing.assert_close(weights(skewed), weights(alone), atol=2e-3, rtol=0)
@@ -313,7 +314,7 @@ def test_the_dry_run_names_what_the_recipe_sends_before_the_run_is_settled(netwo
     given = recipes.load(None, {"data.source": "none"})
     offer = messages.Offer(config=run_config.share(given, given))
     text, _ = dry_run.describe(offer, network.online["east"])
-    assert "In each of 60 rounds: the mean gradient" in text
+    assert "In each of 100 rounds: the mean gradient" in text
     assert "number by class" in text
 
 

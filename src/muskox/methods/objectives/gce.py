@@ -15,7 +15,7 @@ from muskox.plugins import Context, Model, Objective, Perturb, Tensors
 
 @dataclass(frozen=True)
 class GCE(Objective):
-    q: Annotated[float, Field(gt=0, le=1)] = 0.5
+    q: Annotated[float, Field(gt=0, le=1)] = 0.4
 
     capturable = True
     per_example = True
