@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import muskox
 from muskox import MuskoxError
-from muskox.config import keys, recipes
+from muskox.config import recipes
 from muskox.faces import hardening
 from muskox.faces.detection import alignment
 from muskox.faces.models import face_model, model_files
@@ -114,12 +114,12 @@ def test_homes_harden_together_and_no_name_leaves(call, network):
         for number in range(10):
             saved(crop(ord(home[0]) + number), f"sites/{home}/Grandma/{number}.png")
     start = {"model.start": str(hardening.prepare_start(Path("mine"))), "data.split": "folders"}
-    settings = keys.table(recipes.load("harden", SHORT | start))
-    network.join("east", "west")
-    network.serve({k: v for k, v in settings.items() if k != "data.split"})
-    alone = muskox.train("harden", data="sites", settings=SHORT | start, progress=False)
-    assert same(weights("run"), weights(alone))
-    assert same(weights("at-east"), weights(alone))
+    network.join("east", "west", unmasked=False)
+    assert network.serve(SHORT | start, preset="harden")["privacy"]["secure_aggregation"]
+    together = SHORT | start | {"schedule.sampled": "all"}
+    alone = muskox.train("harden", data="sites", settings=together, progress=False)
+    torch.testing.assert_close(weights("run"), weights(alone), atol=1e-3, rtol=0)
+    assert same(weights("at-east"), weights("run"))
     assert "Grandma" not in Path("run/run.json").read_text()
 
 

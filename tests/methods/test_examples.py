@@ -69,7 +69,7 @@ def test_scaffolds_control_is_the_clients_gradient_and_corrects_the_next_round(t
         torch.testing.assert_close(control, gradient, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(state.shared["network.fc3.bias"], sum(controls) / 3)
 
-    longer = plain | {"rounds": 2}
+    longer = plain | {"rounds": 2, "server.clip": "none"}
     moved = weights(train(longer | SCAFFOLD))["network.fc3.bias"]
     moved = moved - weights(train(longer))["network.fc3.bias"]
     sizes = [len(shard) for shard in job.shards]
@@ -193,7 +193,7 @@ def test_a_site_goes_on_from_what_it_kept_in_the_last_round_that_counted(network
             network.leave(site)
             shutil.rmtree(f"at-{site}", ignore_errors=True)
         network.meddle, network.plugins = meddle, list(SCAFFOLD.values())
-        network.join(*CLASSES)
+        network.join(*CLASSES, new_run=True)
         network.serve(SETTINGS | SCAFFOLD | {"rounds": 3})
         return {name: value.clone() for name, value in weights("run").items()}
 
@@ -229,6 +229,6 @@ def test_a_site_says_when_what_it_kept_is_gone(network):
     network.join(*CLASSES)
     network.serve(SETTINGS | SCAFFOLD)
     Path("at-east/kept.safetensors").unlink()
-    network.join(*CLASSES)
+    network.join(*CLASSES, new_run=True)
     with pytest.warns(UserWarning, match="kept in round 2 is gone from at-east"):
         network.serve(SETTINGS | SCAFFOLD | {"rounds": 3})

@@ -314,6 +314,6 @@ def test_a_coordinator_cannot_turn_the_noise_down(network, monkeypatch):
 def test_a_federation_whose_budgets_are_spent_says_how_to_end_it(network):
     network.join(*CLASSES)
     network.serve(SETTINGS | PRIVATE | {"rounds": 1})
-    network.join(*CLASSES)
+    network.join(*CLASSES, new_run=True)
     with pytest.raises(MuskoxError, match=r"leaves no quorum\. To end the run here, set rounds=1"):
         network.serve(SETTINGS | PRIVATE | {"rounds": 2})

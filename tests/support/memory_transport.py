@@ -66,10 +66,12 @@ class Network:
 
         self.meddle = meddle
 
-    def serve(self, settings, quorum=None, deadline=60.0, data=None, patience=20, out="run"):
+    def serve(
+        self, settings, quorum=None, deadline=60.0, data=None, patience=20, out="run", preset=None
+    ):
         self._requests, self._patience, self._idle_since = {}, patience, time.monotonic()
         options = ServeOptions(quorum=quorum, deadline=deadline, data=data)
-        folder, given = RunFolder(Path(out)), recipes.read(None, settings)
+        folder, given = RunFolder(Path(out)), recipes.read(preset, settings)
         named = plugin_loader.list_plugins(given.settings)
         with events.shown(True), folder.locked(), plugin_loader.permit(named):
             check(folder, given.settings, options, self.invited)

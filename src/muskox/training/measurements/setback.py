@@ -68,7 +68,7 @@ class Setback:
             "class": worst,
             "has_fallen": has_fallen,
             "is_misled": 0 < before.get("loss", 0) <= loss,
-            "is_lost": has_fallen and before.get("has_fallen", 0),
+            "is_lost": bool(has_fallen and before.get("has_fallen")),
             "round": state.round,
         }
         return add_prefix(SETBACK, {name: torch.tensor(float(v)) for name, v in found.items()})
