@@ -226,6 +226,7 @@ def test_real_sites_train_what_their_simulation_does(network, masked):
     shutil.rmtree("sites")
     write_sites("sites", channels=3)
     settings = QUICK | {"rounds": 3, "threads": 1, "privacy.secure_aggregation": masked}
+    settings |= {"data.classes": "ant,bee,cat,dog"}
     network.join("east", "north", "west")
     network.serve(settings | {"evaluation.suite": "quick", "evaluation.attacks": "fgsm"})
     simulation = simulated("sites", settings, "simulated")

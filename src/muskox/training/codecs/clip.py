@@ -74,7 +74,11 @@ class Clip:
         return total
 
     def _measure(self, change: Change) -> Tensor:
-        norms = ([_subtract(change, name).norm() for name in names] for names in self._groups)
+        """Summed in float64, so that neither layout nor threads change the float32 result."""
+        norms = (
+            [torch.linalg.vector_norm(_subtract(change, k), dtype=torch.float64) for k in names]
+            for names in self._groups
+        )
         lengths = [float(torch.stack(each).norm()) if each else 0.0 for each in norms]
         return torch.tensor(lengths) / self._units
 
