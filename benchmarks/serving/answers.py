@@ -70,7 +70,7 @@ def compare(asked, parts, model):
 def try_foreign(pattern, model, count):
     """Black bars alone could give a picture away, so each is also cropped to the model's shape."""
     paths = sorted(path for each in pattern.split(",") for path in Path(each).rglob("*.*"))
-    paths = random.Random(1).sample(paths, min(count, len(paths)))
+    paths = random.Random(2).sample(paths, min(count, len(paths)))
     with tempfile.TemporaryDirectory() as folder:
         crops = [Path(folder, f"{number}.png") for number in range(len(paths))]
         for path, crop in zip(paths, crops, strict=True):
@@ -82,13 +82,12 @@ def try_foreign(pattern, model, count):
 def leave_out(folder, parts, model):
     """The check depends on the adviser and the images alone, so this needs no training."""
     adviser, (channels, *size) = load_adviser(folder).reduce(), model.input_shape
-    features, labels, generator = {}, {}, torch.Generator().manual_seed(0)
+    features, labels = {}, {}
     for part, paths in parts.items():
         pixels = np.stack(
             [image_files.decode(p, channels, tuple(size), None, "pad") for p in paths]
         )
         batches = (x / 255 for x in torch.from_numpy(pixels).split(32))
-        batches = (unknown._add_bars(x, generator) if part == "train" else x for x in batches)
         features[part] = torch.cat([adviser.features(x) for x in batches])
         labels[part] = torch.tensor([model.classes.index(path.parent.name) for path in paths])
     for label, name in enumerate(model.classes):

@@ -1,15 +1,20 @@
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional
 
+from muskox.models.adviser import Adviser
 from muskox.models.unknown_check import measure_distance
 from muskox.serving.loader import open_model
 from muskox.store.run_folder import RunFolder
 from muskox.training.measurements.measurement import add_features, feature_zeros
 from muskox.training.measurements.unknown import ClassSpread, DistanceThreshold
 from tests.support.common import blobs
+from tests.support.hub import ADVISER
 
 
 @given(seed=st.integers(0, 99), cut=st.integers(0, 60))
@@ -39,7 +44,25 @@ def test_the_threshold_keeps_its_rate_however_few_images_set_it(images):
         moments = torch.tensor([images, draw.sum(), np.square(draw).sum()])
         found = DistanceThreshold().conclude({"moments": moments}, None, None)
         refused.append(float(found["unknown/threshold"]))
-    assert norm.sf(refused).mean() == pytest.approx(0.005, abs=0.003)
+    assert norm.sf(refused).mean() == pytest.approx(0.002, abs=0.0015)
+
+
+@given(height=st.integers(1, 20), width=st.integers(1, 20))
+def test_the_reduced_adviser_does_not_see_padding(photo_models, height, width):
+    adviser = reduced_adviser()
+    x = 0.1 + 0.9 * torch.rand(
+        1, 3, 2 * height, 2 * width, generator=torch.Generator().manual_seed(0)
+    )
+    padded = functional.pad(x, [20 - width] * 2 + [20 - height] * 2)
+    stretched = functional.interpolate(x, (70, 70), mode="bilinear", antialias=True)
+    found = adviser.features(torch.cat([padded, torch.zeros_like(padded)]))
+    torch.testing.assert_close(found[:1], adviser.features(stretched), atol=1e-4, rtol=0)
+    assert found.isfinite().all()
+
+
+@cache
+def reduced_adviser():
+    return Adviser(ADVISER, (3, 40, 40), 2).reduce()
 
 
 def test_a_model_without_an_adviser_goes_by_its_own_features(train):

@@ -53,18 +53,21 @@ class Adviser(nn.Module):
     def reduce(self) -> "Adviser":
         """For the unknown check: a ViT's class token, at half the side and two thirds of the depth.
 
-        That takes a sixth of the time, and tells foreign pictures as well. It shares the weights.
+        That takes a sixth of the time, and tells foreign pictures as well. It shares the weights,
+        and does not see padding, which would make any picture of another shape look foreign.
         """
         from timm.models import VisionTransformer
 
         vit = self.backbone
-        if not isinstance(vit, VisionTransformer) or not vit.has_class_token:
-            return self
-        small = copy.deepcopy(self, {id(vit.blocks): vit.blocks[: -(-2 * len(vit.blocks) // 3)]})
-        patch = vit.patch_embed.patch_size[0]
-        small._size = [max(1, side // patch // 2) * patch for side in self._size]
-        small._is_reduced, small.feature_count = True, vit.num_features
-        small.backbone.set_input_size(small._size)
+        if isinstance(vit, VisionTransformer) and vit.has_class_token:
+            depth, patch = math.ceil(2 * len(vit.blocks) / 3), vit.patch_embed.patch_size[0]
+            small = copy.deepcopy(self, {id(vit.blocks): vit.blocks[:depth]})
+            small._size = [max(1, side // patch // 2) * patch for side in self._size]
+            small.backbone.set_input_size(small._size)
+        else:
+            small = copy.deepcopy(self, {id(vit): vit})
+        small._is_reduced = True
+        small.feature_count //= 2 if getattr(vit, "num_prefix_tokens", 0) else 1
         return small.requires_grad_(False).eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,8 +76,12 @@ class Adviser(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         """Of unit length, so that no image counts for more than another in a sum."""
-        shrinks = self._size[0] < x.shape[2]
-        x = functional.interpolate(x, self._size, mode="bilinear", antialias=shrinks)
+        if self._is_reduced:
+            rows = _weigh_inside_bars(x.sum((1, 3)), self._size[0])
+            x = rows @ x @ _weigh_inside_bars(x.sum((1, 2)), self._size[1]).mT
+        else:
+            shrinks = self._size[0] < x.shape[2]
+            x = functional.interpolate(x, self._size, mode="bilinear", antialias=shrinks)
         found = self.backbone.forward_features((x.expand(-1, 3, -1, -1) - self.mean) / self.std)
         if prefix := getattr(self.backbone, "num_prefix_tokens", 0):  # a ViT's class token is first
             parts = [found[:, 0]] if self._is_reduced else [found[:, 0], found[:, prefix:].mean(1)]
@@ -82,3 +89,15 @@ class Adviser(nn.Module):
             parts = [self.backbone.forward_head(found, pre_logits=True)]
         joined = torch.cat([functional.normalize(part.float()) for part in parts], 1)
         return joined / math.sqrt(len(parts))
+
+
+def _weigh_inside_bars(lines: Tensor, count: int) -> Tensor:
+    """[N,1,count,L] weights that resample L lines of these sums, less black bars at both ends."""
+    length, seen = lines.shape[1], (lines > 0).float().cumsum(1)[:, None, None]
+    before, after = ((seen == end).float().sum(3, keepdim=True) for end in (0, seen[..., -1:]))
+    bar = torch.minimum(before + 1, after - 1).clamp(max=(length - 1) // 2)  # padding may be odd
+    step = (length - 2 * bar) / count
+    old, new = (torch.arange(size, device=lines.device) + 0.5 for size in (length, count))
+    weights = (1 - (old - bar - new[:, None] * step).abs() / step.clamp(min=1)).clamp(min=0)
+    weights = weights * ((old > bar) & (old < length - bar))
+    return weights / weights.sum(3, keepdim=True)

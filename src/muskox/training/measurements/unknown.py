@@ -23,7 +23,7 @@ from muskox.training.measurements.measurement import (
 _THRESHOLD, _WHITENING, _CENTRES = (f"{UNKNOWN}/{n}" for n in ("threshold", "whitening", "centres"))
 _MOST_IMAGES, _MOST_FEATURES = 2000, 2048
 _SHRINKAGE = 0.1  # of the mean variance, in every direction
-_KEPT = 0.995  # of the model's own images
+_KEPT = 0.998  # of the model's own images. Their tail is heavier, so about 1% are refused
 _WIDEST_BARS = 0.6  # of a side. A phone's upright photo, in a frame of 4:3, leaves 0.58
 _LEAST_DEVIATION = 0.02
 
@@ -44,7 +44,7 @@ class ClassSpread:
         embed = _choose_features(job, model)
         generator = rng.generator(job.settings.seed, "bars", task.client)
         for x, y in balanced_batches(job, images, _MOST_IMAGES):
-            x = _add_bars(x, generator) if job.settings.data.pad else x
+            x = _add_bars(x, generator) if job.settings.data.pad and not job.adviser else x
             add_features(sums, embed(x), y)
             yield
 
@@ -118,7 +118,7 @@ def _choose_features(job: Job, model: Classifier) -> Callable[[Tensor], Tensor]:
 
 
 def _add_bars(x: Tensor, generator: torch.Generator) -> Tensor:
-    """On half of the images, as padding does. Without them, any other shape would be unknown."""
+    """On half of the images, as padding does. The model itself sees those of any other shape."""
     widths = _WIDEST_BARS * torch.rand(len(x), 1, 1, 1, generator=generator)
     kinds = torch.randint(4, widths.shape, generator=generator)
     rows, columns = (torch.linspace(-1, 1, side).abs() for side in x.shape[2:])
