@@ -23,8 +23,8 @@ _FIRST_SETTINGS = {f"model.{name}": value for name, value in _FIRST_MODEL.items(
     "evaluation.alone": False,
     "report.tensorboard": False,
 }
-_DRAW = {"data.draw": "exact"}  # both releases of format 1 held images out so
-_UNCLIPPED = {"server.clip": "none"}
+# And what both releases of format 1 did.
+_FORMAT_1 = {"data.draw": "exact", "objective.floor": 0.0, "server.clip": "none"}
 
 
 def settings(values: Content) -> Content:
@@ -42,7 +42,13 @@ def consent(content: Content, version: int) -> Content:
     if version > 1:
         return content
     usual = sweep_folder({}, 1)["defaults"]
-    return content | {"settings": usual | settings(content["settings"])}
+    return content | {"settings": usual | _by_image(settings(content["settings"]))}
+
+
+def _by_image(values: Content) -> Content:
+    """Epsilon was for an image, even where patients were known."""
+    is_private = values.get("privacy.epsilon", "none") != "none"
+    return values | ({"privacy.unit": "image"} if is_private else {})
 
 
 def site_masks(content: Content, version: int) -> Content:
@@ -53,7 +59,7 @@ def site_masks(content: Content, version: int) -> Content:
 def run_record(content: Content, version: int) -> Content:
     if version > 1:
         return content
-    stored = _FIRST_SETTINGS | _DRAW | _UNCLIPPED | settings(content["settings"])
+    stored = _FIRST_SETTINGS | _FORMAT_1 | _by_image(settings(content["settings"]))
     if is_first := content["settings"].get("edition", 1) == 1:
         # It looked for no table of labels and for no patients.
         stored |= {
@@ -136,7 +142,7 @@ def sweep_folder(content: Content, version: int) -> Content:
     if version > 1:
         return content
     presets = released_presets(is_first=content.get("edition", 1) == 1)
-    defaults = _released()["defaults"] | _DRAW | _UNCLIPPED
+    defaults = _released()["defaults"] | _FORMAT_1
     return {"defaults": defaults, "presets": presets, "for_colour": presets["colour-photos"]}
 
 
@@ -152,7 +158,7 @@ def _released() -> Content:
 
 def surrogate_keys(recipe: Content) -> list[Content]:
     """What a sweep of format 1 may have hashed, to name the surrogate with these settings."""
-    usual, later = _released()["defaults"], [("data.pad", False), *_DRAW.items()]
+    usual, later = _released()["defaults"], [("data.pad", False), *_FORMAT_1.items()]
     recipe = {k: v for k, v in recipe.items() if (k, v) not in later}
     second = {k: v for k, v in usual.items() if k.startswith("data.")} | recipe
     added = ("labels", "columns", "group", "classes", "window", "shards", "labelled")

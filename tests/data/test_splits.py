@@ -111,6 +111,16 @@ def test_under_privacy_even_a_rare_class_or_a_copy_moves_no_other(seed, gone):
     assert name_sides(fewer, **asked).items() < name_sides(images, **asked).items()
 
 
+@pytest.mark.parametrize("split", ["iid", "dirichlet", "quantity"])
+def test_under_privacy_an_image_moves_no_other_to_another_client(split):
+    images = pool(600, 3, files=[f"{row}.png" for row in range(600)])
+    before, after = (
+        divide(each, 3, privacy={"epsilon": 8}, data={"split": split, "dirichlet": 2}).shards
+        for each in (images, keep(images, np.arange(20, 600)))
+    )
+    assert [{*shard[shard >= 20]} for shard in before] == [{*(shard + 20)} for shard in after]
+
+
 @given(seed=st.integers(0, 99), ill=st.integers(1, 3))
 def test_a_rare_class_reaches_every_part_and_a_site_alone_finds_the_same(seed, ill):
     rows = np.arange(12 * 20 * 2)

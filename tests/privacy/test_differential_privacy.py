@@ -15,6 +15,7 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional
 
+import muskox
 from muskox import MuskoxError
 from muskox.config import keys
 from muskox.config.settings import PrivacySettings
@@ -26,16 +27,23 @@ from muskox.federation.transport.interface import Packet
 from muskox.methods import schedules
 from muskox.privacy import dp_sgd
 from muskox.privacy.accountant import Accountant
-from muskox.state import advance
+from muskox.state import CLASS_COUNTS, advance
 from muskox.store.run_folder import RunFolder
+from muskox.store.saved_model import load_adviser
 from muskox.training.client.batches import Batch, poisson_batches
-from muskox.training.client.privacy_budget import describe_round
+from muskox.training.client.privacy_budget import check_budget, describe_round
 from muskox.training.client.trainer import Trainer
 from tests.support.common import blobs, make_job, metrics, same, weights
 from tests.support.federation_sites import CLASSES, SETTINGS
+from tests.support.hub import ADVISER
 
 # A batch of all the images is the quickest to account for.
-PRIVATE = {"privacy.epsilon": 3, "training.batch_size": 1000, "attack.steps": 1}
+PRIVATE = {
+    "privacy.epsilon": 3,
+    "objective.prior": False,
+    "training.batch_size": 1000,
+    "attack.steps": 1,
+}
 PLAIN_SGD = {"steps": 1, "batch_size": 1000, "lr": 1, "momentum": 0, "clip": 0, "shift": 0}
 ONE_STEP = PRIVATE | keys.flatten({"clients": 1, "rounds": 1, "training": PLAIN_SGD})
 
@@ -52,12 +60,21 @@ def noiseless(monkeypatch):
     monkeypatch.setattr(dp_sgd, "secret_normal", lambda like: torch.zeros_like(like).double())
 
 
-@pytest.mark.parametrize("objective", ["fst", "fedpgd", "fedtrades", "mart", "fedalp"])
-def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypatch, objective):
+@pytest.mark.parametrize(
+    ("objective", "head"),
+    [
+        ("fst", "cosine"),
+        ("fedtrades", "cosine"),
+        *((o, "auto") for o in ("fedpgd", "mart", "fedalp")),
+    ],
+)
+def test_a_step_is_the_mean_of_each_images_clipped_gradient(
+    noiseless, monkeypatch, objective, head
+):
     """The oracle takes the images one at a time, through the plain step."""
     monkeypatch.setattr(dp_sgd, "_MOST_GRADIENTS", 5000)
     changes = ONE_STEP | {"objective.name": objective, "attack.eps": 0, "privacy.clip": 0.7}
-    job, state = make_job(changes, data=blobs(20))
+    job, state = make_job(changes | {"model.head": head}, data=blobs(20))
     (task,), shard = schedules.plan(job.settings, 1), job.shards[0]
     found = train_client(Trainer(job, tuned=True), state, task).weights
     total, clipped = dict.fromkeys(found, 0), 0
@@ -66,13 +83,13 @@ def test_a_step_is_the_mean_of_each_images_clipped_gradient(noiseless, monkeypat
         one = replace(job, settings=plain, shards=[shard.take(slice(row, row + 1))])
         after = train_client(Trainer(one, tuned=False), state, task).weights
         move = {name: after[name] - state.weights[name] for name in after}
-        norm = torch.cat([each.flatten() for each in move.values()]).norm()
+        norm = torch.cat([each.flatten().float() for each in move.values()]).norm()
         total = {name: total[name] + move[name] * min(1, 0.7 / norm) for name in move}
         clipped += norm > 0.7
     assert clipped
     for name in found:
         assert torch.allclose(
-            found[name] - state.weights[name], total[name] / len(shard), atol=1e-5
+            (found[name] - state.weights[name]).float(), total[name] / len(shard), atol=1e-5
         )
 
 
@@ -128,8 +145,8 @@ def test_a_second_accountant_finds_no_more_spent(train, epsilon):
         found.append(other.get_epsilon(1e-5))
     sizes = map(len, run.split()["clients"].values())
     steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(2)]
-    assert steps == [3 * len(schedules.batch_sizes(size, 4)) for size in sizes]
-    assert 0.8 * epsilon < max(found) <= run.summary["privacy"]["epsilon"] <= epsilon
+    assert steps == [3 * len(schedules.batch_sizes(size, 4)) + 1 for size in sizes]  # and the prior
+    assert 0.97 * epsilon < max(found) <= run.summary["privacy"]["epsilon"] <= epsilon
 
 
 def audited_epsilon(tmp_path):
@@ -150,8 +167,10 @@ def audited_epsilon(tmp_path):
             job, shards=[Images(torch.from_numpy(x), torch.arange(10), torch.from_numpy(y))]
         )
         (task,) = schedules.plan(job.settings, 1)
-        (charge,) = Accountant(tmp_path / f"{brightness}.json").plan([describe_round(job, task)])
-        task = replace(task, noise=charge.noise)
+        (plan,) = Accountant(tmp_path / f"{brightness}.json").plan(
+            [describe_round(job, state, task)]
+        )
+        task = replace(task, noise=plan[0].noise)
         trainer = Trainer(job, tuned=False)
         moved = (
             train_client(trainer, state, task).weights["network.1.weight"] for _ in range(trials)
@@ -317,3 +336,78 @@ def test_a_federation_whose_budgets_are_spent_says_how_to_end_it(network):
     network.join(*CLASSES, new_run=True)
     with pytest.raises(MuskoxError, match=r"leaves no quorum\. To end the run here, set rounds=1"):
         network.serve(SETTINGS | PRIVATE | {"rounds": 2})
+
+
+UNASKED = {"privacy.epsilon": 8, "device": "cpu", "evaluation.suite": "none", "attack.eps": 0.02}
+
+
+def test_epsilon_alone_finds_a_rare_class_and_the_folder_tells_of_no_image(monkeypatch):
+    x, y = blobs(1200, 2)
+    x, y = (each[(y == 0) | (np.arange(1200) < 240)] for each in (x, y))
+    asked = UNASKED | {"rounds": 20, "clients": 2, "evaluation.every": 0, "attack.steps": 1}
+    run = muskox.train(data=(x, y), out="run", settings=asked, progress=False)
+    monkeypatch.setattr("muskox.report.writer.write_report", lambda *_, **__: None)
+    assert min(row["clean"] for row in run.summary["evaluation"]["by_class"]) > 0.7
+    assert 7.8 < run.summary["privacy"]["epsilon"] <= 8
+    folder = RunFolder(run.path)
+    true, stored = np.sum(folder.record().data.class_counts, 0), folder.checkpoint().pooled
+    assert 0 < np.abs(stored[CLASS_COUNTS].numpy() - true).max() < 40
+    public = json.loads((run.path / "run.json").read_text())["data"]
+    assert (public["class_counts"], public["train"] % 10) == ([[], []], 0)
+    assert not {"seen.safetensors", "split.json"} & {path.name for path in run.path.iterdir()}
+    assert len(folder.seen()) == true.sum() + len(run.split()["validation"])
+    assert muskox.train(data=(x, y), out="run", settings=asked, progress=False).clean == run.clean
+
+
+def test_a_patient_moves_a_step_and_a_sum_no_further_than_one_image(noiseless, photo_models):
+    x, y = blobs(60, 2)
+    groups = np.where(np.arange(60) < 50, 0, np.arange(60))
+    arrays = {"x_train": x, "y_train": y, "group_train": groups}
+    arrays |= {"x_test": x[:4] + 1, "y_test": y[:4], "group_test": np.arange(100, 104)}
+    changes = {"objective.prior": True, "objective.floor": 0.3, "model.adviser": ADVISER}
+    changes |= {"data.validation": 0, "privacy.clip": 0.01}
+    job, state = make_job(ONE_STEP | changes, data=arrays)
+    (task,) = schedules.plan(job.settings, 1)
+    assert [len(batch.x) for batch in poisson_batches(job, task)] == [11]
+    measured = train_client(Trainer(job, tuned=False), state, task).measured
+    assert len(measured) == len(describe_round(job, state, task).sums) == 3
+    assert measured["counts/images"].sum() == measured["floor/images"].sum() == 11
+    assert 5 < measured["noisy-adviser/features"].norm(dim=1).sum() <= 11
+
+
+def test_photos_get_an_adviser_and_train_little_of_their_model(photo_models, train):
+    asked = UNASKED | {"rounds": 2, "clients": 2, "privacy.epsilon": 100, "evaluation.every": 0}
+    x, y = blobs(150, channels=3)
+    run = muskox.train(data=(x, y), out="run", settings=asked, progress=False)
+    folder, test = RunFolder(run.path), run.split()["test"]
+    trained = folder.checkpoint().weights
+    assert [k for k, v in trained.items() if v.ndim > 1] == ["network.head.fc.weight"]
+    assert any("norm.weight" in name for name in trained)
+    answers = load_adviser(folder)(torch.from_numpy(x[test]) / 255).argmax(1)
+    assert (answers.numpy() == y[test]).mean() > 0.8
+
+
+def test_a_resnet_from_scratch_has_gradients_in_its_blocks(noiseless):
+    model = {"model.name": "resnet18", "model.pretrained": False, "model.stages": 1}
+    changes = ONE_STEP | model | {"objective.name": "fst", "training.steps": 2}
+    job, state = make_job(changes, data=blobs(20))
+    after = train_client(Trainer(job, tuned=False), state, schedules.plan(job.settings, 1)[0])
+    moved = {name for name, value in after.weights.items() if not value.equal(state.weights[name])}
+    assert moved == {name for name, _ in job.model.named_parameters()}
+
+
+def test_a_ledger_follows_its_images_to_another_name(tmp_path):
+    def open_ledger(name, data, source):
+        job, state = make_job(ONE_STEP, data=data)
+        data = job.settings.data.model_copy(update={"source": source})
+        job = replace(job, settings=job.settings.model_copy(update={"data": data}))
+        check_budget(accounts := Accountant(tmp_path / f"{name}.json", name, (4, 1e-5)), job)
+        accounts.pay(
+            *accounts.plan([describe_round(job, state, schedules.plan(job.settings, 1)[0])])
+        )
+
+    open_ledger("east", blobs(), "/scans")
+    open_ledger("other", blobs(seed=1), "/other")
+    for data, source in ((blobs(), "/moved"), (blobs(side=20), "/scans")):
+        with pytest.raises(MuskoxError, match=r"has spent epsilon (2\.9|3)"):
+            open_ledger("east-again", data, source)

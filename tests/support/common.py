@@ -87,11 +87,14 @@ def flags(settings):
 
 def make_job(changes=None, model=None, data=None, objective=None):
     """A job and its first state. Nothing is written."""
-    x, y = data or blobs()
+    data = data or blobs()
+    arrays = (
+        data if isinstance(data, dict) else dict(zip(("x_train", "y_train"), data, strict=True))
+    )
     own = {"model.name": "custom"} if model is not None else {}
     own |= {"objective.name": "custom"} if objective is not None else {}
     given = recipes.read(None, TINY | {"data.source": "none"} | own | (changes or {}))
-    provider = SimulatedData(Arrays({"x_train": x, "y_train": y}))
+    provider = SimulatedData(Arrays(arrays))
     with plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
         run = TrainingRun(
             RunFolder(Path("unwritten")), given, provider, UserObjects(model, objective)

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,21 +14,23 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import muskox
-from muskox import MuskoxError, rng
+from muskox import MuskoxError, MuskoxWarning, rng
 from muskox.config import keys, recipes
 from muskox.data.images import Survey
+from muskox.evaluation.metrics import Predictions
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.site import dry_run
 from muskox.methods import registry
 from muskox.serving import predictions
 from muskox.serving.loader import open_model
-from muskox.state import ADVISER_HEAD, MAY_MIRROR, Task, strip_prefix
+from muskox.state import ADVISER_HEAD, ADVISER_SCORE, MAY_MIRROR, Task, add_prefix, strip_prefix
+from muskox.store.evaluations import Evaluation
 from muskox.store.run_folder import RunFolder
-from muskox.training import muon
+from muskox.training import muon, verdict
 from muskox.training.client.batches import shuffled_batches
 from muskox.training.measurements.eps_check import is_useless
 from muskox.training.setup import auto, photos
-from tests.support.common import blobs, make_job, same, weights, write_folder
+from tests.support.common import blobs, make_job, resolved, same, weights, write_folder
 from tests.support.federation_sites import simulated, write_sites
 from tests.support.hub import ADVISER, BACKBONE
 from tests.support.sweeps import run_in_process
@@ -350,3 +353,18 @@ def test_pictures_of_other_shapes_keep_them_in_training_and_in_predict(train):
 def test_a_model_does_not_hold_on_to_the_file_that_it_came_from():
     job, _ = make_job({"model.widths": "auto"}, data=blobs(channels=3))
     assert len(pickle.dumps(job.model.network.pretrained_cfg)) < 10_000
+
+
+@pytest.mark.parametrize("found", [0, 9])
+def test_a_class_that_is_given_up_does_not_pass_in_silence(found):
+    labels = torch.arange(30) % 3
+    figures = Predictions(labels, labels.clamp(max=1), None).figures("abc")
+    summary = SimpleNamespace(evaluation=Evaluation(images=30, clean=2 / 3, clean_figures=figures))
+    score = {"images": torch.full((3,), 10.0), "right": torch.tensor([10.0, 10, found])}
+    settings, state = resolved({}), SimpleNamespace(pooled=add_prefix(ADVISER_SCORE, score))
+    record = SimpleNamespace(classes=[*"abc"], scored_settings=settings)
+    run = SimpleNamespace(settings=settings, state=state, record=record, folder=RunFolder(Path()))
+    with (pytest.raises if found else pytest.warns)(
+        (MuskoxWarning, MuskoxError)[found > 0], match="given up c"
+    ):
+        verdict.refuse_useless(run, summary)

@@ -12,6 +12,7 @@ from muskox import MuskoxError, rng
 from tests.support.common import (
     CLASSIFYING,
     IN_THE_BALL,
+    TINY,
     blobs,
     metrics,
     same,
@@ -243,3 +244,22 @@ def test_a_folder_alone_gets_choices_and_hears_of_them(tmp_path, capsys):
 def test_mistakes_are_refused(train, arguments, message):
     with pytest.raises(MuskoxError, match=message):
         train(**arguments)
+
+
+def test_a_class_that_is_given_up_is_lifted_to_the_floor_and_no_further(train):
+    x = np.random.default_rng(0).integers(0, 256, (600, 1, 4, 4), dtype=np.uint8)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 3))
+    with torch.no_grad():
+        model[1].weight.copy_(torch.eye(3, 16))
+        model[1].bias.copy_(torch.tensor([0, 0, -0.95]))
+    y = x.reshape(600, -1)[:, :3].argmax(1)
+    still = {key: value for key, value in TINY.items() if key != "model.widths"}
+    still |= {"training.lr": 1e-9, "training.shift": 0, "rounds": 20, "clients": 1}
+    still |= {"training.batch_size": 600}
+    found = []
+    for floor in (0, "auto"):
+        settings = still | {"objective.floor": floor}
+        run = muskox.train(data=(x, y), model=model, settings=settings, progress=False)
+        found.append([row["clean"] for row in run.summary["evaluation"]["by_class"]])
+    assert found[0][2] < 0.05 < 0.2 < found[1][2] < 0.55
+    assert found[1][:2] == found[0][:2]

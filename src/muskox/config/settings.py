@@ -140,7 +140,7 @@ class ModelSettings(Section):
     blocks: Annotated[Whole, Field(ge=0, le=1000)] = 0
     """How many blocks the last of those stages keeps, where that is not the fourth. 0 keeps all."""
     freeze: Annotated[list[Annotated[Text, read(str)]], Listed] = Field(default=[])
-    """The parts that do not train: names such as layer1, patterns such as blocks.[0-5], or body."""
+    """The parts that do not train: such as layer1 or blocks.[0-5]; body; or matrices."""
     head: Annotated[Literal["auto", "linear", "cosine", "flat", "unit"], AnySpelling] = AUTO
     """linear; cosine, for an embedding; flat, for aligned images; or unit, for small logits."""
     widths: (
@@ -207,6 +207,8 @@ class ObjectiveSettings(MethodSection):
     """What a client minimises: a built-in objective, such as fatcc, or a plug-in."""
     prior: Flag = True
     """Add the log of the client's class prior to the logits in training, the attack included."""
+    floor: Annotated[Number, Field(ge=0, le=0.5)] | Auto = AUTO
+    """Lift the last bias of a class until the model finds this share of it. 0 lifts none."""
     proximal: Weight = 0.0
     """FedProx's mu: the pull towards the global weights, under any objective."""
     options: Options = Field(default={})
@@ -322,9 +324,11 @@ class PrivacySettings(Section):
     min_sites: Annotated[Whole, Field(ge=2, le=MOST_MASKED)] = 2
     """The fewest sites whose sum may be unmasked. It is always over two thirds of them."""
     epsilon: Annotated[Number, Field(ge=0.1, le=1000)] | Off = "none"
-    """Differential privacy for each training image: what the run may spend at each client."""
+    """Differential privacy: what the run may spend at each client."""
     delta: Annotated[Number, Field(ge=1e-12, le=0.1)] = 1e-5
     """The chance that epsilon does not hold. Keep it below one over a client's images."""
+    unit: Annotated[Literal["group", "image"], AnySpelling] = "group"
+    """What epsilon protects: a group, such as a patient, where there are any; or an image."""
     clip: Positive = 1.0
     """The largest norm of one image's gradient."""
 
@@ -382,7 +386,13 @@ class Settings(Section):
     @property
     def shares_prior(self) -> bool:
         """Gradients add up to the pooled images' own only if all clients go by one prior."""
-        return self.training.optimizer == "muon" and self.objective.prior
+        is_pooled = self.training.optimizer == "muon" or self.privacy.adds_noise
+        return is_pooled and self.objective.prior
+
+    @property
+    def samples_by_rate(self) -> bool:
+        """Whether `training.fraction` is each image's or group's chance to be in a noisy step."""
+        return self.privacy.adds_noise and self.training.fraction != 1
 
     @property
     def sends_counts(self) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -43,6 +43,10 @@ def encode_names(names: Iterable[str | None]) -> tuple[Indices, list[str]]:
     return lookup[first], known
 
 
+def _beside(indices: Tensor | slice, values: Tensor) -> Tensor | slice:
+    return indices if isinstance(indices, slice) else indices.to(values.device)
+
+
 class Part(IntEnum):
     TRAIN = 0
     VALIDATION = 1
@@ -66,8 +70,9 @@ class Images:
         return len(self.rows)
 
     def take(self, indices: Tensor | slice) -> "Images":
-        each = {k: v for k, v in vars(self).items() if isinstance(v, Tensor) and k != "pixels"}
-        return replace(self, **{name: value[indices] for name, value in each.items()})  # type: ignore[arg-type]
+        names = ("rows", "labels", "gains", "sites", "groups")
+        each: dict[str, Any] = {k: v for k in names if (v := getattr(self, k)) is not None}
+        return replace(self, **{k: v[_beside(indices, v)] for k, v in each.items()})
 
     def with_copies(self, gains: list[float]) -> "Images":
         """These images, and a copy of them at each brightness."""
@@ -85,10 +90,7 @@ class Images:
             x = x.float().to(device).clamp_(0, 1)  # Apple's GPUs take no float64
         if self.gains is not None:
             x = x.mul_(self.gains[indices].to(device).view(-1, 1, 1, 1)).clamp_(max=1)
-        labels = self.labels[
-            indices if isinstance(indices, slice) else indices.to(self.labels.device)
-        ]
-        return x.contiguous(), labels.to(device)
+        return x.contiguous(), self.labels[_beside(indices, self.labels)].to(device)
 
     def batches(self, size: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         return (self.batch(slice(at, at + size), device) for at in range(0, len(self), size))
@@ -146,7 +148,12 @@ class Pool:
 
     def select(self, rows: Indices) -> Images:
         labels = torch.from_numpy(self.labels[rows])
-        return Images(self.pixels, torch.from_numpy(rows), labels, release=self.release)
+        sites, groups = (
+            a if a is None else torch.tensor(a[rows]) for a in (self.sites, self.groups)
+        )
+        return Images(
+            self.pixels, torch.from_numpy(rows), labels, None, self.release, sites, groups
+        )
 
     def relabelled(self, classes: list[str]) -> "Pool":
         """Labels are matched by name. A class that is not in the list gets -1."""

@@ -3,6 +3,7 @@
 import heapq
 
 import numpy as np
+from numpy.typing import NDArray
 
 from muskox.config.settings import DataSettings
 from muskox.data.images import Indices, Pool
@@ -24,6 +25,28 @@ def partition(
         )
     shares = _partition_rows(np.array(list(members)), pool.labels, data, clients, generator)
     return [np.concatenate([members[first] for first in share.tolist()]) for share in shares]
+
+
+def deal_by_lot(
+    pool: Pool,
+    train: Indices,
+    draws: NDArray[np.float64],
+    data: DataSettings,
+    clients: int,
+    generator: np.random.Generator,
+) -> list[Indices]:
+    """For differential privacy: each image or group goes by its own draw, and moves no other."""
+    _, firsts, unit = np.unique(draws, return_index=True, return_inverse=True)
+    kinds = pool.labels[train[firsts]][unit] * (data.split == "dirichlet")
+    concentration = np.full(clients, 1e12 if data.split == "iid" else data.dirichlet)
+    ends = generator.dirichlet(concentration, len(pool.classes)).cumsum(1)
+    shards = [train[rows] for rows in group_by_value((ends[kinds, :-1] <= draws[:, None]).sum(1))]
+    if len(shards) < clients or data.split == "shards":
+        raise MuskoxError(
+            "Under privacy.epsilon each image draws its client, which data.split=shards cannot "
+            "do, and every client must get one. Lower clients, or set data.split=iid."
+        )
+    return shards
 
 
 def _partition_rows(

@@ -1,8 +1,10 @@
 """Dividing a pool into test images, validation images and the clients' shards."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from muskox import rng
 from muskox.config.settings import Settings
@@ -41,9 +43,16 @@ def divide(pool: Pool, settings: Settings, clients: int) -> Division:
     if pool.sites is not None:
         return whole
     generator = np.random.default_rng(rng.derive(settings.seed, "split", "clients"))
-    return replace(
-        whole, shards=partitions.partition(pool, train, settings.data, clients, generator)
-    )
+    if settings.privacy.adds_noise and settings.data.draw == "hash":
+        draws = _draw(rng.derive(settings.seed, "split", "clients"), pool.name_units(train)[train])
+        shards = partitions.deal_by_lot(pool, train, draws, settings.data, clients, generator)
+    else:
+        shards = partitions.partition(pool, train, settings.data, clients, generator)
+    return replace(whole, shards=shards)
+
+
+def _draw(key: int, names: Iterable[str]) -> NDArray[np.float64]:
+    return np.array([rng.derive(key, name) / 2**63 for name in names])
 
 
 def hold_out(pool: Pool, settings: Settings) -> Division:
@@ -183,8 +192,8 @@ class _Sampler:
                 count = int(np.abs(totals - owed).argmin())
                 owed = float(np.clip(owed - totals[count], -1, 1))
             else:
-                draws = np.array([rng.derive(key, n) for n in self._names[rows[members[firsts]]]])
-                order, count = draws.argsort(), int(np.sum(draws / 2**63 < share))
+                draws = _draw(key, self._names[rows[members[firsts]]])
+                order, count = draws.argsort(), int(np.sum(draws < share))
                 if self.may_adjust:
                     count = min(max(count, purpose != "share"), len(sizes) - 1)
             picked[members] = np.isin(group, order[:count])

@@ -17,7 +17,7 @@ from muskox.models.networks import graph
 from muskox.models.networks.cnn import CNN
 from muskox.models.networks.heads import Cosine
 
-BODY = "body"
+BODY, MATRICES = "body", "matrices"
 
 
 class Classifier(nn.Module):
@@ -83,7 +83,10 @@ class Classifier(nn.Module):
         return (seen[-1].flatten(1) if seen else logits), logits
 
     def freeze(self, patterns: Sequence[str]) -> None:
-        """Each names layers or parameters of the network. BODY is all but the last layer."""
+        """Each names layers or parameters of the network. BODY is all but the last layer.
+
+        MATRICES is the body less its biases and the scales of its normalisation.
+        """
         layers, parameters = (
             dict(self.network.named_modules()),
             dict(self.network.named_parameters()),
@@ -91,13 +94,15 @@ class Classifier(nn.Module):
         every, last = [name for name in (*layers, *parameters) if name], self.last_block
         for pattern in patterns:
             wanted = pattern.removeprefix("network.")
-            if pattern == BODY:
+            if pattern in {BODY, MATRICES}:
                 names = [n for n in every if not _is_inside(n, last) and not _is_inside(last, n)]
+                if pattern == MATRICES:
+                    names = [n for n in names if n in parameters and _is_matrix(n, parameters[n])]
             else:
                 names = [name for name in every if fnmatchcase(name, wanted)]
             if not names:
                 near = [name for name in every if name.count(".") <= wanted.count(".")]
-                hint = suggestion(wanted, [*near, BODY])
+                hint = suggestion(wanted, [*near, BODY, MATRICES])
                 raise MuskoxError(f"model.freeze: the model has no '{pattern}'. {hint}")
             for name in names:
                 (layers[name] if name in layers else parameters[name]).requires_grad_(False)
@@ -183,6 +188,10 @@ class Classifier(nn.Module):
             )
         if not torch.equal(before, torch.get_rng_state()):
             self._random_in.add(training)
+
+
+def _is_matrix(name: str, parameter: Tensor) -> bool:
+    return parameter.ndim > 1 or not name.endswith(("weight", "bias"))
 
 
 def _is_inside(name: str, layer: str) -> bool:

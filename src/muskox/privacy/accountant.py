@@ -1,21 +1,25 @@
-"""The privacy budget: how much noise each round needs, and what has been spent. Rényi DP."""
+"""The privacy budget: how much noise each round needs, and what has been spent."""
 
+import json
 import warnings
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import filelock
 import numpy as np
-from numpy.typing import NDArray
 
 from muskox import files
 from muskox.errors import MuskoxError, counted
-from muskox.store.privacy_ledger import Charge, Ledger
+from muskox.store.privacy_ledger import Charge, Ledger, LedgerIndex
 
 _ORDERS = (1.25, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, *range(5, 25), 28, 32, 40, 48, 64, 96, 128, 256)
+_LEAST_FOR_PRV, _MOST_FOR_PRV, _ERROR = 0.05, 50, 0.005  # the error is a share of epsilon
+_SPENT = 0.98  # a plan that spends this much of the budget is kept
 _LEAST_NOISE, _MOST_NOISE = 0.3, 1000.0
 _NOISE_STEP = 1.002  # noise is taken from a ladder, so that like rounds get the very same
 _MOST_GROWTH = 4  # over a run's first noise. An update with more would spoil the others
@@ -25,22 +29,41 @@ class OverBudgetError(MuskoxError):
     pass
 
 
-@lru_cache(maxsize=4096)
-def _divergence(rate: float, noise: float) -> NDArray[np.float64]:
-    """Of one step, at each order."""
-    from opacus.accountants.analysis import rdp
-
-    return np.asarray(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))
-
-
 def epsilon(charges: Iterable[Charge], delta: float) -> float:
-    if not (each := [c.steps * _divergence(c.rate, c.noise) for c in charges]):
-        return 0.0
-    from opacus.accountants.analysis import rdp
+    merged = Counter[tuple[float, float]]()
+    for each in charges:
+        merged[each.noise, each.rate] += each.steps
+    return (
+        _account(tuple(sorted((*k, steps) for k, steps in merged.items())), delta) if merged else 0
+    )
 
+
+@lru_cache(maxsize=4096)
+def _account(history: tuple[tuple[float, float, int], ...], delta: float) -> float:
+    """Both give upper bounds. PRV's is the tighter, and its grid grows with epsilon."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    loose, tight = RDPAccountant(), PRVAccountant()
+    loose.history = tight.history = [*history]
     with warnings.catch_warnings(action="ignore"):  # of an order at the end of the list
-        found = rdp.get_privacy_spent(orders=_ORDERS, rdp=np.sum(each, 0), delta=delta)[0]
-    return max(0.0, float(found))
+        found = max(0.0, float(loose.get_epsilon(delta, _ORDERS)))
+        with suppress(ValueError, RuntimeError):  # a delta that is too small for its arithmetic
+            if _LEAST_FOR_PRV < found < _MOST_FOR_PRV:
+                return min(found, float(tight.get_epsilon(delta, eps_error=_ERROR * found)))
+    return found
+
+
+@cache
+def find_gaussian_noise(budget: float, delta: float) -> float:
+    """The noise at which one sum of all the images spends the budget (Balle and Wang, 2018)."""
+    from scipy.optimize import brentq
+    from scipy.special import log_ndtr, ndtr
+
+    def excess(noise: float) -> float:
+        half, shift = 1 / (2 * noise), budget * noise
+        return float(ndtr(half - shift) - np.exp(budget + log_ndtr(-half - shift)) - delta)
+
+    return float(brentq(excess, 1e-3, _MOST_NOISE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +73,8 @@ class PrivateRound:
     client: int
     rate: float  # at which each image is sampled
     steps: int
+    sums: Sequence[float] = ()  # the noise of each that it sends besides
+    later_sums: Sequence[float] = ()
     round: int  # counted from 1
     rounds: int
     epsilon: float
@@ -69,22 +94,38 @@ class Accountant:
 
     def spent(self, delta: float, *, ever: bool = False) -> float:
         """By the client that has spent most."""
-        charges = [c for c in self.ledger().charges if ever or c.run == self.run]
+        charges = [c for c in self._list_charges() if ever or c.run == self.run]
         return max((epsilon(each, delta) for each in _by_client(charges).values()), default=0.0)
 
     def has_spent(self) -> bool:
         return any(charge.run == self.run for charge in self.ledger().charges)
 
-    def plan(self, rounds: Sequence[PrivateRound]) -> list[Charge]:
-        """What each will cost, with the noise that it needs. Nothing is paid yet."""
-        earlier = _by_client(self.ledger().charges)
+    def plan(self, rounds: Sequence[PrivateRound]) -> list[list[Charge]]:
+        """What each will cost: first its steps, with the noise that they need. Nothing is paid."""
+        earlier = _by_client(self._list_charges())
         return [self._find_noise(earlier.get(each.client, []), each) for each in rounds]
 
     def pay(self, charges: list[Charge]) -> None:
         with self._lock():
-            ledger = self.ledger()
-            self._check_limit(ledger.charges, charges)  # another run may have paid meanwhile
-            self._save(ledger.add(charges))
+            self._check_limit(self._list_charges(), charges)  # another run may have paid meanwhile
+            self._save(self.ledger().add(charges))
+
+    def link(self, marks: list[str]) -> None:
+        """Every ledger on this machine that has one of these marks is then counted with this."""
+        path, own = files.state_home() / "ledgers.json", str(self.path.resolve())
+        with files.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(path.with_name(".ledgers.lock")):
+                known = (LedgerIndex.read_if_there(path) or LedgerIndex()).marks
+                index = LedgerIndex(marks=known | {own: sorted({*known.get(own, []), *marks})})
+                files.write(path, json.dumps(index.versioned()), private=True)
+
+    def _list_charges(self) -> list[Charge]:
+        index = LedgerIndex.read_if_there(files.state_home() / "ledgers.json") or LedgerIndex()
+        marks = {*index.marks.get(own := str(self.path.resolve()), [])}
+        others = [Path(p) for p, each in index.marks.items() if p != own and marks & {*each}]
+        ledgers = filter(None, map(Ledger.read_if_there, others))
+        return self.ledger().charges + [c.changed(run="other") for e in ledgers for c in e.charges]
 
     def note_unprotected(self) -> None:
         with self._lock():
@@ -98,7 +139,7 @@ class Accountant:
         ledger.write(self.path)
         files.sync_folder(self.path.parent)
 
-    def _find_noise(self, earlier: list[Charge], due: PrivateRound) -> Charge:
+    def _find_noise(self, earlier: list[Charge], due: PrivateRound) -> list[Charge]:
         """The least noise under which this round and all that follow it fit the run's budget.
 
         So a round that is done twice makes the later ones a little noisier.
@@ -107,22 +148,26 @@ class Accountant:
         steps = due.steps * max(1, left)
         rest = Charge(run=self.run, client=due.client, rate=due.rate, noise=0, steps=steps)
 
-        def fits(rung: int) -> bool:
-            planned = rest.changed(noise=_noise(rung))
-            return epsilon([*own, planned], due.delta) <= due.epsilon
+        sums = [rest.changed(rate=1, noise=n, steps=1) for n in (*due.sums, *due.later_sums)]
+
+        def spend(noise: float) -> float:
+            return epsilon([*own, *sums, rest.changed(noise=noise)], due.delta)
 
         most = min(_MOST_NOISE, own[0].noise * _MOST_GROWTH) if own else _MOST_NOISE
         rungs = range(int(np.log(most / _LEAST_NOISE) / np.log(_NOISE_STEP)))
-        if (rung := bisect_left(rungs, True, key=fits)) == len(rungs):
+        kept = (c.noise for c in own if _SPENT * due.epsilon <= spend(c.noise) <= due.epsilon)
+        noise = next(kept, None) or _noise(
+            bisect_left(rungs, True, key=lambda rung: spend(_noise(rung)) <= due.epsilon)
+        )
+        if spend(noise) > due.epsilon:
             ending = f" To end this one here, set rounds={due.round - 1}." * (due.round > 1)
             raise OverBudgetError(
                 f"This run has spent epsilon {epsilon(own, due.delta):.3g} of its "
                 f"{due.epsilon:g}, which leaves too little for {counted(left, 'more round')}. "
                 f"Plan the rounds at the start of a run.{ending}"
             )
-        rest = rest.changed(noise=_noise(rung))
-        self._check_limit(earlier, [rest])
-        return rest.changed(steps=due.steps)
+        self._check_limit(earlier, [*sums, rest.changed(noise=noise)])
+        return [rest.changed(noise=noise, steps=due.steps), *sums[: len(due.sums)]]
 
     def _check_limit(self, earlier: list[Charge], new: list[Charge]) -> None:
         if self.limit and (total := epsilon([*earlier, *new], self.limit[1])) > self.limit[0]:

@@ -8,6 +8,8 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +20,14 @@ from muskox.errors import MuskoxError, first_line
 _MOST_GRADIENTS = 2**22  # values, for all the images that are in a pass together
 
 
-def sampling_rate(batch_size: int, images: int) -> float:
-    return min(1.0, batch_size / images)
+def pick_one_each(groups: Tensor) -> Tensor:
+    """The position of one image of each group, at random. An image of group -1 is its own."""
+    order = secret_uniform(len(groups)).argsort()
+    return order[np.unique(number_units(groups)[order], return_index=True)[1]]
+
+
+def number_units(groups: Tensor) -> Tensor:
+    return groups.where(groups >= 0, -1 - torch.arange(len(groups)))
 
 
 def poisson_sample(count: int, rate: float) -> Tensor:
@@ -40,24 +48,33 @@ def secret_normal(like: Tensor) -> Tensor:
 
 
 class ClippedSum:
-    """Adds up each image's clipped gradient. It hooks the model, and freezes its BatchNorm."""
+    """Adds up each image's clipped gradient. It hooks the model, and fixes its BatchNorm."""
 
-    def __init__(self, model: nn.Module, clip: float) -> None:
+    def __init__(self, model: nn.Module, clip: float, most_images: int) -> None:
         from opacus import GradSampleModule  # an extra, and slow to load
         from opacus.optimizers import DPOptimizer
 
         # The images need no gradient of their own, which PyTorch remarks on for Opacus's hooks.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
+        norms = []
         for layer in model.modules():
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                layer.requires_grad_(False)
+                # Another kind may hold an activation too, and stays frozen.
+                is_plain = type(layer) in {nn.BatchNorm1d, nn.BatchNorm2d}
+                norms += [p for p in layer.parameters() if p.requires_grad and is_plain]
+                layer.requires_grad_(False).register_forward_hook(_watch_norm)
             if getattr(layer, "inplace", False) is True:  # which the hooks do not allow
                 layer.inplace = False  # type: ignore[assignment]
+        self._hooked = hooked = GradSampleModule(model, strict=False)
+        convolution = partial(_skip_frozen_kernel, hooked.GRAD_SAMPLERS[nn.Conv2d])
+        hooked.GRAD_SAMPLERS = hooked.GRAD_SAMPLERS | {nn.Conv2d: convolution}
+        for parameter in norms:  # only now, as Opacus takes no layer that has buffers
+            parameter.requires_grad_(True).grad_sample = None  # type: ignore[attr-defined]
         parameters = [p for p in model.parameters() if p.requires_grad]
         if not parameters:
-            raise MuskoxError("privacy.epsilon freezes BatchNorm, and nothing else trains.")
-        self.microbatch_size = max(1, _MOST_GRADIENTS // sum(p.numel() for p in parameters))
-        self._hooked = GradSampleModule(model, strict=False)
+            raise MuskoxError("privacy.epsilon freezes this BatchNorm, and nothing else trains.")
+        fitting = _MOST_GRADIENTS // sum(p.numel() for p in parameters)
+        self.microbatch_size = max(1, min(most_images, fitting))
         self._opacus = DPOptimizer(
             torch.optim.SGD(parameters),
             noise_multiplier=1,
@@ -121,3 +138,25 @@ class ClippedSum:
                 raise RuntimeError("a layer is not run once on the whole batch, in each pass")
             parameter.grad_sample = gradients.contiguous()
             yield parameter.grad_sample
+
+
+def _skip_frozen_kernel(usual: Any, layer: nn.Conv2d, inputs: Any, backprops: Tensor) -> Any:
+    """Opacus unfolds the input even for the bias alone, which takes most of the step."""
+    if layer.weight.requires_grad:
+        return usual(layer, inputs, backprops)
+    return {layer.bias: backprops.sum((2, 3))}
+
+
+def _watch_norm(layer: Any, inputs: Any, output: Tensor) -> None:
+    """Each image's gradient for a fixed BatchNorm. A new ResNet's blocks start at a scale of 0."""
+
+    def record(mean_gradient: Tensor) -> None:
+        plain = nn.functional.batch_norm(x, layer.running_mean, layer.running_var, eps=layer.eps)
+        for parameter, each in ((layer.weight, mean_gradient * plain), (layer.bias, mean_gradient)):
+            found = len(x) * each.reshape(*x.shape[:2], -1).sum(2)
+            before = getattr(parameter, "grad_sample", None)  # of another pass in the same loss
+            parameter.grad_sample = found if before is None else before + found
+
+    if output.requires_grad and any(p.requires_grad for p in layer.parameters()):
+        x = inputs[0].detach()
+        output.register_hook(record)

@@ -166,9 +166,10 @@ def describe_round(loss: float | None, point: Point | None) -> str:
 def describe_privacy(record: PrivacyRecord | None) -> str | None:
     said = ["the coordinator saw only sums"] * bool(record and record.secure_aggregation)
     if record and record.epsilon is not None:
+        unit = "patient or other group" if record.is_by_group else "training image"
         said.insert(
             0,
-            f"epsilon {record.epsilon:.3g} at delta {record.delta:g}, for each training image",
+            f"epsilon {record.epsilon:.3g} at delta {record.delta:g}, for each {unit}",
         )
     return "; ".join(said) or None
 

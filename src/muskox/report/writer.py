@@ -96,10 +96,11 @@ def _shorten_paths(paths: list[Path]) -> list[str]:
 
 def read_run(folder: RunFolder, name: str, images: bool) -> ReportedRun:
     record, summary = folder.existing_record(), folder.summary()
+    data = record.public.data.changed(fingerprint=record.data.fingerprint)  # which is not shown
     rounds = summary.rounds if summary else record.settings.rounds
     return ReportedRun(
         name=name,
-        record=record.changed(method=record.method or _find_label(record)),
+        record=record.changed(data=data, method=record.method or _find_label(record)),
         metrics=folder.metrics(),
         summary=summary,
         evaluations=[each for each in folder.evaluations() if each.rounds == rounds],

@@ -24,3 +24,9 @@ class Ledger(Document):
         for each in new:
             merged[each.changed(steps=0)] = merged.get(each.changed(steps=0), 0) + each.steps
         return self.changed(charges=[each.changed(steps=steps) for each, steps in merged.items()])
+
+
+class LedgerIndex(Document):
+    """By each ledger's path, hashes that stand for the images that it has paid for."""
+
+    marks: dict[str, list[str]] = Field(default={})

@@ -108,6 +108,7 @@ class RunRecord(Document, _Sparse):
     lowered: Lowered | None = None
     federation: FederationRecord | None = None
     outside: str | None = None  # the name of a model that was only scored here
+    private: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] | None = None  # see `RunFolder`
     read_by_first_release: bool | None = None  # which may have found other images or classes
 
     migrated = staticmethod(migrations.run_record)
@@ -120,6 +121,17 @@ class RunRecord(Document, _Sparse):
             return given
         eps = pick(given.evaluation.eps, given.attack.eps) * self.lowered.share
         return replace(given, evaluation=replace(given.evaluation, eps=eps))
+
+    @property
+    def public(self) -> "RunRecord":
+        """Under differential privacy, less what it tells of single images."""
+        if not self.private:
+            return self
+        sizes = ("images", "train", "validation", "test", "groups")
+        rough = {name: (n := getattr(self.data, name)) and int(float(f"{n:.2g}")) for name in sizes}
+        hidden = [list[int]() for _ in self.data.class_counts]
+        data = self.data.changed(fingerprint=self.private, skipped=[], class_counts=hidden, **rough)
+        return self.changed(data=data)
 
     @property
     def site(self) -> str | None:
@@ -179,6 +191,7 @@ class PrivacyRecord(Record):
     epsilon: float | None  # as spent, by the client that spent most
     delta: float | None
     secure_aggregation: bool
+    is_by_group: bool = False
 
 
 class Summary(Document):
@@ -220,6 +233,10 @@ class Split(Document):
     clients: dict[str, list[Item]]
     validation: list[Item]
     test: list[Item]
+
+
+class PrivateData(Document):
+    data: DataRecord
 
 
 class RowMark(Document):

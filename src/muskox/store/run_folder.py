@@ -23,6 +23,7 @@ from muskox.store.evaluations import Evaluation, SiteScores
 from muskox.store.records import (
     ExamplesMark,
     ModelCard,
+    PrivateData,
     RoundMark,
     RoundRecord,
     RowMark,
@@ -39,6 +40,7 @@ _MODEL, _KEPT = "model.safetensors", "kept.safetensors"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
 _ADVISER, _TRADE, _UNKNOWN = "adviser.safetensors", "trade.json", "unknown.safetensors"
+_DATA = "data.json"
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,28 @@ class RunFolder:
                     self.path.rmdir()
 
     def record(self) -> RunRecord | None:
-        return RunRecord.read_if_there(self.path / _RECORD)
+        record = RunRecord.read_if_there(self.path / _RECORD)
+        if record and record.private and (kept := PrivateData.read_if_there(self._private / _DATA)):
+            return record.changed(data=kept.data)
+        return record
+
+    @property
+    def _private(self) -> Path:
+        """For the files that tell of single images. A private run keeps them elsewhere."""
+        record = RunRecord.read_if_there(self.path / _RECORD)
+        return (
+            files.state_home() / "runs" / record.private if record and record.private else self.path
+        )
 
     def existing_record(self) -> RunRecord:
-        return RunRecord.read(RunFolder.existing(self.path).path / _RECORD)
+        return RunFolder.existing(self.path).record() or RunRecord.read(self.path / _RECORD)
 
     def save_record(self, record: RunRecord) -> None:
-        record.write(self.path / _RECORD)
+        if record.private and record.data.fingerprint != record.private:
+            with files.writing(place := files.state_home() / "runs" / record.private):
+                place.mkdir(0o700, parents=True, exist_ok=True)
+            PrivateData(data=record.data).write(place / _DATA)
+        record.public.write(self.path / _RECORD)
         files.write(self.path / "config.toml", recipes.to_toml(record.settings))
 
     def checkpoint(self) -> State | None:
@@ -241,18 +258,20 @@ class RunFolder:
         """A site's images may come and go, and scoring must know all that were ever used."""
         before = self.seen()
         if len(every := torch.cat([before, hashes]).unique()) > len(before.unique()):
-            tensor_files.write(self.path / _SEEN, {"hashes": every}, Document())
+            tensor_files.write(self._private / _SEEN, {"hashes": every}, Document())
 
     def seen(self) -> Tensor:
-        found = self._tensors(_SEEN)
+        found = self._tensors(self._private / _SEEN)
         return found["hashes"] if found else torch.zeros(0, dtype=torch.long)
 
     def split(self) -> Split | None:
-        return Split.read_if_there(self.path / _SPLIT)
+        return Split.read_if_there(self._private / _SPLIT)
 
     def save_split(self, split: Split) -> None:
         content = json.dumps(split.versioned(), ensure_ascii=False)
-        files.write(self.path / _SPLIT, content, private=True)  # files may be named for patients
+        files.write(
+            self._private / _SPLIT, content, private=True
+        )  # files may be named for patients
 
     def summary(self) -> Summary | None:
         return Summary.read_if_there(self.path / _SUMMARY)
@@ -296,7 +315,7 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
-    def _tensors(self, name: str) -> Tensors | None:
+    def _tensors(self, name: str | Path) -> Tensors | None:
         path = self.path / name
         return tensor_files.read(path, Document)[0] if path.exists() else None
 

@@ -37,8 +37,8 @@ def mix(folder: RunFolder, classifier: Classifier, trade: object) -> Classifier 
         return classifier
     if (adviser := load_adviser(folder)) is None:
         raise MuskoxError(
-            f"{folder.path} has no adviser, so it has nothing to trade. Runs on photos have one, "
-            "unless they are private. Others get one from model.adviser."
+            f"{folder.path} has no adviser, so it has nothing to trade. Runs on photos have one. "
+            "Others get one from model.adviser."
         )
     if (curves := folder.trade()) is None:
         raise MuskoxError(

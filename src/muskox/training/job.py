@@ -55,6 +55,12 @@ class Job:
             poisoning.poison_labels(options, labels, self.model.classes) if is_hostile else labels
         )
 
+    def list_units(self, images: Images) -> torch.Tensor:
+        """Each image's group, where that is what epsilon protects, or else -1."""
+        if images.groups is None or self.settings.privacy.unit == "image":
+            return torch.full((len(images),), -1)
+        return images.groups
+
     def steps(self, task: Task) -> int:
         return self.steps_on(len(self.shard(task)), task.round)
 
@@ -63,6 +69,8 @@ class Job:
         epochs = self.methods.objective.local_epochs(training.epochs, round_)
         if not isinstance(epochs, int) or epochs < 1:
             raise MuskoxError(f"`local_epochs` gave {epochs!r}. It must be 1 or more, and whole.")
+        if self.settings.samples_by_rate:
+            return training.steps or epochs
         return training.steps or len(self.batch_sizes(images)) * epochs
 
     def batch_sizes(self, images: int) -> list[int]:

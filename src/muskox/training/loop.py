@@ -55,7 +55,7 @@ class LocalClients:
     def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         if self.job.settings.privacy.adds_noise:
             train = partial(self.backend, state)
-            return privacy_budget.train_within_budget(self.accounts, self.job, tasks, train)
+            return privacy_budget.train_within_budget(self.accounts, self.job, state, tasks, train)
         return self.backend(state, tasks)
 
     def run_round(self, state: State, tasks: Sequence[Task]) -> RoundResult:

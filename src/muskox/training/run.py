@@ -1,6 +1,7 @@
 """A training run from start to end. Simulations, coordinators and sites all use this class."""
 
 import copy
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from torch import nn
 
 from muskox import extras, machine
 from muskox.config.recipes import Recipe
-from muskox.config.values import show_radius
 from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs import refusals, trade
@@ -23,7 +23,6 @@ from muskox.privacy.accountant import Accountant
 from muskox.report import phrases, writer
 from muskox.state import (
     ADVISER_HEAD,
-    ADVISER_SCORE,
     CLASS_COUNTS,
     EPS_SHARE,
     UNKNOWN,
@@ -53,9 +52,6 @@ from muskox.training.setup import (
     warm_start,
 )
 from muskox.training.setup.run_data import DataLayout, DataProvider, SimulatedData
-
-_ENOUGH_ROUNDS = 20  # a shorter run is a trial, which need not have learnt
-_LEAST_GAIN = 0.1  # of the adviser's lead over chance
 
 
 @dataclass(frozen=True)
@@ -172,8 +168,14 @@ class TrainingRun:
             start_weights=resume.hash_start(self.settings.model.start),
             federation=data.federation,
             lowered=earlier.lowered if earlier else None,
+            private=earlier.private if earlier else self._name_private_state(),
             read_by_first_release=earlier.read_by_first_release if earlier else None,
         )
+
+    def _name_private_state(self) -> str | None:
+        if not (self.settings.privacy.adds_noise and self.run_data.shards):
+            return None
+        return stored.private if (stored := self.folder.record()) else secrets.token_hex(16)
 
     def _resumed(self, earlier: RunRecord, saved: State) -> State:
         is_first = earlier.first_weights == self.record.first_weights
@@ -267,14 +269,13 @@ class TrainingRun:
         model, is_balanced, population = self.job.model, self.settings.objective.prior, None
         weights = self.job.frozen_weights() | server_step.model_weights(self.state)
         model.load_state_dict(weights)
-        if not self.run_data.shards and CLASS_COUNTS in self.state.pooled:
+        is_private = self.settings.privacy.adds_noise  # so only what was paid for goes into it
+        if (is_private or not self.run_data.shards) and CLASS_COUNTS in self.state.pooled:
             class_counts = self.state.pooled[CLASS_COUNTS].long().tolist()
-        if self.settings.privacy.adds_noise:
-            pass  # the model may be published, and counts and ranges of the images are not covered
-        elif class_counts:
+        if class_counts:
             population = calibration.assume_population(class_counts, is_balanced=is_balanced)
-            population = population.changed(temperature=temperature)
-        elif self.run_data.shards and self.settings.data.labelled:
+            population = population.changed(temperature=1.0 if is_private else temperature)
+        elif self.run_data.shards and self.settings.data.labelled and not is_private:
             population = calibration.measure_population(
                 model, self.run_data, is_balanced=is_balanced
             )
@@ -358,26 +359,6 @@ class TrainingRun:
         writer.write_report([self.folder], self.folder.report)
         return summary
 
-    def refuse_collapse(self, summary: Summary) -> None:
-        """Only where the adviser has shown that the classes can be told apart."""
-        found, score = summary.evaluation, strip_prefix(ADVISER_SCORE, self.state.pooled)
-        if not (found and score and self.settings.rounds >= _ENOUGH_ROUNDS):
-            return
-        chance, lead = eps_check.measure_lead(score)
-        gain = found.clean_figures.balanced - chance if found.clean_figures else lead
-        if lead and (found.is_collapsed or gain < _LEAST_GAIN * lead):
-            best = float(score["right"].sum() / score["images"].sum())
-            eps = show_radius(scores.choose_threat(self.record.scored_settings).eps)
-            remedy = "Set a smaller attack.eps" + ", or leave it out" * (
-                not self.settings.attack.lower
-            )
-            raise MuskoxError(
-                f"The model has collapsed, and is of no use: it gets {found.clean:.1%} right, and "
-                f"its adviser gets {best:.1%}. A change of "
-                f"{eps} may erase what tells these classes apart. {remedy}, and train again. The "
-                f"figures are in {self.folder.report}."
-            )
-
     def _privacy(self, lines: list[RoundRecord]) -> PrivacyRecord | None:
         privacy = self.settings.privacy
         is_masked = privacy.masks and self.record.federation is not None
@@ -389,7 +370,8 @@ class TrainingRun:
             )
         stated = (row.epsilon or 0 for line in lines for row in line.clients)
         spent = max([self.accounts.spent(privacy.delta), *stated])
-        return PrivacyRecord(epsilon=spent, delta=privacy.delta, secure_aggregation=is_masked)
+        record = PrivacyRecord(epsilon=spent, delta=privacy.delta, secure_aggregation=is_masked)
+        return record.changed(is_by_group=privacy.unit == "group" and bool(self.record.data.groups))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from muskox.training.codecs import clip
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import MEASURED, OBJECTIVE, RULE, Change, Sum, VoidError
 from muskox.training.job import Job
-from muskox.training.measurements import eps_check
+from muskox.training.measurements import class_floor, eps_check
 
 _RULE, _VELOCITY, _AVERAGE = "rule", "velocity", "average"  # among the server's tensors
 DIVERGED = "Training diverged"
@@ -102,7 +102,7 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
     pooled = measurements.conclude(job, state, strip_prefix(MEASURED, total.sums))
     bound, excess = (chain.clip.learnt, chain.clip.excess) if chain.clip else ({}, {})
     after = State(server.round, weights, shared, kept, state.clients, pooled | bound)
-    after = eps_check.keep_or_go_back(job, state, after)
+    after = eps_check.keep_or_go_back(job, state, class_floor.apply(job, after))
     return RoundResult(after, stats, by_client, sum(sizes), excess=excess)
 
 

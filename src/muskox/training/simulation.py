@@ -26,7 +26,7 @@ from muskox.methods.function_adapters import Loss
 from muskox.models import custom_models
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
-from muskox.training import local_baseline, result
+from muskox.training import local_baseline, result, verdict
 from muskox.training.result import Run
 from muskox.training.run import NO_OBJECTS, TrainingRun, UserObjects, within_memory
 from muskox.training.setup import resume
@@ -88,7 +88,7 @@ def train(
             summary = finish(run)
     for warning in summary.evaluation.warnings if summary.evaluation else ():
         events.warn(warning.message)
-    run.refuse_collapse(summary)
+    verdict.refuse_useless(run, summary)
     return result.from_summary(run.folder, summary)
 
 

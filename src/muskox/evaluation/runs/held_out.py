@@ -36,11 +36,7 @@ class HeldOut:
 
 
 def _select(pool: Pool, rows: Indices, name: str) -> HeldOut:
-    sites, groups = (
-        a if a is None else torch.from_numpy(a[rows]) for a in (pool.sites, pool.groups)
-    )
-    images = replace(pool.select(rows), sites=sites, groups=groups)
-    return HeldOut(images, name, sites=pool.site_names)
+    return HeldOut(pool.select(rows), name, sites=pool.site_names)
 
 
 def choose_part(parts: Mapping[str, HeldOut], name: str) -> HeldOut:

@@ -24,6 +24,7 @@ from muskox.federation.transport.interface import Link
 from muskox.methods import registry
 from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
+from muskox.training import verdict
 from muskox.training.client import privacy_checks
 from muskox.training.run import TrainingRun
 from muskox.training.setup import resume
@@ -131,7 +132,7 @@ def coordinate(
         clients.masked.delete_sum()
     run.save_model()
     summary = Delivery(run, sites, clients.counted, options.quorum, clients.sums).deliver()
-    run.refuse_collapse(summary)
+    verdict.refuse_useless(run, summary)
     return summary
 
 

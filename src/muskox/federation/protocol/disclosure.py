@@ -7,7 +7,11 @@ from muskox.privacy.secure_aggregation import primitives
 
 def describe(settings: Settings, *, scores: bool = True) -> str:
     privacy = settings.privacy
-    sums = "its updates" + ", losses and counts by class" * (not privacy.adds_noise)
+    sums = (
+        "its updates"
+        + (" and noisy" if privacy.adds_noise else ", losses and")
+        + " counts by class"
+    )
     if privacy.masks:
         is_shared = settings.report.counts is True
         text = (

@@ -6,7 +6,7 @@ from contextlib import closing
 from muskox.config import keys
 from muskox.config.recipes import Recipe
 from muskox.config.settings import MAX_CLIENTS, Settings, replace
-from muskox.config.values import AUTO, show_radius
+from muskox.config.values import AUTO, pick, show_radius
 from muskox.data.decoders import windowing
 from muskox.errors import MuskoxError, counted, some
 from muskox.federation import audit
@@ -99,12 +99,14 @@ def _list_what_leaves(
     yield f"In each of {settings.rounds:,} rounds: {what}"
     if settings.training.fraction == AUTO:
         yield "  how many depends on the other sites' sizes, and min_images is checked again then"
+    noisy = ", with noise" * privacy.adds_noise
     if settings.shares_prior or privacy.masks or settings.model.adviser != "none":
         features = ", and sums of an adviser's features" * (settings.model.adviser != "none")
-        yield from [f"  in round 1 also its images' number by class{features}"] * (
-            not privacy.adds_noise
-        )
-    if (settings.model.adviser != "none" or settings.attack.lower) and policy.shares_scores:
+        yield f"  in round 1 also its images' number by class{features}{noisy}"
+    if pick(settings.objective.floor, 1):
+        yield f"  in the last round also how often each class is nearly found{noisy}"
+    validates = settings.model.adviser != "none" or settings.attack.lower
+    if validates and policy.shares_scores and not privacy.adds_noise:
         yield "  in some rounds also how many validation images of each class are answered rightly"
     if policy.shares_scores:
         if every := settings.evaluation.every:

@@ -53,17 +53,27 @@ def _choose_rows(job: Job, task: Task, count: int) -> Tensor:
     return torch.randperm(images, generator=generator)[turn * count : (turn + 1) * count]
 
 
+def find_rate(job: Job, task: Task) -> tuple[float, int]:
+    """The chance of each image or group to be in a noisy step, and how many there are."""
+    training = job.settings.training
+    units = len(dp_sgd.number_units(job.list_units(job.shard(task))).unique())
+    rate = training.fraction if job.settings.samples_by_rate else training.batch_size / units
+    return min(1.0, rate), units
+
+
 def poisson_batches(job: Job, task: Task) -> Iterator[Batch]:
-    """For DP-SGD. Each image is taken, and attacked, independently, so a batch may be empty."""
-    shard = job.shard(task)
-    rate = dp_sgd.sampling_rate(job.settings.training.batch_size, len(shard))
+    """For DP-SGD. Each image is taken, and attacked, independently, so a batch may be empty.
+
+    A group is taken as one, and gives one of its images.
+    """
+    (rate, units), groups = find_rate(job, task), job.list_units(job.shard(task))
     for step in range(job.steps(task)):
-        rows = dp_sgd.poisson_sample(len(shard), rate).nonzero()[:, 0]
+        rows = dp_sgd.pick_one_each(groups)[dp_sgd.poisson_sample(units, rate)]
         if not len(rows):
             yield Batch(rows, rows, rows, 0)
             continue
         is_attacked = dp_sgd.poisson_sample(len(rows), task.adversarial_ratio)
-        rows = torch.cat([rows[is_attacked], rows[~is_attacked]]).to(shard.rows.device)
+        rows = torch.cat([rows[is_attacked], rows[~is_attacked]]).to(job.shard(task).rows.device)
         generator = rng.generator(task.seed, "noise", step, device=job.device)
         yield _load_batch(job, task, rows, int(is_attacked.sum()), generator)
 

@@ -83,9 +83,10 @@ class ClientContext:
     def _fill_prior(self, state: State, task: Task) -> None:
         settings, labels = self._job.settings, self._job.labels(task)
         pooled = state.pooled.get(CLASS_COUNTS) if settings.shares_prior else None
-        # Under privacy, the true prior would depend on all the images at once.
         if settings.privacy.adds_noise or (settings.shares_prior and pooled is None):
-            self.prior.fill_(1)
+            self.prior.fill_(1)  # under privacy, only the counts that were paid for may be used
+            if pooled is not None:
+                self.prior.copy_(pooled).clamp_(min=1)
         else:
             self.prior.zero_().index_add_(0, labels, self.prior.new_ones(len(labels)))
             if pooled is not None:  # a site that came late may hold a class that it lacks

@@ -14,7 +14,7 @@ from muskox.models.kernels.fixed import FixedWeights
 from muskox.plugins import Model
 from muskox.privacy import dp_sgd
 from muskox.state import State, Task, Tensors
-from muskox.training.client.batches import Batch
+from muskox.training.client.batches import Batch, find_rate
 from muskox.training.client.loss import ClientLoss
 from muskox.training.client.model_view import TrainingView
 from muskox.training.job import Job
@@ -71,7 +71,9 @@ class PrivateGradient:
         self._job, self.model = job, job.copy_model(tuned=False)
         self._frozen = job.copy_model(tuned=tuned).requires_grad_(False).eval()
         self._frozen_view = TrainingView(self._frozen, job, calibrated=False)
-        self._sum = dp_sgd.ClippedSum(self.model, job.settings.privacy.clip)
+        self._sum = dp_sgd.ClippedSum(
+            self.model, job.settings.privacy.clip, job.settings.training.batch_size
+        )
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
         self.loss = ClientLoss(job, self.model)
 
@@ -80,9 +82,8 @@ class PrivateGradient:
         self._frozen_view.start(self.loss.context.prior, task.seed)
         self._buffers = {name: value.clone() for name, value in self.model.named_buffers()}
         self._noise = task.noise
-        self._expected_size = min(
-            self._job.settings.training.batch_size, len(self._job.shard(task))
-        )
+        rate, units = find_rate(self._job, task)
+        self._expected_size = rate * units
 
     def compute(self, batch: Batch) -> tuple[list[Tensor], Tensors]:
         if batch.attacked:

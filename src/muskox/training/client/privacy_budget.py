@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from muskox.privacy import dp_sgd
+from muskox.documents import digest
 from muskox.privacy.accountant import Accountant, PrivateRound
-from muskox.state import ClientResult, Task
+from muskox.state import ClientResult, State, Task
+from muskox.training import measurements
+from muskox.training.client.batches import find_rate
 from muskox.training.job import Job
+
+_MARKS = 32
 
 
 def train_within_budget(
     accountant: Accountant,
     job: Job,
+    state: State,
     tasks: Sequence[Task],
     train: Callable[[Sequence[Task]], Iterator[ClientResult]],
 ) -> Iterator[ClientResult]:
@@ -19,23 +24,27 @@ def train_within_budget(
 
     Exhaust it before anything leaves the machine.
     """
-    charges = accountant.plan([describe_round(job, task) for task in tasks])
-    yield from train([replace(t, noise=c.noise) for t, c in zip(tasks, charges, strict=True)])
-    accountant.pay(charges)
+    plans = accountant.plan([describe_round(job, state, task) for task in tasks])
+    yield from train([replace(t, noise=p[0].noise) for t, p in zip(tasks, plans, strict=True)])
+    accountant.pay([charge for plan in plans for charge in plan])
 
 
 def check_budget(accountant: Accountant, job: Job) -> None:
-    """Before a site agrees to a run that has spent nothing yet."""
+    """Before a site agrees to a run. Its images are known by their place, and by a few hashes."""
+    marks = job.shards[0].hashes().sort().values[:_MARKS].tolist()
+    accountant.link([digest(mark)[:16] for mark in (job.settings.data.source, *marks)])
     if job.settings.privacy.adds_noise and not accountant.has_spent():
-        accountant.plan([describe_round(job, Task(1, 0, 0.0, lr=0.0, seed=0))])
+        accountant.plan([describe_round(job, State(0, {}, {}), Task(1, 0, 0.0, lr=0.0, seed=0))])
 
 
-def describe_round(job: Job, task: Task) -> PrivateRound:
-    settings = job.settings
+def describe_round(job: Job, state: State, task: Task) -> PrivateRound:
+    settings, (sums, later_sums) = job.settings, measurements.list_noises(job, state)
     return PrivateRound(
         client=task.client if len(job.shards) > 1 else 0,  # a site's number differs between runs
-        rate=dp_sgd.sampling_rate(settings.training.batch_size, len(job.shard(task))),
+        rate=find_rate(job, task)[0],
         steps=job.steps(task),
+        sums=sums,
+        later_sums=later_sums,
         round=task.round,
         rounds=settings.rounds,
         epsilon=float(settings.privacy.epsilon),

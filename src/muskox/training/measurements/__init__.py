@@ -8,19 +8,23 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from muskox.models.classifier import Classifier
+from muskox.privacy import dp_sgd
 from muskox.state import State, Task, Tensors, add_prefix, strip_prefix
 from muskox.training.job import Job
 from muskox.training.measurements import eps_check
-from muskox.training.measurements.adviser import AdviserAccuracy, AdviserHead
+from muskox.training.measurements.adviser import AdviserAccuracy, AdviserHead, NoisyAdviserHead
 from muskox.training.measurements.class_counts import ClassCounts
+from muskox.training.measurements.class_floor import ClassFloor
 from muskox.training.measurements.eps_check import EpsCheck
-from muskox.training.measurements.measurement import Measurement
+from muskox.training.measurements.measurement import Measurement, find_noise
 from muskox.training.measurements.setback import Setback
 from muskox.training.measurements.unknown import ClassSpread, DistanceThreshold
 
 _EVERY: dict[str, Measurement] = {
     "counts": ClassCounts(),
     "adviser": AdviserHead(),
+    "noisy-adviser": NoisyAdviserHead(),
+    "floor": ClassFloor(),
     "adviser-accuracy": AdviserAccuracy(),
     "eps": EpsCheck(),
     "spread": ClassSpread(),
@@ -31,9 +35,17 @@ _EVERY_FIRST_BY = 8  # rounds, within which each is first due
 
 
 def _due(job: Job, state: State) -> Iterator[tuple[str, Measurement]]:
-    """None under differential privacy, whose budget does not cover them."""
-    if not job.settings.privacy.adds_noise:
-        yield from ((name, each) for name, each in _EVERY.items() if each.is_due(job, state))
+    for name, each in _EVERY.items():
+        is_allowed = hasattr(each, "budget_share") or not job.settings.privacy.adds_noise
+        if is_allowed and each.is_due(job, state):
+            yield name, each
+
+
+def list_noises(job: Job, state: State) -> tuple[list[float], list[float]]:
+    """Of those that the round after `state` takes, and of those that only the last one will."""
+    now, last = (dict(_due(job, s)) for s in (state, replace(state, round=job.settings.rounds - 1)))
+    later = [each for name, each in last.items() if name not in now]
+    return [find_noise(job, m) for m in now.values()], [find_noise(job, m) for m in later]
 
 
 def list_zeros(job: Job, state: State) -> Tensors:
@@ -53,6 +65,9 @@ def measure(
     for name, each in _due(job, state):
         sums = {key: value.to(job.device) for key, value in each.zeros(job).items()}
         yield from each.add_up(sums, job, state, task, model)
+        if noise := find_noise(job, each):
+            noisy = {k: v.cpu() + noise * dp_sgd.secret_normal(v) for k, v in sums.items()}
+            sums = {key: value.to(sums[key]) for key, value in noisy.items()}
         found |= add_prefix(name, sums)
     return found
 

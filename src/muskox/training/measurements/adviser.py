@@ -1,5 +1,6 @@
 """The adviser's head, from one round of sums, and its accuracy on validation images in the next."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from muskox.training.measurements.measurement import (
     balanced_batches,
     count_by_class,
     feature_zeros,
+    find_noise,
     validation_batches,
 )
 
@@ -32,6 +34,7 @@ MOST_IMAGES = 5000  # of all the clients together. More would take minutes, and 
 _SHRINKAGE = 0.2  # the scatter gets this much of one image's variance, in every direction
 _TEMPERATURE = 3.0  # features are not Gaussian, so the model's own odds are too sure
 _FEWEST_OF_CLASS, _RIGHT_BOTH_WAYS = 3, 0.65
+_COUNTED, _SHARPNESS = 0.4, 50.0  # with noise: what an image adds to its count; on the logits
 _UNSEEN = -1e4  # the logit of a class that it has no image of
 
 
@@ -39,7 +42,7 @@ class AdviserHead:
     """Linear discriminant analysis, with the classes weighed alike. Skew cannot touch its sums."""
 
     def is_due(self, job: Job, state: State) -> bool:
-        return job.adviser is not None and not strip_prefix(ADVISER_HEAD, state.pooled)
+        return _lacks_head(job, state) and not job.settings.privacy.adds_noise
 
     def zeros(self, job: Job) -> Tensors:
         assert job.adviser is not None
@@ -68,6 +71,46 @@ class AdviserHead:
         bias = -(weight * (centre + offsets / 2)).sum(1) / _TEMPERATURE
         head = {"weight": weight / _TEMPERATURE, "bias": bias.where(counts > 0, _UNSEEN)}
         return add_prefix(ADVISER_HEAD, head)
+
+
+class NoisyAdviserHead:
+    """The nearest class mean. Noise would swamp the products of a few thousand images' features."""
+
+    budget_share = 0.25
+
+    def is_due(self, job: Job, state: State) -> bool:
+        return _lacks_head(job, state) and job.settings.privacy.adds_noise
+
+    def zeros(self, job: Job) -> Tensors:
+        assert job.adviser is not None
+        classes, width = job.adviser.head.weight.shape
+        return {"features": torch.zeros(classes, width + 1)}
+
+    def add_up(
+        self, sums: Tensors, job: Job, state: State, task: Task, model: Classifier
+    ) -> Iterator[None]:
+        images = replace(job.shard(task), labels=job.labels(task))
+        for x, y in balanced_batches(job, images, MOST_IMAGES):
+            features = functional.normalize(compute_features(job, x).nan_to_num(0, 0, 0))
+            counted = functional.pad(features, (0, 1), value=_COUNTED) / math.hypot(1, _COUNTED)
+            sums["features"].index_add_(0, y, counted)
+            yield
+
+    def conclude(self, sums: Tensors, job: Job, state: State) -> Tensors:
+        totals, counts = sums["features"][:, :-1], sums["features"][:, -1] / _COUNTED
+        noise = find_noise(job, self) ** 2 * job.settings.clients * totals.shape[1]
+        is_known, counts = counts > noise**0.5 / 8, counts.clamp(min=1)
+        centre = totals.sum(0) / counts.sum()
+        offsets = (totals / counts[:, None] - centre) * is_known[:, None]
+        # The noise lengthens each mean, and a rare class's most, by an amount that is known.
+        lengths = (offsets.square().sum(1) - noise / counts**2).clamp(min=0)
+        bias = -_SHARPNESS * (offsets @ centre + lengths / 2)
+        head = {"weight": _SHARPNESS * offsets, "bias": bias.where(is_known, _UNSEEN)}
+        return add_prefix(ADVISER_HEAD, head)
+
+
+def _lacks_head(job: Job, state: State) -> bool:
+    return job.adviser is not None and not strip_prefix(ADVISER_HEAD, state.pooled)
 
 
 class AdviserAccuracy:
@@ -103,6 +146,10 @@ class AdviserAccuracy:
         may_mirror = len(weakest) == 2 and bool(weakest.mean() > _RIGHT_BOTH_WAYS)
         score = {name: sums[name] for name in ("images", "right")}
         return add_prefix(ADVISER_SCORE, score) | {MAY_MIRROR: torch.tensor(may_mirror)}
+
+
+def find_accuracy(score: Tensors) -> float:
+    return float(score["right"].sum() / score["images"].sum())
 
 
 def compute_features(job: Job, x: Tensor) -> Tensor:

@@ -1,17 +1,20 @@
 """The federation's images by class. Under Muon, their prior replaces each client's own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from muskox.models.classifier import Classifier
 from muskox.state import CLASS_COUNTS, State, Task, Tensors
 from muskox.training.job import Job
-from muskox.training.measurements.measurement import count_by_class
+from muskox.training.measurements.measurement import count_by_class, find_noise, sample_units
 
 
 class ClassCounts:
     """A masked federation has no other way to the classes' prevalence."""
+
+    budget_share = 0.02
 
     def is_due(self, job: Job, state: State) -> bool:
         is_masked = job.settings.privacy.masks and job.settings.data.labelled
@@ -23,8 +26,11 @@ class ClassCounts:
     def add_up(
         self, sums: Tensors, job: Job, state: State, task: Task, model: Classifier
     ) -> Iterator[None]:
-        count_by_class(sums["images"], job.labels(task))
+        images = sample_units(job, replace(job.shard(task), labels=job.labels(task)))
+        count_by_class(sums["images"], images.labels)
         yield
 
     def conclude(self, sums: Tensors, job: Job, state: State) -> Tensors:
-        return {CLASS_COUNTS: sums["images"].clamp(min=0)}
+        # A count below the noise is unknown, and a prior of nearly 0 would favour its class wildly.
+        noise = find_noise(job, self) * job.settings.clients**0.5
+        return {CLASS_COUNTS: sums["images"].clamp(min=noise)}

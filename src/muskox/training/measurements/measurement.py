@@ -1,5 +1,6 @@
 """The form of a measurement, and what several of them share."""
 
+import math
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from muskox.data.images import Images
 from muskox.models.classifier import Classifier
+from muskox.privacy import dp_sgd
+from muskox.privacy.accountant import find_gaussian_noise
 from muskox.state import State, Task, Tensors
 from muskox.training.job import Job
 
@@ -16,6 +19,10 @@ _MOST_VALIDATED = 1000  # images, of all the clients together
 
 
 class Measurement(Protocol):
+    """One with a `budget_share` is also taken under differential privacy, with noise. There, one
+    image must add a length of at most 1 to all its sums together.
+    """
+
     def is_due(self, job: Job, state: State) -> bool:
         """Whether the round after `state` takes it."""
 
@@ -30,8 +37,26 @@ class Measurement(Protocol):
         """Entries for `State.pooled`, from all the clients' sums in float64."""
 
 
+def find_noise(job: Job, measurement: object) -> float:
+    """The deviation that each client adds to each of its sums."""
+    if not (privacy := job.settings.privacy).adds_noise:
+        return 0
+    share = getattr(measurement, "budget_share")  # noqa: B009
+    return find_gaussian_noise(float(privacy.epsilon), privacy.delta) / math.sqrt(share)
+
+
+def sample_units(job: Job, images: Images, most: float = math.inf) -> Images:
+    """Under differential privacy: about `most` images, by a lot each, and one of each group."""
+    if not job.settings.privacy.adds_noise:
+        return images
+    rows = dp_sgd.pick_one_each(job.list_units(images))
+    return images.take(rows[dp_sgd.poisson_sample(len(rows), most / len(rows))])
+
+
 def balanced_batches(job: Job, images: Images, most: int) -> Iterator[tuple[Tensor, Tensor]]:
     """A client's part of `most` images. Where it has more, its commonest classes give way."""
+    if job.settings.privacy.adds_noise:  # where no image may push another out
+        return sample_units(job, images, most / job.settings.clients).batches(_BATCH, job.device)
     labels = images.labels.cpu()
     order = labels.argsort(stable=True)
     ranks = torch.arange(len(labels)) - torch.searchsorted(labels[order], labels[order])

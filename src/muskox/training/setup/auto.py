@@ -28,7 +28,7 @@ from muskox.methods import registry
 from muskox.methods.registry import Methods
 from muskox.models import factory
 from muskox.training.measurements import eps_check
-from muskox.training.setup import auto_model, checks, photos
+from muskox.training.setup import auto_model, checks, photos, private
 from muskox.training.setup.run_data import ClientCounts
 from muskox.training.setup.warm_start import Start
 
@@ -40,6 +40,8 @@ _MOST_GPU_STREAMS = 8
 _ROUNDS_A_PASS = 12
 _FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND, _MOST_ON_A_GPU = 96, 256, 2048  # of all the clients together
 _RAMP, _RAMP_UNDER_MUON = 1 / 3, 0.15  # of the rounds
+ENOUGH_ROUNDS = 20  # a shorter run is a trial, which need not have learnt
+_FLOOR = 0.3
 _RATES = {"sgd": 0.03, "adamw": 1e-3, "muon": 1.5e-3}
 
 
@@ -48,6 +50,7 @@ def from_survey(
 ) -> Settings:
     """All but the settings that depend on the number of images, or on the machine."""
     given = photos.with_preset(recipe, methods, survey, start)
+    given = private.with_preset(given, recipe, survey)
     given = auto_model.from_start(checks.enforce(given, methods), start)
     given = replace(given, data=_data(given, survey), clients=_clients(given, survey))
     given = auto_model.with_network(given, survey, start.file if start else None, has_gpu=has_gpu)
@@ -63,7 +66,8 @@ def from_survey(
             strength=pick(given.corruption.strength, STRENGTHS.get(given.corruption.kind, 1.0)),
         ),
     )
-    settings = replace(settings, training=_training(settings, side))
+    objective = replace(given.objective, floor=pick(given.objective.floor, _floor(given)))
+    settings = replace(settings, training=_training(settings, side), objective=objective)
     return registry.fill_options(with_scoring_threat(settings, recipe))
 
 
@@ -87,7 +91,9 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
         replace(
             settings,
             clients=counts.clients,
-            training=_with_work(settings.training, counts, device),
+            training=private.choose_work(settings, counts, has_gpu=device.type != "cpu")
+            if settings.samples_by_rate
+            else _with_work(settings.training, counts, device),
             precision=pick(settings.precision, fastest if may_mix else "float32"),
             threads=threads,
             workers=pick(settings.workers, min(at_once, room)),
@@ -162,16 +168,24 @@ def _training(given: Settings, side: int) -> TrainingSettings:
     optimizer: Literal["auto", "sgd", "adamw", "muon"] = pick(
         training.optimizer, "adamw" if fine_tunes else "sgd"
     )
+    is_by_noise = given.samples_by_rate and optimizer == "sgd"  # once the images are counted
     return replace(
         training,
         optimizer=optimizer,
-        lr=pick(training.lr, _RATES[optimizer]),
+        lr=training.lr if is_by_noise else pick(training.lr, _RATES[optimizer]),
         weight_decay=pick(training.weight_decay, 0.1 if optimizer == "adamw" else 0.0),
         shift=pick(training.shift, side // 16),
         batch_norm=pick(
             training.batch_norm, "fixed" if fine_tunes and optimizer == "muon" else "batch"
         ),
     )
+
+
+def _floor(given: Settings) -> float:
+    """For a run that weighs the classes alike, and whose last round moves it little."""
+    is_settled = given.training.lr_schedule == "cosine" and not given.server.average
+    is_due = given.objective.prior and given.data.labelled and given.rounds >= ENOUGH_ROUNDS
+    return _FLOOR if is_settled and is_due else 0
 
 
 def _usual_eps(settings: Settings) -> float:

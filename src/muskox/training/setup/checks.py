@@ -26,15 +26,8 @@ def enforce(settings: Settings, methods: Methods) -> Settings:
             f"{methods.label} needs clients that take steps of their own, and under muon they send "
             "one gradient. Set training.optimizer to adamw or sgd."
         )
-    if (
-        settings.privacy.adds_noise
-    ):  # these would tie the result to all of a client's images at once
-        settings = replace(
-            settings,
-            objective=replace(settings.objective, prior=False),
-            model=replace(settings.model, adviser="none"),
-            attack=replace(settings.attack, lower=False),
-        )
+    if settings.privacy.adds_noise:  # its counts of validation images would drown in the noise
+        settings = replace(settings, attack=replace(settings.attack, lower=False))
     if settings.model.start != "none":
         settings = replace(settings, model=replace(settings.model, pretrained=False))
     return settings

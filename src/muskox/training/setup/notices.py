@@ -18,6 +18,7 @@ from muskox.models import factory, timm_models
 from muskox.state import ADVISER_SCORE, MAY_MIRROR, State, size, strip_prefix
 from muskox.store.records import RunRecord
 from muskox.training.job import Job
+from muskox.training.measurements.adviser import find_accuracy
 from muskox.training.setup import time_estimate
 from muskox.training.setup.run_data import RunData
 
@@ -59,7 +60,7 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
     window, scored, epochs = windowing.from_setting(data.window), settings.evaluation.eps, ""
     if settings.schedule.sampled == 1 != given.schedule.sampled:
         epochs = f"one client a round, for {training.epochs} epochs"
-    elif training.fraction < 1:
+    elif training.fraction < 1 and not settings.samples_by_rate:
         epochs = f"{training.fraction:.1%} of each client's images in a round"
     elif training.epochs != 1 and not training.steps:
         epochs = f"{training.epochs} epochs a round, as clients are small"
@@ -87,14 +88,16 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
 
 def _mention_privacy(settings: Resolved, run_data: RunData) -> None:
     privacy, most = settings.privacy, max(map(len, run_data.shards), default=0)
+    unit = (
+        "patient or other group" if privacy.unit == "group" and run_data.record.groups else "image"
+    )
+    rate = f" A round takes {settings.training.fraction:.1%} of them." * settings.samples_by_rate
     note(
-        f"Differential privacy: up to epsilon {privacy.epsilon:g} at delta {privacy.delta:g}. "
-        "The class prior and BatchNorm's updates are off, and no loss is reported."
+        f"Differential privacy for each {unit}: up to epsilon {privacy.epsilon:g} at delta "
+        f"{privacy.delta:g}.{rate} No loss is reported."
     )
     if privacy.delta * most > 1:
         warn(f"privacy.delta is over 1 in {most:,}, a client's images, which is weak. Lower it.")
-    if settings.training.batch_size < min(128, most // 8):
-        note("Noise swamps small batches. `muskox presets private-fashion` shows what works.")
 
 
 def _mention_untrained_classes(settings: Resolved, record: RunRecord) -> None:
@@ -115,10 +118,9 @@ def announce_findings(settings: Resolved, before: State, after: State) -> None:
         and not strip_prefix(ADVISER_SCORE, before.pooled)
         and (images := score["images"].sum())
     ):
-        right = int(score["right"].sum())
         mirrors = settings.training.flip == AUTO and after.pooled[MAY_MIRROR]
         note(
-            f"The adviser gets {right / int(images):.1%} of {int(images):,} validation "
+            f"The adviser gets {find_accuracy(score):.1%} of {int(images):,} validation "
             "images right, and is not robust. Compare the robust model with that."
             + " Mirroring changes none of its classes, so training mirrors images."
             * bool(mirrors)
