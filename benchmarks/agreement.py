@@ -15,6 +15,7 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 import muskox
+from muskox.data.images import View
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 from muskox.data.splits import divide
@@ -26,7 +27,7 @@ def held_out(run: str, count: int) -> tuple[Tensor, Tensor, float]:
     """The first of the run's test images, their labels, and its eps."""
     settings = RunFolder.existing(run).existing_record().settings
     source = open_source(settings.data.source, Request.from_settings(settings))
-    pool = source.load(settings.data.channels, tuple(settings.image_size))
+    pool = source.load(View(settings.data.channels, tuple(settings.image_size)))
     images = pool.select(divide(pool, settings.data, settings.clients, settings.seed).test)
     return *images.batch(slice(count), torch.device("cpu")), choose_threat(settings).eps
 

@@ -16,6 +16,7 @@ import numpy as np
 import muskox
 from muskox.config import recipes
 from muskox.data import splits
+from muskox.data.images import View
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 
@@ -110,7 +111,7 @@ def _packed(faces: Path) -> str:
     if not (path := faces.with_name(f"{faces.name}-{_FACE_SIDE}.npz")).exists():
         settings = recipes.load("flats", {"data.source": str(faces), "data.test": 0.1})
         source = open_source(settings.data.source, Request.from_settings(settings))
-        pool = source.load(3, (_FACE_SIDE, _FACE_SIDE), None)
+        pool = source.load(View(3, (_FACE_SIDE, _FACE_SIDE), None))
         division = splits.hold_out(pool, settings.data, seed=0)
         arrays: dict[str, Any] = {"class_names": pool.classes}
         for name, rows in (("train", division.shards[0]), ("test", division.test)):

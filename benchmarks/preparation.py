@@ -13,7 +13,7 @@ from benchmarks.work import Work
 from muskox import rng
 from muskox.config import recipes
 from muskox.config.resolved import Resolved
-from muskox.data.images import Part, Pool
+from muskox.data.images import Part, Pool, View
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
 from muskox.data.splits import divide
@@ -81,14 +81,14 @@ def resolve(recipe: str, data: str, changes: dict[str, Any]) -> tuple[Resolved, 
     given = recipes.read(recipe, changes | {"data.source": data})
     settings = TrainingRun(RunFolder(Path(os.devnull)), given, SimulatedData(source)).settings
     channels, height, width = settings.input_shape
-    return settings, source.load(channels, (height, width))
+    return settings, source.load(View(channels, (height, width)))
 
 
 def resized(data: str, images: int, scratch: Path) -> str:
     """A file with that many of the data's training images, repeated if there are too few."""
     source = open_source(data, PLAIN)
     survey = source.survey()
-    pool = source.load(survey.channels, survey.size)
+    pool = source.load(View(survey.channels, survey.size))
     order = np.random.default_rng(0).permutation(np.flatnonzero(pool.parts == Part.TRAIN))
     rows = np.resize(order, images)
     return _write(pool.pixels[rows].permute(0, 2, 3, 1).numpy(), pool.labels[rows], scratch)

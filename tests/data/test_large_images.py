@@ -16,6 +16,7 @@ from torch.nn import functional
 from muskox import MuskoxError, files
 from muskox.data import pixel_cache
 from muskox.data.decoders import image_files
+from muskox.data.images import View
 from muskox.data.readers.arrays import Arrays
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
@@ -41,9 +42,9 @@ def little_memory(monkeypatch):
 @pytest.fixture(params=["arrays", "folder"])
 def load(request, tmp_path, little_memory):
     if request.param == "arrays":
-        return lambda: source().load(1, (32, 32))
+        return lambda: source().load(View(1, (32, 32)))
     root = write_folder(tmp_path / "pictures")
-    return lambda: open_source(str(root), PLAIN).load(1, (32, 32))
+    return lambda: open_source(str(root), PLAIN).load(View(1, (32, 32)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -51,11 +52,11 @@ def load(request, tmp_path, little_memory):
 def test_mapped_pixels_are_those_held_in_memory(request, channels):
     x = torch.from_numpy(blobs(12, channels=channels)[0]).roll(-4, 0) / 255
     resized = functional.interpolate(x, (40, 23), mode="bilinear", antialias=True)
-    held = source(channels=channels).load(3, (40, 23))
+    held = source(channels=channels).load(View(3, (40, 23)))
     assert torch.equal(held.pixels, (resized * 255).round().byte().expand(-1, 3, -1, -1))
     assert not files.data_home().exists()
     request.getfixturevalue("little_memory")
-    assert source(channels=channels).load(3, (40, 23)).fingerprint() == held.fingerprint()
+    assert source(channels=channels).load(View(3, (40, 23))).fingerprint() == held.fingerprint()
     assert files.data_home().exists()
 
 
@@ -96,13 +97,14 @@ def test_a_limit_on_virtual_memory_gets_a_plain_message(monkeypatch, load):
 
 LARGEST_SIZE = """
 import numpy as np
+from muskox.data.images import View
 from muskox.data.readers.arrays import Arrays
 
 def peak():
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1024
 
 x, before = np.random.default_rng(0).integers(0, 256, (520, 8, 8), dtype=np.uint8), peak()
-pool = Arrays({"x_train": x, "y_train": np.arange(520) % 2}).load(1, (1024, 1024))
+pool = Arrays({"x_train": x, "y_train": np.arange(520) % 2}).load(View(1, (1024, 1024)))
 pool.fingerprint()
 pool.select(np.arange(256)).hashes()
 print(peak() - before)

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 import muskox
@@ -100,3 +102,20 @@ def test_the_reports_examples_keep_to_the_memory_bound(train, monkeypatch):
     assert max(sizes) == 4
     assert {len(tensor) for tensor in examples.values()} == {6}
     assert (examples["attacked"] - examples["clean"]).abs().max() == pytest.approx(0.05, abs=1e-6)
+
+
+def test_resaved_copies_are_not_scored_but_a_plain_scene_is(train):
+    generator = np.random.default_rng(0)
+    plain = generator.integers(0, 256, (12, 12), np.uint8)
+    for n in range(40):
+        pixels = plain.copy() if n % 2 else generator.integers(0, 256, (12, 12), np.uint8)
+        pixels[n // 8, n % 8] ^= 8
+        image = Image.fromarray(pixels).resize((96, 96))
+        folder = Path("d", "train" if n < 30 else "test", "ab"[n % 2])
+        for path in [folder / f"{n}.png"] + [Path(f"d/test/a/copy{n}.jpg")] * (n in (0, 2, 4)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            image.resize((80, 80) if path.suffix == ".jpg" else image.size).save(path, quality=70)
+    run = train({"model.name": "cnn", "data.group": "none"}, data="d", out="run")
+    with pytest.warns(MuskoxWarning, match="Left out 3 of 13"):
+        (again,) = evaluate_run(run, "d/test", {"evaluation.attacks": "fgsm"}, train_other)
+    assert (run.summary["evaluation"]["images"], again.images) == (10, 10)

@@ -12,6 +12,7 @@ from PIL import Image
 from muskox import MuskoxError
 from muskox.config import recipes
 from muskox.data import splits
+from muskox.data.images import View
 from muskox.data.request import Request
 from muskox.data.sources import open_source
 
@@ -85,7 +86,7 @@ def read(source, **data):
     opened = open_source(given.data.source, Request.from_settings(given))
     survey = opened.survey()
     window = given.data.window if isinstance(given.data.window, list) else survey.window
-    return opened.load(survey.channels, survey.size, window)
+    return opened.load(View(survey.channels, survey.size, window))
 
 
 def labels(pool):

@@ -16,7 +16,8 @@ from muskox.data.readers.arrays import Arrays
 from muskox.methods import registry
 from muskox.plugins import Budget
 from muskox.store.run_folder import RunFolder
-from muskox.training.run import TrainingRun, UserObjects
+from muskox.training.run import TrainingRun
+from muskox.training.setup.prepared_run import UserObjects
 from muskox.training.setup.run_data import SimulatedData
 
 TINY = {

@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn import functional
 
+from muskox import rng
 from muskox.data.class_names import ONE_LABEL
 from muskox.data.images import Images, Indices, Part, Pool, at_once
 from muskox.errors import MuskoxError
@@ -58,11 +59,15 @@ def drop_conflicts(pool: Pool) -> Pool:
     return replace(pool, parts=parts)
 
 
+def sketch(images: Images) -> Tensor:
+    """256 bits for each image, few of which differ in a resaved copy. They give no picture back."""
+    planes = torch.randn(_SIDE**2, 256, generator=rng.generator(0, "sketch"))
+    return torch.from_numpy(np.packbits((_sign(images)[0] @ planes > 0).numpy(), 1))
+
+
 def _nearest(images: Images) -> list[NDArray[Any]]:
     """Pairs of images, and their correlations."""
-    size = at_once(images.pixels.shape[1:], 64)
-    parts = [_signatures(x) for x, _ in images.batches(size, torch.device("cpu"))]
-    signatures, brightness = (torch.cat(each) for each in zip(*parts, strict=True))
+    signatures, brightness = _sign(images)
     # Comparing only images of similar brightness keeps the time linear in a very large class.
     order = brightness.argsort(stable=True)
     signatures = signatures[order]
@@ -75,9 +80,12 @@ def _nearest(images: Images) -> list[NDArray[Any]]:
     return [torch.cat(column).numpy() for column in zip(*links, strict=True)]
 
 
-def _signatures(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit vectors of fine detail: coarse shading is alike in any two aligned faces."""
-    grey = functional.adaptive_avg_pool2d(x.mean(1, keepdim=True), _SIDE).double()
-    blurred = functional.avg_pool2d(grey, 5, stride=1, padding=2, count_include_pad=False)
-    detail = functional.normalize((grey - blurred).flatten(1), eps=1e-4)
-    return detail.float(), grey.mean((1, 2, 3))
+def _sign(images: Images) -> tuple[Tensor, Tensor]:
+    """Unit vectors of fine detail, as coarse shading is alike in any two faces; and brightness."""
+    details, levels = [], []
+    for x, _ in images.batches(at_once(images.pixels.shape[1:], 64), torch.device("cpu")):
+        grey = functional.adaptive_avg_pool2d(x.mean(1, keepdim=True), _SIDE).double()
+        blurred = functional.avg_pool2d(grey, 5, stride=1, padding=2, count_include_pad=False)
+        details.append(functional.normalize((grey - blurred).flatten(1), eps=1e-4).float())
+        levels.append(grey.mean((1, 2, 3)))
+    return torch.cat(details), torch.cat(levels)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -128,10 +128,8 @@ class Pool:
 
     def group_hashes(self, rows: Indices) -> Tensor:
         """63 bits for each of these images' groups, or -1 where it has none."""
-        if self.groups is None:
-            return torch.full((len(rows),), -1)
-        hashes = [_hash(f"group {name}".encode()) for name in self.group_names]
-        return torch.tensor([*hashes, -1])[self.groups[rows]]
+        hashes = torch.tensor([*(_hash(f"group {n}".encode()) for n in self.group_names), -1])
+        return hashes[np.full(len(rows), -1) if self.groups is None else self.groups[rows]]
 
     def name_units(self, rows: Indices) -> NDArray[np.object_]:
         """What a split knows these rows by: their group, their path at their site, or pixels."""
@@ -147,13 +145,9 @@ class Pool:
         return names
 
     def select(self, rows: Indices) -> Images:
-        labels = torch.from_numpy(self.labels[rows])
-        sites, groups = (
-            a if a is None else torch.tensor(a[rows]) for a in (self.sites, self.groups)
-        )
-        return Images(
-            self.pixels, torch.from_numpy(rows), labels, None, self.release, sites, groups
-        )
+        marks = {"labels": self.labels, "sites": self.sites, "groups": self.groups}
+        own = {name: torch.from_numpy(a[rows]) for name, a in marks.items() if a is not None}
+        return Images(self.pixels, torch.from_numpy(rows), release=self.release, **own)
 
     def relabelled(self, classes: list[str]) -> "Pool":
         """Labels are matched by name. A class that is not in the list gets -1."""
@@ -195,16 +189,19 @@ class Survey:
             raise MuskoxError(self.doubt)
 
 
+class View(NamedTuple):
+    """How a source's pictures become a model's input."""
+
+    channels: int
+    size: tuple[int, int]
+    window: Window | None = None
+    frame: Frame | None = None
+
+
 class Source(Protocol):
     def survey(self) -> Survey: ...
 
     def labels(self) -> list[str]:
         """The names of its classes, without reading its images."""
 
-    def load(
-        self,
-        channels: int,
-        size: tuple[int, int],
-        window: Window | None = None,
-        frame: Frame | None = None,
-    ) -> Pool: ...
+    def load(self, view: View) -> Pool: ...

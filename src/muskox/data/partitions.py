@@ -1,71 +1,57 @@
 """Partitioning the training images among clients: IID, Dirichlet, by shards or by quantity."""
 
-import heapq
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.random import Generator, default_rng
 from numpy.typing import NDArray
 
-from muskox.config.settings import DataSettings
+from muskox import rng
+from muskox.config.settings import Settings
 from muskox.data.images import Indices, Pool
 from muskox.errors import MuskoxError
 
 
-def partition(
-    pool: Pool, train: Indices, data: DataSettings, clients: int, generator: np.random.Generator
-) -> list[Indices]:
+def partition(pool: Pool, train: Indices, settings: Settings, clients: int) -> list[Indices]:
     """A group goes to one client, and counts as its first image."""
-    if pool.groups is None:
-        return _partition_rows(train, pool.labels, data, clients, generator)
-    groups = np.where(pool.groups[train] < 0, -1 - train, pool.groups[train])
-    members = {int(train[rows[0]]): train[rows] for rows in group_by_value(groups)}
-    if clients > len(members):
+    data, key = settings.data, rng.derive(settings.seed, "split", "clients")
+    generator = default_rng(key)
+    members, firsts = None, train
+    if pool.groups is not None:
+        members = group_by_value(np.where(pool.groups[train] < 0, -1 - train, pool.groups[train]))
+        firsts = train[[each[0] for each in members]]
+    kinds = pool.labels[firsts] * (data.split != "quantity")  # there, all are dealt as one class
+    if clients > len(kinds):
         raise MuskoxError(
-            f"There are {clients:,} clients but only {len(members):,} groups to train on. Lower "
-            "clients, or check data.group."
+            f"There are {clients:,} clients but only {len(kinds):,} training "
+            f"{'images' if pool.groups is None else 'groups'}. Lower clients, or add images."
         )
-    shares = _partition_rows(np.array(list(members)), pool.labels, data, clients, generator)
-    return [np.concatenate([members[first] for first in share.tolist()]) for share in shares]
-
-
-def deal_by_lot(
-    pool: Pool,
-    train: Indices,
-    draws: NDArray[np.float64],
-    data: DataSettings,
-    clients: int,
-    generator: np.random.Generator,
-) -> list[Indices]:
-    """For differential privacy: each image or group goes by its own draw, and moves no other."""
-    _, firsts, unit = np.unique(draws, return_index=True, return_inverse=True)
-    kinds = pool.labels[train[firsts]][unit] * (data.split == "dirichlet")
-    concentration = np.full(clients, 1e12 if data.split == "iid" else data.dirichlet)
-    ends = generator.dirichlet(concentration, len(pool.classes)).cumsum(1)
-    shards = [train[rows] for rows in group_by_value((ends[kinds, :-1] <= draws[:, None]).sum(1))]
-    if len(shards) < clients or data.split == "shards":
-        raise MuskoxError(
-            "Under privacy.epsilon each image draws its client, which data.split=shards cannot "
-            "do, and every client must get one. Lower clients, or set data.split=iid."
-        )
-    return shards
-
-
-def _partition_rows(
-    rows: Indices, labels: Indices, data: DataSettings, clients: int, generator: np.random.Generator
-) -> list[Indices]:
-    if data.split == "iid" or not data.labelled:
-        return np.array_split(generator.permutation(rows), clients)
-    if data.split == "shards":
-        positions = label_shards(labels[rows], clients, data.shards, generator)
+    if settings.privacy.adds_noise and data.draw == "hash":  # so that no image moves another
+        concentration = np.full(clients, 1e12 if data.split == "iid" else data.dirichlet)
+        ends = generator.dirichlet(concentration, len(pool.classes)).cumsum(1)[kinds, :-1]
+        draws = draw_lots(key, pool.name_units(train)[firsts])
+        hands = group_by_value((ends <= draws[:, None]).sum(1))
+        if len(hands) < clients or data.split == "shards":
+            raise MuskoxError(
+                "Under privacy.epsilon each image draws its client, which data.split=shards cannot "
+                "do, and every client must get one. Lower clients, or set data.split=iid."
+            )
+    elif data.split == "iid" or not data.labelled:
+        hands = np.array_split(generator.permutation(len(kinds)), clients)
+    elif data.split == "shards":
+        hands = label_shards(kinds, clients, data.shards, generator)
     else:
-        # By quantity, all images are dealt as one class.
-        kinds = labels[rows] * (data.split != "quantity")
-        positions = dirichlet(kinds, clients, data.dirichlet, generator)
-    return [rows[each] for each in positions]
+        hands = dirichlet(kinds, clients, data.dirichlet, generator)
+    if members:
+        hands = [np.concatenate([members[each] for each in hand]) for hand in hands]
+    return [train[hand] for hand in hands]
 
 
-def label_shards(
-    labels: Indices, clients: int, each: int, generator: np.random.Generator
-) -> list[Indices]:
+def draw_lots(key: int, names: Iterable[str]) -> NDArray[np.float64]:
+    return np.array([rng.derive(key, name) / 2**63 for name in names])
+
+
+def label_shards(labels: Indices, clients: int, each: int, generator: Generator) -> list[Indices]:
     """McMahan et al.'s: sorted by label, cut into equal runs, and dealt at random."""
     if clients * each > len(labels):
         raise MuskoxError(
@@ -90,7 +76,7 @@ def assign_owners(labels: Indices, class_counts: list[list[int]]) -> Indices:
 
 
 def dirichlet(
-    labels: Indices, clients: int, concentration: float, generator: np.random.Generator
+    labels: Indices, clients: int, concentration: float, generator: Generator
 ) -> list[Indices]:
     """Deals each class out in Dirichlet shares. An empty client takes an image from the largest."""
     owners = np.empty(len(labels), np.int64)
@@ -102,13 +88,10 @@ def dirichlet(
     shards: list[list[int]] = [[] for _ in range(clients)]
     for row in generator.permutation(len(labels)).tolist():
         shards[owners[row]].append(row)
-    largest = [(-len(shard), client) for client, shard in enumerate(shards) if shard]
-    heapq.heapify(largest)
-    for shard in shards:
-        if not shard:
-            size, donor = largest[0]
-            shard.append(shards[donor].pop())
-            heapq.heapreplace(largest, (size + 1, donor))
+    sizes = np.bincount(owners, minlength=clients)
+    for empty in np.flatnonzero(sizes == 0):
+        shards[empty].append(shards[donor := sizes.argmax()].pop())
+        sizes[donor] -= 1
     return [np.array(sorted(shard), np.int64) for shard in shards]
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from muskox.config.settings import Settings
@@ -25,25 +25,15 @@ class Request:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Request":
-        data = settings.data
-        return cls(
-            data.split,
-            data.labelled,
-            data.labels,
-            tuple(data.columns),
-            data.group,
-            tuple(data.classes),
-            has_window=isinstance(data.window, list),
-        )
+        given = settings.data.model_dump(include={each.name for each in fields(cls)})
+        frozen: dict[str, Any] = {k: (*v,) if isinstance(v, list) else v for k, v in given.items()}
+        return cls(**frozen, has_window=isinstance(settings.data.window, list))
 
-    @property
-    def takes_sites(self) -> bool:
+    def take_sites(self, are_named: bool) -> bool:
         """Whether sites that the data names are to be the clients."""
-        return self.split in {AUTO, "folders"}
-
-    def warn_of_mixing(self) -> None:
-        if self.split != TOGETHER:
+        if are_named and self.split not in {AUTO, "folders", TOGETHER}:
             warn(f"data.split is {self.split}, so the data's own sites are mixed. Set it to auto.")
+        return self.split in {AUTO, "folders"}
 
     def names(self, role: str) -> list[str]:
         """The headers that the user gave for a role. `data.group` may be one."""

@@ -1,10 +1,8 @@
 """Dividing a pool into test images, validation images and the clients' shards."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from muskox import rng
 from muskox.config.settings import Settings
@@ -28,31 +26,15 @@ def divide(pool: Pool, settings: Settings, clients: int) -> Division:
     if settings.data.labelled:
         _check_classes(pool)
     whole = hold_out(pool, settings)
-    train = np.concatenate(whole.shards)
     if settings.data.labelled and not len(whole.test):
         groups = ", or check data.group" * (pool.groups is not None)
         raise MuskoxError(
             f"{len(pool.labels):,} images in {len(pool.classes):,} classes are too few to hold any "
             f"out for testing. Add images, or raise data.test{groups}."
         )
-    if clients > len(train):
-        raise MuskoxError(
-            f"There are {clients:,} clients but only {len(train):,} training images (of "
-            f"{len(pool.labels):,} in all). Lower clients, or add images."
-        )
     if pool.sites is not None:
         return whole
-    generator = np.random.default_rng(rng.derive(settings.seed, "split", "clients"))
-    if settings.privacy.adds_noise and settings.data.draw == "hash":
-        draws = _draw(rng.derive(settings.seed, "split", "clients"), pool.name_units(train)[train])
-        shards = partitions.deal_by_lot(pool, train, draws, settings.data, clients, generator)
-    else:
-        shards = partitions.partition(pool, train, settings.data, clients, generator)
-    return replace(whole, shards=shards)
-
-
-def _draw(key: int, names: Iterable[str]) -> NDArray[np.float64]:
-    return np.array([rng.derive(key, name) / 2**63 for name in names])
+    return replace(whole, shards=partitions.partition(pool, whole.shards[0], settings, clients))
 
 
 def hold_out(pool: Pool, settings: Settings) -> Division:
@@ -192,7 +174,7 @@ class _Sampler:
                 count = int(np.abs(totals - owed).argmin())
                 owed = float(np.clip(owed - totals[count], -1, 1))
             else:
-                draws = _draw(key, self._names[rows[members[firsts]]])
+                draws = partitions.draw_lots(key, self._names[rows[members[firsts]]])
                 order, count = draws.argsort(), int(np.sum(draws < share))
                 if self.may_adjust:
                     count = min(max(count, purpose != "share"), len(sizes) - 1)

@@ -109,6 +109,11 @@ def _check_fit(labels: Tensor, target: Target, surrogate: Target | None) -> None
 def _check_gradients(target: Target, images: Images, plan: AttackPlan) -> None:
     if plan.suite != "quick" or plan.attacks or not plan.threat.eps:
         return
+    if target.is_random:
+        raise MuskoxError(
+            "The model gives different outputs for the same image, so these attacks would overrate "
+            "it. Switch the randomness off, or name an attack that averages over it."
+        )
     x, y = images.batch(slice(min(PROBED, target.batch_size)), target.device)
     if (flat := diagnostics.measure_flat_share(target, x, y)) > diagnostics.FLAT_SHARE:
         raise MuskoxError(

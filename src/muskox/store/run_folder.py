@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +43,17 @@ _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-sc
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
 _ADVISER, _TRADE, _UNKNOWN = "adviser.safetensors", "trade.json", "unknown.safetensors"
 _DATA = "data.json"
+
+
+class Seen(NamedTuple):
+    """What a run has trained or tuned on."""
+
+    hashes: Tensor = torch.zeros(0, dtype=torch.long)  # of each image, and of each group's name
+    sketches: Tensor = torch.zeros(0, 40, dtype=torch.uint8)  # of a picture, and then its hash
+
+    def join(self, other: "Seen") -> "Seen":
+        both = (torch.cat(pair).numpy() for pair in zip(self, other, strict=True))
+        return Seen(*(torch.from_numpy(np.unique(each, axis=0)) for each in both))
 
 
 @dataclass(frozen=True)
@@ -254,15 +267,13 @@ class RunFolder:
         """What a site keeps to itself, after each round that its coordinator may go on from."""
         return _numbered(self._tensors(_KEPT) or {})
 
-    def add_seen(self, hashes: Tensor) -> None:
+    def add_seen(self, more: Seen) -> None:
         """A site's images may come and go, and scoring must know all that were ever used."""
-        before = self.seen()
-        if len(every := torch.cat([before, hashes]).unique()) > len(before.unique()):
-            tensor_files.write(self._private / _SEEN, {"hashes": every}, Document())
+        if len((every := (before := self.seen()).join(more)).hashes) > len(before.hashes.unique()):
+            tensor_files.write(self._private / _SEEN, every._asdict(), Document())
 
-    def seen(self) -> Tensor:
-        found = self._tensors(self._private / _SEEN)
-        return found["hashes"] if found else torch.zeros(0, dtype=torch.long)
+    def seen(self) -> Seen:
+        return Seen(**RunFolder(self._private)._tensors(_SEEN) or {})
 
     def split(self) -> Split | None:
         return Split.read_if_there(self._private / _SPLIT)
@@ -315,7 +326,7 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
-    def _tensors(self, name: str | Path) -> Tensors | None:
+    def _tensors(self, name: str) -> Tensors | None:
         path = self.path / name
         return tensor_files.read(path, Document)[0] if path.exists() else None
 

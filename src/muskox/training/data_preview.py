@@ -93,11 +93,8 @@ def _read(source: Source, layout: DataLayout) -> tuple[Pool, Pool]:
         len(source.index.used) <= _MOST_PICTURES and source.pixel_count <= _MOST_PIXELS
     ):
         return (pool := layout.load(source)), pool
-    window = windowing.from_setting(layout.settings.data.window)
-    rows, pixels = source.sample(
-        _SAMPLED, (layout.channels, *layout.size), window, layout.settings.data.frame
-    )
-    pool = source.outline(window)
+    rows, pixels = source.sample(_SAMPLED, layout.view)
+    pool = source.outline(layout.view.window)
     assert pool.files is not None
     return pool, replace(
         pool,

@@ -26,6 +26,7 @@ from muskox.models import factory
 from muskox.state import MAY_MIRROR
 from muskox.store.evaluations import Evaluation, OnItsOwn, SiteRow
 from muskox.store.records import DataRecord
+from muskox.store.run_folder import Seen
 from muskox.training.run import TrainingRun
 from muskox.training.setup.run_data import ClientCounts, DataLayout, RunData
 
@@ -98,7 +99,7 @@ def _supply(run: TrainingRun, train: Images, test: HeldOut) -> RunData:
         count=ClientCounts(1, len(train), 1),
         record=record,
         shards=[train],
-        seen=train.hashes(),
+        seen=Seen(train.hashes()),
         held_out={run.settings.evaluation.on: dataclasses.replace(test, images=images)},
     )
 

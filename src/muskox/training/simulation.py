@@ -16,6 +16,7 @@ from muskox.config import keys, names, recipes
 from muskox.config.recipes import Recipe
 from muskox.config.settings import Settings
 from muskox.config.values import AUTO
+from muskox.data.images import View
 from muskox.data.readers import python_objects
 from muskox.data.readers.image_sets import ImageSet
 from muskox.data.request import Request
@@ -28,8 +29,9 @@ from muskox.store.records import Summary
 from muskox.store.run_folder import RunFolder
 from muskox.training import local_baseline, result, verdict
 from muskox.training.result import Run
-from muskox.training.run import NO_OBJECTS, TrainingRun, UserObjects, within_memory
+from muskox.training.run import TrainingRun, within_memory
 from muskox.training.setup import resume
+from muskox.training.setup.prepared_run import NO_OBJECTS, UserObjects
 from muskox.training.setup.run_data import SimulatedData
 
 
@@ -138,7 +140,7 @@ def _default_folder(
         with warnings.catch_warnings(action="ignore"), events.shown(False):
             source = open_source(image_sets, Request.from_settings(recipe.settings))
             survey = source.survey()
-            known_as = source.load(survey.channels, survey.size).fingerprint()
+            known_as = source.load(View(survey.channels, survey.size)).fingerprint()
     known_as += recipe.settings.data.labels.removeprefix(AUTO)
     folder = resume.default_folder(Path(), label, recipe, known_as)
     # An object may read what no hash covers, so only an `out` asks for a resume.

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from muskox import MuskoxError, MuskoxWarning
+from muskox.data.images import View
 from muskox.data.readers.arrays import Arrays
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
@@ -16,7 +17,7 @@ COLOUR, _ = blobs(12, channels=3)
 
 def load(source):
     survey = source.survey()
-    return source.load(survey.channels, survey.size)
+    return source.load(View(survey.channels, survey.size))
 
 
 def pool(x=GREY, y=Y, **more):

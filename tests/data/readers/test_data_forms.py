@@ -23,6 +23,7 @@ from torchvision import transforms
 import muskox
 from muskox import MuskoxError, MuskoxWarning
 from muskox.data import pixel_cache
+from muskox.data.images import View
 from muskox.data.readers.arrays import Arrays
 from muskox.files import data_home
 from muskox.training import data_preview
@@ -73,7 +74,7 @@ def test_every_form_of_the_same_images_trains_the_same_weights(train, data):
         USUAL.update(weights(train(ONE_STEP, data=(X, Y))))
     run = train(ONE_STEP, data=data())
     assert same(weights(run), USUAL)
-    assert fingerprint(run) == Arrays({"x": X, "y": Y}).load(1, (16, 16)).fingerprint()
+    assert fingerprint(run) == Arrays({"x": X, "y": Y}).load(View(1, (16, 16))).fingerprint()
 
 
 def test_a_dataset_too_large_for_memory_goes_through_the_cache(train, monkeypatch):
@@ -256,7 +257,7 @@ def test_muskox_data_shows_the_split_that_training_then_uses(train, capsys):
     assert "the window 0 to 4095" in call("data", "d").out
     assert not Path("runs").exists()
     with pytest.warns(MuskoxWarning, match="Skipped 1"):
-        split = train({"clients": "auto"}, data="d").split()
+        split = train({"clients": "auto", "data.draw": "auto"}, data="d").split()
     assert found["clients"] == {name: len(files) for name, files in split["clients"].items()}
 
 

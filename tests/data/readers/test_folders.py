@@ -13,7 +13,7 @@ import pytest
 from muskox import MuskoxError, MuskoxWarning
 from muskox.config import recipes
 from muskox.data import pixel_cache
-from muskox.data.images import Part
+from muskox.data.images import Part, View
 from muskox.data.readers.folder import reader
 from muskox.data.request import PLAIN, Request
 from muskox.data.sources import open_source
@@ -22,7 +22,7 @@ from tests.support.common import write_folder
 
 
 def load(root, split="auto"):
-    return reader.Folder(root, Request(split)).load(1, (16, 16))
+    return reader.Folder(root, Request(split)).load(View(1, (16, 16)))
 
 
 def census(pool):
@@ -181,7 +181,7 @@ def test_a_skipped_file_whose_name_is_not_utf8_is_listed(root, train, monkeypatc
 def test_a_folder_named_like_a_data_set_is_asked_about_and_can_be_had(tmp_path):
     def classes(typed):
         source = recipes.load(None, {"data.source": typed}).data.source
-        return open_source(source, PLAIN).load(1, (16, 16)).classes
+        return open_source(source, PLAIN).load(View(1, (16, 16))).classes
 
     (tmp_path / "Sample").mkdir()
     assert len(classes("Sample")) == 10

@@ -92,19 +92,13 @@ def labels(name: str, y: Array) -> Array:
     """Whole numbers or text, of shape [N]."""
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
-    elif (
-        y.ndim == 2
-        and y.dtype.kind in "biuf"
-        and ((y == 1).sum(1) == 1).all()
-        and np.isin(y, (0, 1)).all()
-    ):
-        y = y.argmax(1)
     elif y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
-        row = int((y.sum(1) != 1).argmax())
-        raise MuskoxError(
-            f"{name} gives image {row} {int(y[row].sum())} labels. {ONE_LABEL}: train on one "
-            f"column, such as {name}[:, 0], or keep the images that have exactly one."
-        )
+        if len(odd := np.flatnonzero(y.sum(1) != 1)):
+            raise MuskoxError(
+                f"{name} gives image {odd[0]} {int(y[odd[0]].sum())} labels. {ONE_LABEL}: train on "
+                f"one column, such as {name}[:, 0], or keep the images that have exactly one."
+            )
+        y = y.argmax(1)
     if y.ndim != 1:
         raise MuskoxError(
             f"{name} has shape {list(y.shape)}. Give one label an image: [N] or [N,1]."
@@ -117,8 +111,5 @@ def labels(name: str, y: Array) -> Array:
 
 
 def texts(array: Array) -> list[str]:
-    found = (
-        item.decode(errors="replace") if isinstance(item, bytes) else str(item)
-        for item in array.flat
-    )
-    return [unicodedata.normalize("NFC", text) for text in found]
+    found = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    return [unicodedata.normalize("NFC", str(text)) for text in found.flat]

@@ -9,9 +9,7 @@ import torch
 
 from muskox.data import class_names, pixel_cache
 from muskox.data.decoders import windowing
-from muskox.data.decoders.image_files import Frame
-from muskox.data.decoders.windowing import Window
-from muskox.data.images import Indices, Part, Pool, Survey, encode_names
+from muskox.data.images import Indices, Part, Pool, Survey, View, encode_names
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array, as_array, texts
 from muskox.data.readers.array_files import NAMES, SUFFIX_OF, canonical_name
@@ -25,7 +23,8 @@ class Arrays:
         self, given: Mapping[str, Any] | Sequence[ImageSet], request: Request = PLAIN
     ) -> None:
         image_sets = list(read_named(given, request) if isinstance(given, Mapping) else given)
-        self._image_sets = image_sets = _drop_unlabelled(image_sets)
+        image_sets = _drop_unlabelled(image_sets)
+        self._blocks = [each.pixels for each in image_sets]
         parts = np.repeat([int(p.part) for p in image_sets], [len(p.pixels) for p in image_sets])
         labels, classes = _encode_classes(image_sets, parts)
         sites, site_names = _encode_sites(image_sets, parts, request)
@@ -48,7 +47,7 @@ class Arrays:
         ).keep_classes(request.classes)
 
     def survey(self) -> Survey:
-        every = [image_set.pixels for image_set in self._image_sets]
+        every = self._blocks
         is_uniform = all(each.is_uniform and each.shape == every[0].shape for each in every)
         height, width = np.median([each.shape[1:] for each in every], axis=0)
         return Survey(
@@ -62,16 +61,9 @@ class Arrays:
     def labels(self) -> list[str]:
         return self._outline.classes
 
-    def load(
-        self,
-        channels: int,
-        size: tuple[int, int],
-        window: Window | None = None,
-        frame: Frame | None = None,
-    ) -> Pool:
-        every, shape = [image_set.pixels for image_set in self._image_sets], (channels, *size)
-        images = (image for each in every for image in each.fit(shape, window, frame))
-        held = sum(each.held_bytes for each in every)
+    def load(self, view: View) -> Pool:
+        images = (image for each in self._blocks for image in each.fit(view))
+        held, shape = sum(each.held_bytes for each in self._blocks), (view.channels, *view.size)
         pixels, release = pixel_cache.collect(images, len(self._outline.labels), shape, held)
         return replace(self._outline, pixels=pixels, release=release)
 
@@ -134,12 +126,10 @@ def _encode(image_sets: list[ImageSet], column: str) -> tuple[Indices, list[str]
 def _encode_sites(
     image_sets: list[ImageSet], parts: Indices, request: Request
 ) -> tuple[Indices | None, list[str]]:
-    if all(image_set.sites is None for image_set in image_sets):
-        if request.split == "folders":
-            raise MuskoxError("data.split is 'folders', but the data names no clients. Use iid.")
-        return None, []
-    if not request.takes_sites:
-        request.warn_of_mixing()
+    has_sites = any(image_set.sites is not None for image_set in image_sets)
+    if request.split == "folders" and not has_sites:
+        raise MuskoxError("data.split is 'folders', but the data names no clients. Use iid.")
+    if not (request.take_sites(has_sites) and has_sites):
         return None, []
     codes, names = _encode(image_sets, "sites")
     if (training := codes[parts == Part.TRAIN]).min(initial=0) < 0:
@@ -157,7 +147,9 @@ def _encode_classes(image_sets: list[ImageSet], parts: Indices) -> tuple[Indices
     lists = {tuple(each.class_names) for each in image_sets if each.class_names}
     if len(lists) > 1:
         # Each ImageFolder numbers the classes that it has from 0.
-        given = [_name_labels(image_set) for image_set in image_sets]
+        if bare := [each.name for each in image_sets if not each.class_names]:
+            raise MuskoxError(f"{bare[0]} has no class names, and the others' differ. Add them.")
+        given = [np.array([*(each.class_names or ()), ""])[each.labels] for each in image_sets]
     names = list(lists.pop()) if len(lists) == 1 else None
     y, labels = np.concatenate(given), np.full(len(parts), -1)
     trained, held = (set(map(str, np.unique(y[rows]))) for rows in (parts == 0, parts != 0))
@@ -177,13 +169,6 @@ def _encode_classes(image_sets: list[ImageSet], parts: Indices) -> tuple[Indices
         positions = np.array(class_names.positions(values.tolist(), classes))[positions]
     labels[kept] = positions
     return labels, classes
-
-
-def _name_labels(image_set: ImageSet) -> Array:
-    assert image_set.labels is not None
-    if image_set.class_names is None:
-        raise MuskoxError(f"{image_set.name} has no class names, and the others' differ. Add them.")
-    return np.array([*image_set.class_names, ""])[image_set.labels]
 
 
 def _match_names(values: Array, names: list[str], from_zero: bool) -> Indices:

@@ -2,9 +2,8 @@
 
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from muskox.errors import MuskoxError, first_line
 from muskox.files import data_home
 
 
-@dataclass(frozen=True)
-class Conventions:
+class Conventions(NamedTuple):
     eps: float
     mean: list[float]
     std: list[float]
@@ -32,36 +30,9 @@ CONVENTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class _Cifar:
-    """torchvision's own classes unpickle the Python edition, so we read the binary one."""
-
-    archive: str
-    md5: str
-    folder: str
-    names: str
-    train: tuple[str, ...]
-    test: str
-
-
-_CIFAR_HOME = "https://www.cs.toronto.edu/~kriz"
-_CIFAR = {
-    "cifar10": _Cifar(
-        "cifar-10-binary.tar.gz",
-        "c32a1d4ab5d03f1284b67883e8d87530",
-        "cifar-10-batches-bin",
-        "batches.meta.txt",
-        tuple(f"data_batch_{number}.bin" for number in range(1, 6)),
-        "test_batch.bin",
-    ),
-    "cifar100": _Cifar(
-        "cifar-100-binary.tar.gz",
-        "03b5dce01913d631647c71ecec9e9cb8",
-        "cifar-100-binary",
-        "fine_label_names.txt",
-        ("train.bin",),
-        "test.bin",
-    ),
+_CIFAR_MD5 = {
+    "cifar10": "c32a1d4ab5d03f1284b67883e8d87530",
+    "cifar100": "03b5dce01913d631647c71ecec9e9cb8",
 }
 _DIGITS = list("0123456789")
 
@@ -69,12 +40,12 @@ _DIGITS = list("0123456789")
 def read(name: str) -> dict[str, Any]:
     if name == "sample":
         return read_npz(Path(__file__).parents[1] / "sample" / "fashion-mnist.npz")
-    reader = _cifar if name in _CIFAR else _medmnist if name in MEDMNIST else _torchvision
+    if name in MEDMNIST:
+        extras.require("medmnist")
+    reader = _cifar if name in _CIFAR_MD5 else _medmnist if name in MEDMNIST else _torchvision
     try:
         with redirect_stdout(sys.stderr):
             return reader(name)
-    except MuskoxError:
-        raise
     except (OSError, RuntimeError, ValueError, AssertionError, EOFError) as error:
         raise MuskoxError(
             f"Cannot read or download {name} under {data_home()}: {first_line(error)}. Check the "
@@ -102,7 +73,6 @@ def _torchvision(name: str) -> dict[str, Any]:
 
 
 def _medmnist(name: str) -> dict[str, Any]:
-    extras.require("medmnist")
     import medmnist
 
     about, folder = medmnist.INFO[name], data_home() / "MedMNIST"
@@ -116,19 +86,23 @@ def _medmnist(name: str) -> dict[str, Any]:
 
 
 def _cifar(name: str) -> dict[str, Any]:
-    kind = _CIFAR[name]
-    folder = data_home() / kind.folder
-    if not all((folder / file).exists() for file in (kind.names, kind.test, *kind.train)):
+    """torchvision's own classes unpickle the Python edition, so we read the binary one."""
+    label, title = int(name == "cifar100"), name.replace("cifar", "cifar-")
+    folder, names = data_home() / "cifar-10-batches-bin", "batches.meta.txt"
+    train, test = [f"data_batch_{number}.bin" for number in range(1, 6)], "test_batch.bin"
+    if label:
+        folder, names = data_home() / "cifar-100-binary", "fine_label_names.txt"
+        train, test = ["train.bin"], "test.bin"
+    if not all((folder / file).exists() for file in (names, test, *train)):
         from torchvision.datasets.utils import download_and_extract_archive
 
-        download_and_extract_archive(f"{_CIFAR_HOME}/{kind.archive}", data_home(), md5=kind.md5)
-    arrays: dict[str, Any] = {"class_names": (folder / kind.names).read_text("ascii").split()}
+        address = f"https://www.cs.toronto.edu/~kriz/{title}-binary.tar.gz"
+        download_and_extract_archive(address, data_home(), md5=_CIFAR_MD5[name])
+    arrays: dict[str, Any] = {"class_names": (folder / names).read_text("ascii").split()}
     # A record is the label, then the red, green and blue planes. CIFAR-100 has two labels.
-    label = int(name == "cifar100")
-    for part, files in (("train", kind.train), ("test", [kind.test])):
-        records = np.concatenate(
-            [np.fromfile(folder / file, np.uint8).reshape(-1, label + 3073) for file in files]
-        )
+    for part, files in (("train", train), ("test", [test])):
+        records = np.concatenate([np.fromfile(folder / file, np.uint8) for file in files])
+        records = records.reshape(-1, label + 3073)
         arrays[f"x_{part}"] = records[:, label + 1 :].reshape(-1, 3, 32, 32)
         arrays[f"y_{part}"] = records[:, label]
     return arrays

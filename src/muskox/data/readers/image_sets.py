@@ -11,9 +11,8 @@ from PIL import Image
 
 from muskox.data import transforms
 from muskox.data.decoders import image_files, windowing
-from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Part, Shape, at_once
+from muskox.data.images import Part, Shape, View, at_once
 from muskox.data.readers import array_checks
 from muskox.data.readers.array_checks import Array
 
@@ -48,13 +47,13 @@ class Block:
     def __len__(self) -> int:
         return len(self._x)
 
-    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
-        step = at_once(max(shape, self.shape, key=math.prod), len(self))
+    def fit(self, view: View) -> Iterator[Array]:
+        step = at_once(max((view.channels, *view.size), self.shape, key=math.prod), len(self))
         # A dark test part is as deep as its training part.
-        is_deep = self.window or (window and may_be_deep(self._x))
-        window = (window or self.window) if is_deep else None
+        is_deep = self.window or (view.window and may_be_deep(self._x))
+        view = view._replace(window=(view.window or self.window) if is_deep else None)
         for at in range(0, len(self), step):
-            yield from fit(self._x[at : at + step], shape, window, frame)
+            yield from fit(self._x[at : at + step], view)
 
 
 def may_be_deep(x: Array) -> bool:
@@ -70,14 +69,15 @@ def find_window(x: Array, *, has_window: bool) -> Window | None:
     return windowing.nominal(x) if low < -array_checks.ROUNDING or high > white else None
 
 
-def fit(x: Array, shape: Shape, window: Window | None, frame: Frame | None = None) -> Array:
-    fills = image_files.fit_inside((x.shape[3], x.shape[2]), shape[1:]) == (shape[2], shape[1])
+def fit(x: Array, view: View) -> Array:
+    channels, size, window, frame = view
+    fills = image_files.fit_inside((x.shape[3], x.shape[2]), size) == size[::-1]
     if frame and not (frame == "pad" and fills):
-        full = fit(x, (3, x.shape[2], x.shape[3]), window).transpose(0, 2, 3, 1)
+        full = fit(x, View(3, (x.shape[2], x.shape[3]), window)).transpose(0, 2, 3, 1)
         images = map(Image.fromarray, full)
-        return np.stack([image_files.decode(i, shape[0], shape[1:], None, frame) for i in images])
+        return np.stack([image_files.decode(i, channels, size, None, frame) for i in images])
     unit = torch.from_numpy(windowing.to_unit(x, window) if window else x.astype(np.float32))
     if x.dtype.kind in "iu" and not window:
         unit /= 255
-    resized = transforms.resize(transforms.with_channels(unit, shape[0]), shape[1:])
+    resized = transforms.resize(transforms.with_channels(unit, channels), size)
     return (resized * 255).round_().to(torch.uint8).numpy()

@@ -15,9 +15,8 @@ from torch.utils.data import IterableDataset
 from muskox import rng
 from muskox.data import class_names
 from muskox.data.decoders import image_files, windowing
-from muskox.data.decoders.image_files import Frame
 from muskox.data.decoders.windowing import Window
-from muskox.data.images import Part, Shape
+from muskox.data.images import Part, Shape, View
 from muskox.data.readers import array_checks, image_sets
 from muskox.data.readers.array_checks import Array, as_array
 from muskox.data.readers.image_sets import ImageSet
@@ -106,18 +105,18 @@ class ItemReader:
     def __len__(self) -> int:
         return self._count
 
-    def fit(self, shape: Shape, window: Window | None, frame: Frame | None) -> Iterator[Array]:
-        window, labels = self.window and (window or self.window), self.columns.get("label", [])
+    def fit(self, view: View) -> Iterator[Array]:
+        window, labels = self.window and (view.window or self.window), self.columns.get("label", [])
         with closing(self._items()) as items:  # which hands the random state back
             for item, label in zip_longest(items, labels):
                 if item is None or as_array("", item["label"]).tolist() != label:
                     raise MuskoxError(f"{self._name} {_AT_RANDOM}")
                 if isinstance(image := item["file"], Image.Image):
-                    yield image_files.decode(image, shape[0], shape[1:], window, frame)
+                    yield image_files.decode(image, *view._replace(window=window))
                 else:
                     x = array_checks.channels_first(self._name, as_array("", image)[None])
                     own = None if x.dtype == np.uint8 else window
-                    yield from image_sets.fit(x, shape, own, frame)
+                    yield from image_sets.fit(x, view._replace(window=own))
 
     def _items(self, seed: int = 0) -> Generator[Item, None, None]:
         """The caller's random state is left as it was."""

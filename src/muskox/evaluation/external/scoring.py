@@ -26,7 +26,7 @@ from muskox.config.settings import (
 from muskox.config.values import AUTO, MAX_SIDE
 from muskox.data import class_names, splits, transforms
 from muskox.data.decoders import windowing
-from muskox.data.images import Images, Pool, Source, Survey
+from muskox.data.images import Images, Pool, Source, Survey, View
 from muskox.data.readers import builtin_datasets
 from muskox.data.readers.folder.reader import Folder
 from muskox.data.request import Request
@@ -110,7 +110,7 @@ def evaluate(
     way = way if isinstance(source, Folder) else dataclasses.replace(way, knows_framing=True)
     window = windowing.from_setting(settings.data.window)
     frame = way.framing and partial(way.framing, size=inner)
-    pool = source.load(channels, (height, width), window, frame)
+    pool = source.load(View(channels, (height, width), window, frame))
     resize = partial(transforms.resize, size=inner)
     noise = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     probe = way.scaling(resize(torch.cat([pool.pixels[:2] / 255, noise])))
@@ -234,7 +234,9 @@ def _sample(
             windowing.from_setting(settings.data.window),
             framing and partial(framing, size=inner),
         )
-        rows, pixels = source.sample(_SAMPLED, settings.input_shape, window, frame)
+        rows, pixels = source.sample(
+            _SAMPLED, View(settings.data.channels, settings.input_shape[1:], window, frame)
+        )
         images = Images(pixels, torch.arange(len(rows)), torch.from_numpy(pool.labels[rows]))
     else:
         images = pool.select(splits.shuffled(np.arange(len(pool.labels)))[:_SAMPLED])

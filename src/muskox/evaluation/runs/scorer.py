@@ -114,7 +114,7 @@ class Scorer:
         """`trade` is the one that the model was mixed for."""
         held, options = self._held, self._settings.evaluation
         found = self.evaluate(self._model, rounds).changed(trade=trade)
-        if not len(self._folder.seen()):
+        if not len(self._folder.seen().hashes):
             found = found.changed(warnings=[*found.warnings, _OVERLAP_UNKNOWN])
         found = found.changed(warnings=[*found.warnings, *warn_if_lowered(self._folder.record())])
         asked = options.asked() | {"surrogate": found.surrogate or "none"}

@@ -15,7 +15,7 @@ from muskox.config.settings import Settings, replace
 from muskox.config.values import AUTO
 from muskox.data import class_names, splits
 from muskox.data.decoders import windowing
-from muskox.data.images import Pool
+from muskox.data.images import Pool, View
 from muskox.data.request import READING, TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.errors import MuskoxError
@@ -176,7 +176,7 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             source = open_source(settings.data.source, own)
-            pool = source.load(channels, (height, width), window, settings.data.frame)
+            pool = source.load(View(channels, (height, width), window, settings.data.frame))
         except MuskoxError:
             if settings.data.source == record.settings.data.source:
                 raise
@@ -191,7 +191,7 @@ def _read_images(settings: Resolved, record: RunRecord, given: Settings) -> Pool
         source, caught = open_source(settings.data.source, other), []
         if window is None and (window := source.survey().window):
             note(f"The model knows 8-bit pictures. These are read from {windowing.show(window)}.")
-        pool = source.load(channels, (height, width), window, settings.data.frame)
+        pool = source.load(View(channels, (height, width), window, settings.data.frame))
     for each in caught:
         warnings.warn(each.message, stacklevel=1)
     return pool

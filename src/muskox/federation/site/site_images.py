@@ -11,7 +11,7 @@ from muskox import events
 from muskox.config.settings import Settings
 from muskox.data import class_names, splits
 from muskox.data.decoders import windowing
-from muskox.data.images import Part, Pool, Survey
+from muskox.data.images import Part, Pool, Survey, View
 from muskox.data.request import TOGETHER, Request
 from muskox.data.sources import open_source
 from muskox.data.splits import Division
@@ -150,7 +150,7 @@ class SiteImages:
                 with events.shown(False):  # it has been said how the folder is read
                     self._request, self.source = request, open_source(self.name, request)
             window = windowing.from_setting(settings.data.window)
-            pool = self.source.load(channels, (size[0], size[1]), window, settings.data.frame)
+            pool = self.source.load(View(channels, (size[0], size[1]), window, settings.data.frame))
             if not (pool.parts == Part.TRAIN).any():
                 raise MuskoxError(f"{self.name} has no training part. Add a train folder.")
             self._check_classes(pool.classes)

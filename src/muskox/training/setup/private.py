@@ -13,7 +13,7 @@ from muskox.privacy.accountant import find_gaussian_noise
 from muskox.training.setup.run_data import ClientCounts
 
 _HOW_TO_TRAIN = {"optimizer", "batch_size", "epochs", "steps"}
-_UNDER_MUON: keys.Flat = {"model.freeze": [MATRICES], "training.lr": 0.007}
+_UNDER_MUON: keys.Flat = {"model.freeze": [MATRICES], "training.lr": 0.01}
 _NOISE = 1.3  # times the clipping norm. Below it, a smaller sample saves less noise than signal
 _FEWEST, _MOST, _MOST_OF_A_BACKBONE = 96, 4096, 256  # in a round, on a CPU
 _FASTEST, _DRIFT = 0.25, 0.01  # the rate, times the noise of all the steps together

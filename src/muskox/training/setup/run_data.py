@@ -11,11 +11,12 @@ from muskox.config.settings import Settings
 from muskox.config.values import AUTO
 from muskox.data import class_names, partitions, splits
 from muskox.data.decoders import windowing
-from muskox.data.images import Images, Indices, Pool, Source, Survey
+from muskox.data.images import Images, Indices, Pool, Source, Survey, View
 from muskox.errors import MuskoxError
 from muskox.evaluation.runs.held_out import HeldOut, choose_part, select_held_out
 from muskox.evaluation.runs.surrogates import TrainOther
 from muskox.store.records import DataRecord, FederationRecord, Item, Split
+from muskox.store.run_folder import Seen
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,13 @@ class DataLayout:
             raise MuskoxError("The settings do not say how to read and divide the images.")
         return cls(settings, channels, (size[0], size[1]), clients, [*kept_classes])
 
-    def load(self, source: Source) -> Pool:
+    @property
+    def view(self) -> View:
         data = self.settings.data
-        return source.load(
-            self.channels, self.size, windowing.from_setting(data.window), data.frame
-        )
+        return View(self.channels, self.size, windowing.from_setting(data.window), data.frame)
+
+    def load(self, source: Source) -> Pool:
+        return source.load(self.view)
 
     def classes(self, found: list[str]) -> list[str]:
         """Fine-tuning keeps the classes that the new data lacks, unless it is another task."""
@@ -67,7 +70,7 @@ class RunData:
     held_out: dict[str, HeldOut] = field(default_factory=dict)  # by `evaluation.on`
     train_other: TrainOther | None = None
     split: Split | None = None
-    seen: torch.Tensor | None = None  # a hash of each image and group that is trained or tuned on
+    seen: Seen | None = None
 
     @classmethod
     def from_pool(
@@ -101,9 +104,9 @@ class RunData:
             seen=seen,
         )
 
-    def without(self, seen: torch.Tensor) -> "RunData":
+    def without(self, seen: Seen) -> "RunData":
         """A site's images may come and go, so it may have trained on one that it now holds out."""
-        if not (len(seen) and "test" in self.held_out):
+        if not (len(seen.hashes) and "test" in self.held_out):
             return self
         parts = self.held_out | {"test": self.held_out["test"].without(seen)}
         return replace(self, held_out={name: held for name, held in parts.items() if held})

@@ -1,10 +1,10 @@
 """A folder of pictures as a source."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,14 +16,14 @@ from torch import Tensor
 from muskox import cpu
 from muskox.data import class_names, duplicates, pixel_cache
 from muskox.data.decoders import image_files, windowing
-from muskox.data.decoders.image_files import Frame, UnreadableError
+from muskox.data.decoders.image_files import UnreadableError
 from muskox.data.decoders.windowing import Extremes, Window
-from muskox.data.images import Indices, Part, Pool, Shape, Survey, at_once
+from muskox.data.images import Indices, Part, Pool, Survey, View, at_once
 from muskox.data.readers.folder import file_tree, readings
 from muskox.data.readers.folder.index import convert, list_names
 from muskox.data.request import Request
 from muskox.errors import MuskoxError, counted, some
-from muskox.events import Advance, bar, warn
+from muskox.events import bar, warn
 
 _SURVEYED, _DEEP_SURVEYED = 48, 200
 _GREY_TOLERANCE = 4
@@ -39,11 +39,9 @@ class Folder:
         self._skipped: dict[int, str] = {}
         self._headers = np.zeros((len(self._files), 3), np.int32)  # height, width, is deep
         # Headers come first, so that a file past the limit is refused before any long work.
-        with (
-            image_files.own_pixel_limit(),
-            bar("Checking pictures", len(self.index.used)) as advance,
-        ):
-            for done, row in enumerate(map(int, self.index.used), 1):
+        used = self.index.used
+        with image_files.own_pixel_limit(), bar("Checking pictures", len(used)) as advance:
+            for done, row in enumerate(map(int, used), 1):
                 try:
                     self._headers[row] = image_files.header(self._path(row))
                 except UnreadableError as error:
@@ -68,7 +66,7 @@ class Folder:
         doubt = windowing.describe_depths(by_site) or windowing.describe_flat(self.extremes, window)
         with image_files.own_pixel_limit():
             for row in rows[:: max(1, len(rows) // _SURVEYED)].tolist():
-                small = self._decode(row, (3, 16, 16), window)
+                small = self._decode(row, View(3, (16, 16), window))
                 if colour := small is not None and np.ptp(small, axis=0).max() > _GREY_TOLERANCE:
                     break
         height, width = np.median(self._headers[rows, :2], axis=0)
@@ -87,28 +85,18 @@ class Folder:
                 return image_files.extremes(self._path(row))
             return None
 
-        deep = self._deep_rows
-        with image_files.own_pixel_limit():
-            found = zip(deep, _map_in_threads(measure, deep, _DEEP_SURVEYED), strict=True)
-            return {file_tree.normalise(self._files[row]): each for row, each in found if each}
+        found = _visit(measure, self._deep_rows, _DEEP_SURVEYED) if len(self._deep_rows) else ()
+        return {file_tree.normalise(self._files[row]): each for row, each in found if each}
 
-    def load(
-        self,
-        channels: int,
-        size: tuple[int, int],
-        window: Window | None = None,
-        frame: Frame | None = None,
-    ) -> Pool:
-        pixels, release = self._pixels(self._opened_rows, (channels, *size), window, frame)
-        pool = replace(self.outline(window), pixels=pixels, release=release)
+    def load(self, view: View) -> Pool:
+        pixels, release = self._pixels(self._opened_rows, view)
+        pool = replace(self.outline(view.window), pixels=pixels, release=release)
         return duplicates.drop_conflicts(pool) if self._request.labelled else pool
 
-    def sample(
-        self, count: int, shape: Shape, window: Window | None, frame: Frame | None = None
-    ) -> tuple[Indices, Tensor]:
+    def sample(self, count: int, view: View) -> tuple[Indices, Tensor]:
         """Some pictures from all over the folder, with their positions in the `outline`."""
         rows = sample_evenly(self._opened_rows, count)
-        pixels, _ = self._pixels(rows, shape, window, frame)
+        pixels, _ = self._pixels(rows, view)
         return np.flatnonzero(np.isin(self._readable(), rows)), pixels
 
     def outline(self, window: Window | None) -> Pool:
@@ -156,41 +144,35 @@ class Folder:
             )
         return rows
 
-    def _decode(
-        self, row: int, shape: Shape, window: Window | None, frame: Frame | None = None
-    ) -> NDArray[np.uint8] | None:
+    def _decode(self, row: int, view: View) -> NDArray[np.uint8] | None:
         try:
-            return image_files.decode(self._path(row), shape[0], shape[1:], window, frame)
+            return image_files.decode(self._path(row), *view)
         except UnreadableError as error:
             self._skipped[row] = str(error)
             return None
 
-    def _pixels(
-        self, rows: Indices, shape: Shape, window: Window | None, frame: Frame | None
-    ) -> tuple[Tensor, Callable[[], None]]:
-        def decode_all(advance: Advance) -> Iterator[NDArray[np.uint8]]:
-            images = _map_in_threads(
-                lambda row: self._decode(row, shape, window, frame), rows, step
-            )
-            for done, (row, image) in enumerate(zip(map(int, rows), images, strict=True), 1):
+    def _pixels(self, rows: Indices, view: View) -> tuple[Tensor, Callable[[], None]]:
+        def decode_all() -> Generator[NDArray[np.uint8], None, None]:
+            for row, image in _visit(partial(self._decode, view=view), rows, at_once(shape)):
                 if image is not None:
                     self._skipped.pop(row, None)  # the survey may have tried another window
                     yield image
-                if not done % step:
-                    advance(done, "")
             self._readable()
 
-        step = at_once(shape)
-        with image_files.own_pixel_limit(), bar("Reading pictures", len(rows)) as advance:
-            return pixel_cache.collect(decode_all(advance), len(rows), shape)
+        shape = (view.channels, *view.size)
+        with closing(decode_all()) as images:
+            return pixel_cache.collect(images, len(rows), shape)
 
 
 def sample_evenly(rows: Indices, most: int) -> Indices:
     return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
 
 
-def _map_in_threads(work: Callable[[int], T], rows: Indices, step: int) -> Iterator[T]:
-    # More threads would hold too many full-size photos at once.
-    with ThreadPoolExecutor(min(8, cpu.cores())) as pool:
+def _visit(work: Callable[[int], T], rows: Indices, step: int) -> Iterator[tuple[int, T]]:
+    """Each row with its result, `step` at a time. More threads would hold too many photos."""
+    threads, lifted = ThreadPoolExecutor(min(8, cpu.cores())), image_files.own_pixel_limit()
+    with threads, lifted, bar("Reading pictures", len(rows)) as advance:
         for at in range(0, len(rows), step):
-            yield from pool.map(work, rows[at : at + step].tolist())
+            batch = rows[at : at + step].tolist()
+            yield from zip(batch, threads.map(work, batch), strict=True)
+            advance(at + len(batch), "")

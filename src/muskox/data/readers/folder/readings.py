@@ -164,9 +164,7 @@ def _account_for_pictures(index: Index, joined: Joined, request: Request) -> Non
 
 
 def _fill_sites(index: Index, layout: Layout, joined: Joined, request: Request) -> None:
-    if not request.takes_sites:
-        if joined.find("site"):
-            request.warn_of_mixing()
+    if not request.take_sites(bool(joined.find("site"))):
         return
     sites, first = joined.take("site", joined.find("site")), dict[str, str]()
     index.sites = convert(

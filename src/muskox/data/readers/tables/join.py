@@ -94,9 +94,8 @@ class Joined:
         has_labels = "label" in table.path.stem.lower() or table.find(table.cells, "label")
         is_long = 2 * table.length > max(2, len(table.files.paths))
         has_files = table.keys and table.path.suffix.lower() in file_tree.TABLES
-        return bool(has_files or (has_labels and is_long)) or _lists(
-            table.path, self._index.listing
-        )
+        is_missed = has_files or (has_labels and is_long)
+        return bool(is_missed) or _lists(table.path, self._index.listing)
 
     def _match(self, table: Table) -> tuple[str, Indices, Indices]:
         """The column that names pictures, and pairs of a row and a picture."""
