@@ -46,6 +46,7 @@ def main() -> None:
         "training.epochs": 1,
         "evaluation.suite": "none",
         "evaluation.every": options.every,
+        "privacy.secure_aggregation": False,  # masked_sums times that
     }
     flags = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
     with tempfile.TemporaryDirectory(prefix="muskox-benchmark-") as scratch:
@@ -84,7 +85,10 @@ def commands_for(root: Path, flags: list[str]) -> list[list[str]]:
         subprocess.run(
             [*_MUSKOX, "federation", *command], cwd=root, check=True, capture_output=True
         )
-    joins = [["federation", "join", f"{s}.invitation", "--data", f"sites/{s}"] for s in SITES]
+    joins = [
+        ["federation", "join", f"{s}.invitation", "--data", f"sites/{s}", "--unmasked"]
+        for s in SITES
+    ]
     return [["federation", "serve", "--out", "run", *flags], *joins]
 
 

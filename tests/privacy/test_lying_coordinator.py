@@ -209,7 +209,7 @@ def make_constant(groups):
         (lambda request, _: request["task"].update(noise=0.0), "agreed schedule"),
         (lambda request, _: request["task"].update(client=9, seed=SEED), "another client"),
         (lambda request, _: request.update(masking=None), "does not mask as agreed"),
-        (lambda _, groups: groups["pooled"].update({"eps-share": torch.ones(())}), "cannot give"),
+        (lambda _, groups: groups["pooled"].update({"class-counts": torch.ones(9)}), "cannot give"),
         (lambda _, groups: groups["pooled"]["bound"].zero_(), "cannot give"),
         (lambda _, groups: groups["pooled"]["class-counts"].fill_(torch.nan), "cannot give"),
     ],

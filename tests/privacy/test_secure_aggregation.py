@@ -117,7 +117,7 @@ def test_a_masked_round_gives_the_plain_ones_result(four, plain):
 def test_by_default_only_sums_leave_and_they_give_the_pooled_figures(four, capsys):
     summary = four.serve(FATCC | SCORED)
     said = capsys.readouterr().err
-    assert said.index("the coordinator reads only their sums") < said.index("is online")
+    assert said.index("coordinator reads only their sums") < said.index("is online")
     replied = [reply for reply in four.replied if reply]
     assert all(looks_like_noise(reply) for reply in replied if len(reply.tensors) > 4000)
     headers = [json.loads(reply.header) for reply in replied]

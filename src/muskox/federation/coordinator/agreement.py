@@ -30,6 +30,8 @@ from muskox.store.records import DataRecord, FederationRecord, Holdings, SurveyR
 from muskox.store.run_folder import RunFolder
 from muskox.training.setup.run_data import ClientCounts, DataLayout, RunData
 
+_LARGEST_SITE = 10  # times the median
+
 
 class Agreement:
     """The coordinator's `DataProvider`. It is kept in `run.json`, so a restart needs no site."""
@@ -74,7 +76,7 @@ class Agreement:
             agreed = FederationRecord(
                 run=secrets.token_hex(8),
                 survey=SurveyRecord(**asdict(survey)),
-                training_images=sum(each.train for each in held.values()),
+                training_images=_count_training_images(held),
                 holdings=dict(held),
                 peers=_list_peers(held) if is_masked else None,
             )
@@ -175,6 +177,12 @@ def fewest_sites(settings: Settings, quorum: int | None) -> tuple[int, str]:
     counts = {cause: count for cause, count in needs.items() if isinstance(count, int)}
     cause = max(counts, key=lambda cause: counts[cause])
     return counts[cause], cause
+
+
+def _count_training_images(holdings: dict[str, Holdings]) -> int:
+    """A round takes a share of these, which one site's false claim must not shrink to nothing."""
+    sizes = [each.train for each in holdings.values()]
+    return sum(min(size, _LARGEST_SITE * statistics.median_high(sizes)) for size in sizes)
 
 
 def _list_peers(holdings: dict[str, Holdings]) -> dict[str, str]:

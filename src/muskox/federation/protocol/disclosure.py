@@ -6,26 +6,19 @@ from muskox.privacy.secure_aggregation import primitives
 
 
 def describe(settings: Settings, *, scores: bool = True) -> str:
-    privacy = settings.privacy
-    sums = (
-        "its updates"
-        + (" and noisy" if privacy.adds_noise else ", losses and")
-        + " counts by class"
-    )
+    privacy, is_shared = settings.privacy, scores and settings.report.counts is True
+    parts = ["updates", *["losses", "counts by class"] * (not privacy.adds_noise)]
     if privacy.masks:
-        is_shared = settings.report.counts is True
-        text = (
-            f"Masked: a site sends {sums}{', and its scores' * (scores and not is_shared)}, and "
-            "the coordinator reads only their sums. It also learns each site's number of images "
-            "and their size, and the class names that two sites have."
-        ) + " This site shares its final scores, since report.counts is true." * (
-            scores and is_shared
+        sent = " and ".join(
+            ", ".join(parts + ["scores"] * (scores and not is_shared)).rsplit(", ", 1)
         )
+        text = (
+            f"Masked: sites send their {sent}. The coordinator reads only their sums. It also "
+            "learns each site's number and size of images, and the class names that two sites have."
+        ) + " This site shares its final scores, since report.counts is true." * is_shared
     else:
-        text = (
-            f"NOT masked: a site sends {sums}{', its scores' * scores} and its class names, and "
-            "the coordinator reads them."
-        )
+        sent = ", ".join(parts + ["scores"] * scores)
+        text = f"NOT masked: the coordinator reads each site's {sent} and class names."
     noise = "No differential privacy: the model itself can reveal training images."
     if privacy.adds_noise:
         noise = f"Differential privacy: epsilon {privacy.epsilon:g} at delta {privacy.delta:g}."

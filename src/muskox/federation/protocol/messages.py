@@ -33,6 +33,7 @@ Classes = Annotated[
     list[Annotated[str, Field(max_length=LONGEST_CLASS)]], Field(max_length=MOST_CLASSES)
 ]
 _SHARED_FIGURES = {"images", "clean", "robust", "samples", "attacks", "by_eps", "by_corruption"}
+_SHARED_FIGURES |= {"left_out"}
 
 
 class Header(BaseModel):

@@ -25,9 +25,10 @@ def check(
     sent = {group: Tensors() for group in ("weights", "shared", "pooled")} | unpack(tensors)
     if layout(sent["weights"]) != layout(like.weights):
         raise RefusedSettingsError("Refused weights that are not the agreed model's.")
-    pooled, known = sent["pooled"], layout(like.pooled)
+    # A run that was cut short may have figures that one of this length would not.
+    sent["pooled"] = pooled = {k: v for k, v in sent["pooled"].items() if k in like.pooled}
     if not (
-        all(known.get(name) == each for name, each in layout(pooled).items())
+        layout(pooled).items() <= layout(like.pooled).items()
         and all(value.isfinite().all() for value in pooled.values())
         and 0 < pooled.get(EPS_SHARE, 1) <= 1
         and (pooled.get(BOUND, torch.ones(())) > 0).all()

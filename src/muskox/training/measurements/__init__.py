@@ -31,7 +31,7 @@ _EVERY: dict[str, Measurement] = {
     "distances": DistanceThreshold(),
     "setback": Setback(),
 }
-_EVERY_FIRST_BY = 8  # rounds, within which each is first due
+_EVERY_FIRST_BY = 8  # rounds, within which each is first due, unless it waits for the last
 
 
 def _due(job: Job, state: State) -> Iterator[tuple[str, Measurement]]:
@@ -85,7 +85,7 @@ def conclude(job: Job, state: State, sums: Tensors) -> Tensors:
 def list_conclusions(job: Job) -> Tensors:
     """In the shapes of all that they can put into `State.pooled`."""
     state = eps_check.start(job, State(0, {}, {}))
-    for round_ in range(min(job.settings.rounds, _EVERY_FIRST_BY)):
+    for round_ in [*range(min(last := job.settings.rounds - 1, _EVERY_FIRST_BY)), last]:
         state = replace(state, round=round_)
         state = replace(state, pooled=conclude(job, state, list_zeros(job, state)))
     return state.pooled
