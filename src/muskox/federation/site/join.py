@@ -104,7 +104,7 @@ class Site:
                 if (record := RunFolder(out).record()) and record.site != name:
                     raise MuskoxError(f"{out} holds another run. Choose another --out.")
         note(f"Looking through the images in {data}.")
-        self.images, self._stack = SiteImages(data, chosen, state.secret), ExitStack()
+        self.images, self._stack = SiteImages(data, chosen, state), ExitStack()
         self._is_comparing = False  # it has accepted an offer whose classes are open
         self._comparer: Masker | None = None
         self._run: SiteRun | None = None

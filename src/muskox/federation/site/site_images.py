@@ -20,6 +20,7 @@ from muskox.errors import MuskoxError, counted, some, suggestion
 from muskox.events import note, warn
 from muskox.federation.protocol import messages
 from muskox.federation.protocol.run_config import RefusedSettingsError
+from muskox.federation.site.site_folder import SiteFolder
 from muskox.privacy.secure_aggregation import primitives
 from muskox.store import tensor_files
 from muskox.store.records import FederationRecord
@@ -29,8 +30,8 @@ _LEAST_ROOM = 16  # classes. A site tells how many it has only to the next power
 
 
 class SiteImages:
-    def __init__(self, source: str, own: Settings, secret: str) -> None:
-        self._listed, self._secret = class_names.strip_aliases(own.data.classes), secret
+    def __init__(self, source: str, own: Settings, state: SiteFolder) -> None:
+        self._listed, self._state = class_names.strip_aliases(own.data.classes), state
         self._request = replace(Request.from_settings(own), split=TOGETHER)
         self.name, self.source = source, open_source(source, self._request)
         self._read: tuple[object, Pool, Division] | None = None
@@ -43,7 +44,7 @@ class SiteImages:
             size=found.size,
             uniform=found.uniform,
             window=found.window,
-            identity=primitives.public_identity(self._secret),
+            identity=self._state.identity,
             room=count and max(_LEAST_ROOM, 2 ** (count - 1).bit_length()),
         )
 
@@ -54,7 +55,7 @@ class SiteImages:
 
     def _code(self, name: str) -> str:
         key = primitives.derive_key(
-            bytes.fromhex(self._secret), "class", class_names.fold_case(name)
+            bytes.fromhex(self._state.secret), "class", class_names.fold_case(name)
         )
         return messages.UNNAMED + key[:3].hex()
 
