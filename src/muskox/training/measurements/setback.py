@@ -67,7 +67,7 @@ class Setback:
             "loss": loss,
             "class": worst,
             "has_fallen": has_fallen,
-            "is_misled": 0 < before.get("loss", 0) <= loss,
+            "is_misled": 0 < before.get("loss", 0) <= float(loss),
             "is_lost": bool(has_fallen and before.get("has_fallen")),
             "round": state.round,
         }
