@@ -11,6 +11,10 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker already
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Flower reads these as it is imported.
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
@@ -47,6 +51,7 @@ def pytest_collection_finish():
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power
     monkeypatch.setenv("MUSKOX_DATA", str(tmp_path / "data-home"))
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr-home"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     before = set(sys.modules)

@@ -23,6 +23,7 @@ from tests.docs import command_lines, inputs, pages, scale
 from tests.support.hub import publish_photo_models
 
 OTHER_PROGRAMS = {"(umask", "cp", "curl", "docker", "env", "pip", "python3", "useradd"}
+OTHER_PROGRAMS |= {"flower-supernode", "flwr"}
 
 
 @pytest.fixture(scope="module")

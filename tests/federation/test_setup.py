@@ -26,7 +26,7 @@ def muskox(monkeypatch, capsys):
         pytest.fail("It went on to use the network.")
 
     monkeypatch.setattr("muskox.federation.coordinator.serve.open_link", unreachable)
-    monkeypatch.setattr("muskox.federation.site.join.Node", unreachable)
+    monkeypatch.setattr("muskox.federation.site.join.take_part", unreachable)
 
     def call(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["muskox", "federation", *map(str, arguments)])

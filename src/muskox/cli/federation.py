@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from muskox import extras
+from muskox import extras, files
 from muskox.cli import federation_site
 from muskox.cli.flags import Changes, Plugins
 from muskox.cli.plain_app import PlainApp
@@ -26,6 +26,54 @@ CoordinatorDir = Annotated[
     Path, typer.Option("--dir", metavar="DIR", help="The coordinator's folder.")
 ]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
+RecipeName = Annotated[
+    str | None,
+    typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
+]
+Quorum = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="The fewest replies that make a round. The default is a majority."
+    ),
+]
+Deadline = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="How long a round with a quorum waits for the rest."),
+]
+TestImages = Annotated[
+    str | None,
+    typer.Option(metavar="NAME_OR_PATH", help="Test images of the coordinator's own, if any."),
+]
+_FLOWER_APP = """\
+# Written by `muskox federation flower-app`. It holds no code: every machine runs its own muskox.
+[project]
+name = "muskox-federation"
+version = "1.0.0"
+description = "Federated adversarial training with muskox"
+license = "MIT"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "muskox"
+
+[tool.flwr.app.components]
+serverapp = "muskox.cli.flower:server_app"
+clientapp = "muskox.cli.flower:client_app"
+
+# `flwr run --run-config` changes these. Paths are on the SuperLink's machine.
+[tool.flwr.app.config]
+set = ""  # more settings, as in "rounds=40 attack.eps=4/255"
+sites = 0  # how many to wait for. 0 begins with those that are connected
+dir = "federation"  # for the audit log
+out = ""  # the run folder. The default is under dir/runs/
+"""
+
+
+def check_waiting(quorum: int | None, deadline: float) -> None:
+    if quorum is not None and quorum < 1:
+        raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
+    if not 0 < deadline < math.inf:
+        raise MuskoxError(f"--deadline is {deadline:g}. Give a number of seconds above 0.")
 
 
 def _open_folder(directory: Path) -> "CoordinatorFolder":
@@ -111,25 +159,11 @@ def revoke(name: Name, directory: CoordinatorDir = _DEFAULT_DIR) -> None:
 
 @app.command()
 def serve(
-    recipe: Annotated[
-        str | None,
-        typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
-    ] = None,
+    recipe: RecipeName = None,
     changes: Changes = None,
-    quorum: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="The fewest replies that make a round. The default is a majority."
-        ),
-    ] = None,
-    deadline: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", help="How long a round with a quorum waits for the rest."),
-    ] = 600,
-    data: Annotated[
-        str | None,
-        typer.Option(metavar="NAME_OR_PATH", help="Test images of the coordinator's own, if any."),
-    ] = None,
+    quorum: Quorum = None,
+    deadline: Deadline = 600,
+    data: TestImages = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. The default is under DIR/runs/."),
@@ -142,10 +176,7 @@ def serve(
 
     asked = recipes.parse_assignments(changes or [])
     given = recipes.read(recipe, asked)
-    if quorum is not None and quorum < 1:
-        raise MuskoxError(f"--quorum is {quorum}. Give a number of sites, 1 or more.")
-    if not 0 < deadline < math.inf:
-        raise MuskoxError(f"--deadline is {deadline:g}. Give a number of seconds above 0.")
+    check_waiting(quorum, deadline)
     folder = _open_folder(directory)
 
     from muskox import events, plugin_loader
@@ -156,9 +187,34 @@ def serve(
     )
     with events.shown(True), plugin_loader.permit(plugin_loader.list_plugins(given.settings)):
         label = Path(recipe or "run").stem
-        out = out.expanduser() if out else coordinator.default_out(folder, label, given)
+        out = out.expanduser() if out else coordinator.default_out(folder.path, label, given)
         summary = coordinator.serve(folder, given, out, options)
     federation_site.print_summary(out, summary)
+
+
+@app.command()
+def flower_app(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the app.")],
+    recipe: RecipeName = None,
+    changes: Changes = None,
+    quorum: Quorum = None,
+    deadline: Deadline = 600,
+    data: TestImages = None,
+) -> None:
+    """Write a Flower App that does what `serve` does, for a SuperLink and its SuperNodes."""
+    import tomli_w
+
+    from muskox.config import recipes
+
+    given = recipes.read(recipe, recipes.parse_assignments(changes or []))
+    check_waiting(quorum, deadline)
+    path = out.expanduser() / "pyproject.toml"
+    if path.exists() and not path.read_bytes().startswith(_FLOWER_APP[:44].encode()):
+        raise MuskoxError(f"{path} is another project's. Choose another --out.")
+    settings = tomli_w.dumps(({"preset": given.preset} if given.preset else {}) | given.typed)
+    config = {"quorum": quorum or 0, "deadline": deadline, "data": data or "", "settings": settings}
+    files.write(path, _FLOWER_APP + tomli_w.dumps(config, multiline_strings=True))
+    print(printable(f"Wrote {path}. Next: flwr run {shlex.quote(str(out))} SUPERLINK --stream"))
 
 
 app.command()(federation_site.join)

@@ -67,41 +67,56 @@ def join(
     ] = False,
     state: State = None,
     ca: Authority = None,
+    flower: Annotated[int | None, typer.Option(hidden=True)] = None,
     _plugins: Plugins = None,
 ) -> None:
     """Take part as a site, until it has the final model."""
     extras.require("federation")
     from muskox import events
     from muskox.config import recipes
-    from muskox.federation.enrolment import credentials
+    from muskox.federation.enrolment import addresses, credentials
     from muskox.federation.enrolment import invitation as invitations
 
     with events.shown(True):
-        invited = invitations.read(invitation.expanduser())
-        invited = replace(invited, ca=credentials.read_ca(ca) if ca else invited.ca)
+        if flower:
+            from muskox.federation.transport.flower.relay import RelayNode
+
+            invited, relay = None, RelayNode(name := addresses.site_name(str(invitation)), flower)
+            if dry_run:
+                raise MuskoxError("A SuperNode cannot ask for a run's terms. Leave out --dry-run.")
+        else:
+            invited = invitations.read(invitation.expanduser())
+            invited = replace(invited, ca=credentials.read_ca(ca) if ca else invited.ca)
+            name = invited.site
         source = recipes.load(None, {"data.source": data}).data.source
         own = recipes.parse_assignments(changes or [])
-        events.note(f"Starting as {invited.site}. Loading PyTorch.")
+        events.note(f"Starting as {name}. Loading PyTorch.")
 
         from muskox import plugin_loader
         from muskox.federation.site.dry_run import describe, fetch_offer
         from muskox.federation.site.join import Site, SiteOptions, take_part
         from muskox.federation.site.policy import Policy, read_policy
         from muskox.federation.site.site_folder import SiteFolder
+        from muskox.federation.transport.https.node import Node
 
         limits = read_policy(policy.expanduser()) if policy else Policy()
         options = SiteOptions(settings=own, policy=limits, new_run=new_run, unmasked=unmasked)
         with plugin_loader.permit(limits.plugins or []):
             place = None if dry_run else out and out.expanduser()
-            site = Site(invited.site, source, place, SiteFolder.invited(invited, state), options)
-            if dry_run:
+            home = (
+                SiteFolder.invited(invited, state)
+                if invited
+                else SiteFolder.named(name, state, "flower")
+            )
+            site = Site(name, source, place, home, options)
+            if invited and dry_run:
                 with closing(site):
                     text, objections = describe(fetch_offer(invited, site), site)
                 print(printable(text))
                 if objections:
                     raise MuskoxError(f"This site would refuse it: {some(objections)}.")
                 return
-            folder = take_part(invited, site)
+            folder = take_part(Node(invited, home.path) if invited else relay, site)
     if summary := folder.summary():
         print_summary(folder.path, summary)
 

@@ -40,8 +40,8 @@ class ServeOptions:
     is_default_out: bool = False
 
 
-def default_out(coordinator: CoordinatorFolder, label: str, recipe: Recipe) -> Path:
-    return resume.default_folder(coordinator.path, label, _for_sites(recipe), recipes.NO_DATA)
+def default_out(home: Path, label: str, recipe: Recipe) -> Path:
+    return resume.default_folder(home, label, _for_sites(recipe), recipes.NO_DATA)
 
 
 def serve(

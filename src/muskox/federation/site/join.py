@@ -15,7 +15,6 @@ from muskox.config.settings import Settings
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
 from muskox.federation import audit
-from muskox.federation.enrolment.invitation import Invitation
 from muskox.federation.protocol import messages, run_config
 from muskox.federation.site import request_checks, stages
 from muskox.federation.site.consent import ConsentGuard
@@ -23,8 +22,7 @@ from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.site.site_images import SiteDataProvider, SiteImages
 from muskox.federation.site.site_run import SiteRun
-from muskox.federation.transport.https.node import Node
-from muskox.federation.transport.interface import Packet
+from muskox.federation.transport.interface import Packet, SiteEnd
 from muskox.privacy.accountant import Accountant, OverBudgetError
 from muskox.privacy.secure_aggregation import quorum
 from muskox.privacy.secure_aggregation.masker import (
@@ -60,10 +58,10 @@ class SiteOptions:
     unmasked: bool = False  # it may send readable updates
 
 
-def take_part(invitation: Invitation, site: "Site") -> RunFolder:
+def take_part(node: SiteEnd, site: "Site") -> RunFolder:
     """Returns once the site has the final model, and the coordinator its score."""
-    with closing(site), closing(Node(invitation, site.state.path)) as node:
-        note(f"Joining as {invitation.site}. Its audit log and budget are in {site.state.path}.")
+    with closing(site), closing(node):
+        note(f"This site's audit log and budget are in {site.state.path}.")
         while not site.finished:
             packet = node.receive(math.inf if site.consent.ended is None else PATIENCE_SECONDS)
             if packet is None:

@@ -27,6 +27,11 @@ class Refused:
 Outcome = Packet | Lost | Refused
 
 
+def check_size(size: int, limit: int) -> Refused | None:
+    reason = f"it is larger than the {limit:,} bytes that it could need"
+    return Refused(reason) if size > limit else None
+
+
 @dataclass(frozen=True)
 class Presence:
     session: str | None  # differs each time the site's process starts; None while it is offline
@@ -48,3 +53,12 @@ class Link(Protocol):
 
     def notify(self, site: str, text: str) -> None:
         """Has the site show this line, for as long as it stands."""
+
+
+class SiteEnd(Protocol):
+    def receive(self, patience: float) -> Packet | None:
+        """The next request. None where the coordinator was out of reach for `patience` seconds."""
+
+    def reply(self, packet: Packet) -> None: ...
+
+    def close(self) -> None: ...

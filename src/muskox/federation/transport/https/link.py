@@ -33,7 +33,7 @@ from muskox.federation.transport.interface import (
     Outcome,
     Packet,
     Presence,
-    Refused,
+    check_size,
 )
 
 MOST_PER_SECOND = 1000  # requests from one site
@@ -230,9 +230,8 @@ class HttpsLink:
         with self._lock:
             if site.exchange is not exchange:
                 raise HTTPException(wire.UNWANTED)
-            if size > (limit := exchange.reply_limit):
-                reason = f"it is larger than the {limit:,} bytes that it could need"
-                self._end(site, Refused(reason))
+            if refusal := check_size(size, exchange.reply_limit):
+                self._end(site, refusal)
                 raise HTTPException(wire.UNWANTED)
             exchange.reply[part.at : part.at + len(chunk)] = chunk  # it may come twice
             if len(exchange.reply) == size:

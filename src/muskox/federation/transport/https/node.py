@@ -62,7 +62,6 @@ class Node:
             ) from None
 
     def receive(self, patience: float = math.inf) -> Packet | None:
-        """The next request. None where the coordinator was out of reach for `patience` seconds."""
         if not self._heart.ident:
             self._heart.start()
         with suppress(TimeoutError):
