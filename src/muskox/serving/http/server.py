@@ -31,7 +31,7 @@ from muskox.serving.http import uploads
 from muskox.serving.http.uploads import RefusedError
 
 MAX_QUEUED = 32
-_IN_MEMORY = 2**21  # bytes of the first upload in a queue. The n-th keeps an n-th of that
+_IN_MEMORY = 2**20  # bytes of the first upload in a queue. The n-th keeps an n-th of that
 _LOGGED_PATH = 200
 _NO_KEY = "Incorrect api key. Send it as 'Authorization: Bearer KEY', or in the field 'api_key'."
 _TYPES = {
