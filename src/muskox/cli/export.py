@@ -43,7 +43,7 @@ def export(
     trade: Trade = "0",
     always_answer: AlwaysAnswer = False,
     int8: Annotated[
-        bool, typer.Option("--int8", help="Write a file of a quarter of the size, and score it.")
+        bool, typer.Option("--int8", help="Write a smaller file, and score it.")
     ] = False,
     data: Annotated[
         str | None,
