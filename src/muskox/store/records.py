@@ -82,7 +82,6 @@ class Lowered(Record):
     """What `attack.lower` made of eps."""
 
     share: float  # of the eps of training, and of scoring, that the run ended at
-    has_failed_above: bool  # if not, the model learnt too slowly for eps to rise
 
 
 class RunRecord(Document, _Sparse):

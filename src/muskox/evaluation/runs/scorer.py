@@ -192,15 +192,9 @@ def warn_if_lowered(record: RunRecord | None) -> list[Finding]:
     if not (record and (lowered := record.lowered)):
         return []
     usual = choose_threat(record.settings).eps
-    cause = (
-        "At more, it was of no use on validation images."
-        if lowered.has_failed_above
-        else "It was not useful on validation images soon enough for eps to rise. More rounds may "
-        "help."
-    )
     message = (
         f"The model was trained for eps {show_radius(usual * lowered.share)}, and is not robust at "
-        f"the usual {show_radius(usual)}. {cause}"
+        f"the usual {show_radius(usual)}. At that, it was of no use on validation images."
     )
     return [Finding(code="eps-lowered", message=message)]
 

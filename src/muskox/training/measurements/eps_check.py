@@ -1,8 +1,9 @@
 """`attack.lower`: finding the largest eps that leaves a useful model, on validation images.
 
-Training starts at an eighth of eps, and doubles that whenever the model is useful. So a failure is
-known to come from eps, and not from slow learning. A collapsed model does not recover, so training
-then goes back to the weights that were last useful, at their eps.
+The usual eps is tried first: a model that begins with many rounds at a small one learns to defeat
+the short training attack alone. A collapsed model does not recover, so after a failure training
+starts again at an eighth of eps, and doubles that whenever the model is useful. After another, it
+goes back to the weights that were last useful, at their eps.
 """
 
 import math
@@ -21,9 +22,10 @@ from muskox.training.measurements.measurement import count_by_class, validation_
 
 FEWEST_ROUNDS = 30
 _EVERY = 4  # rounds
-_LAST_RISE, _LAST_CHECK = 0.55, 0.75  # of the rounds. The rest are needed at one eps
+# Of the rounds. Before the first, a failure may be slow learning. The rest are needed at one eps.
+_FIRST_CHECK, _LAST_RISE, _LAST_CHECK = 0.22, 0.55, 0.75
 _STEPS = 4  # one step would miss a model that has learnt to fool one-step attacks alone
-_FIRST_SHARE = 1 / 8
+_LEAST_SHARE = 1 / 8
 _PASSES, _FAILURES = 2, 3  # in a row, that settle on an eps or give it up
 _STREAK, _CEILING = "eps-streak", "eps-ceiling"  # in `State.pooled`. Failures count below zero
 _FALLBACK = "fallback"  # among the server's tensors
@@ -35,7 +37,8 @@ _GIVEN_UP = 0.1  # of the adviser's sensitivity
 
 class EpsCheck:
     def is_due(self, job: Job, state: State) -> bool:
-        is_time = state.round and not state.round % _EVERY
+        first = max(job.settings.attack.ramp, _FIRST_CHECK * job.settings.rounds)
+        is_time = state.round >= first and not state.round % _EVERY
         return bool(job.settings.attack.lower and is_time and not _is_settled(job, state))
 
     def zeros(self, job: Job) -> Tensors:
@@ -67,37 +70,32 @@ class EpsCheck:
         else:
             streak = min(0, streak) - 1
             is_over = streak <= -_FAILURES or state.round + _EVERY > _LAST_CHECK * rounds
-            if is_over and share > _FIRST_SHARE:
-                share, ceiling, streak = share / 2, share / 2, 0
+            if is_over and share > _LEAST_SHARE:
+                share, ceiling, streak = share / 2 if share < 1 else _LEAST_SHARE, share / 2, 0
         found = {EPS_SHARE: share, _CEILING: ceiling, _STREAK: streak}
         return {name: torch.tensor(value) for name, value in found.items()}
 
 
 def start(job: Job, state: State) -> State:
-    pooled = {EPS_SHARE: torch.tensor(_FIRST_SHARE)} if job.settings.attack.lower else {}
+    pooled = {EPS_SHARE: torch.tensor(1.0)} if job.settings.attack.lower else {}
     return replace(state, pooled=pooled)
 
 
 def summarise(state: State) -> Lowered | None:
-    has_failed = float(state.pooled.get(_CEILING, 1)) < 1
-    return (
-        Lowered(share=share, has_failed_above=has_failed)
-        if (share := state.eps_share) < 1
-        else None
-    )
+    return Lowered(share=state.eps_share) if state.eps_share < 1 else None
 
 
 def restore(state: State, lowered: Lowered | None) -> State:
     """For a finished model whose checkpoint is gone."""
     if lowered is None or EPS_SHARE in state.pooled:
         return state
-    found = {EPS_SHARE: lowered.share, _CEILING: lowered.share if lowered.has_failed_above else 1}
+    found = {EPS_SHARE: lowered.share, _CEILING: lowered.share}
     return replace(state, pooled={name: torch.tensor(value) for name, value in found.items()})
 
 
 def keep_or_go_back(job: Job, before: State, after: State) -> State:
     fallback = strip_prefix(_FALLBACK, before.server)
-    if after.eps_share > before.eps_share:
+    if after.eps_share > before.eps_share or (job.settings.attack.lower and not before.round):
         fallback = before.weights
     elif after.eps_share < before.eps_share:
         after = replace(after, weights=after.weights | fallback, server={})
