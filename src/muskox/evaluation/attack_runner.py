@@ -25,6 +25,7 @@ T = TypeVar("T")
 _CACHE_FORMAT = 2
 # Of the logits' spread. Square compares nearly equal losses, so it bears less rounding.
 _GRADIENT_ERROR, _QUERY_ERROR = 0.02, 0.001
+_DOUBT = 6  # standard deviations of the rounding of a logit
 _NOISE = (0.0, 0.01, 0.1, 0.5)
 
 
@@ -48,7 +49,8 @@ class AttackRunner:
         self._searched = self._queried = target
         if may_round:
             x, rough = images.batch(slice(8), target.device)[0], target.roughen()
-            error = (rough(x) - (exact := target(x))).std() / exact.std()
+            self._rounding = float((rough(x) - (exact := target(x))).std())
+            error = self._rounding / exact.std()
             self._searched = rough if 0 < error < _GRADIENT_ERROR else target
             self._queried = rough if 0 < error < _QUERY_ERROR else target
         self._target, self._surrogate, self._images = target, surrogate, images
@@ -133,13 +135,14 @@ class AttackRunner:
         with rng.fork(self._seed, x.device):
             attacked = attack(source, x.clone(), y.clone(), threat, self._seed)
             attacked = threat.around(x).project(attacked.detach())
-            given = self._target(attacked).argmax(1).cpu()
+            logits = self._target(attacked)
+        given = logits.argmax(1).cpu()
         is_broken = given != y.cpu()
         found: list[list[int]] = torch.stack([batch, given], 1)[is_broken].tolist()
         if source is self._target or attack.transfer:
             return found
         # An attack that only rounding let win has stopped too soon.
-        doubted = batch[~is_broken & (source(attacked).argmax(1) != y).cpu()]
+        doubted = batch[~is_broken & (margins(logits, y).cpu() > -_DOUBT * self._rounding)]
         again = self._attack_batch(attack, threat, self._target, doubted) if len(doubted) else []
         return found + again
 

@@ -65,7 +65,7 @@ class Target:
         if not len(x):  # Square asks about no images when the last ones are tied
             return x.new_zeros(0, self.classes)
         if x.requires_grad and torch.is_grad_enabled():
-            logits: Tensor = _InputGradientOnly.apply(x, self._logits)
+            logits: Tensor = _InputGradientOnly.apply(x, self._logits, self._fixed)
             return logits
         with torch.no_grad():
             return self._logits(x)
@@ -215,7 +215,7 @@ class Target:
     def _tracks_gradients(self, x: Tensor) -> bool:
         point = x.clone().requires_grad_()
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), self._fixed.use():
                 torch.autograd.grad(self._output(point).sum(), point)
         except RuntimeError as error:
             if machine.is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
@@ -244,8 +244,8 @@ class _InputGradientOnly(torch.autograd.Function):
     """Keeps `backward()` away from the caller's weights, and gives zeros for a missing gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, model: Network) -> Tensor:
-        ctx.x = x.detach().requires_grad_()
+    def forward(ctx: Any, x: Tensor, model: Network, fixed: FixedWeights) -> Tensor:
+        ctx.x, ctx.fixed = x.detach().requires_grad_(), fixed
         with torch.enable_grad():
             ctx.logits = model(ctx.x)
         logits: Tensor = ctx.logits.detach().clone()
@@ -253,8 +253,9 @@ class _InputGradientOnly(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         if not ctx.logits.requires_grad:
-            return torch.zeros_like(ctx.x), None
-        (gradient,) = torch.autograd.grad(ctx.logits, ctx.x, upstream, materialize_grads=True)
-        return gradient.nan_to_num(0, 0, 0).contiguous(), None
+            return torch.zeros_like(ctx.x), None, None
+        with ctx.fixed.use():  # gradient checkpointing runs the layers again
+            (gradient,) = torch.autograd.grad(ctx.logits, ctx.x, upstream, materialize_grads=True)
+        return gradient.nan_to_num(0, 0, 0).contiguous(), None, None

@@ -212,5 +212,6 @@ def tune(model: nn.Module, x: Tensor) -> None:
         with rng.fork(0, x.device), torch.no_grad():
             model.eval()(x)
     except RuntimeError:  # many models call `view`, which needs the usual layout
+        fast_layers.undo(model)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)

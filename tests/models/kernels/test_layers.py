@@ -9,11 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from timm.models.convnext import ConvNeXtBlock
-from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet, downsample_conv
 from timm.models.vision_transformer import Block
 from torch import nn
 
 from muskox import rng
+from muskox.evaluation.target import Target
 from muskox.models.classifier import Classifier, tune
 from muskox.models.kernels import launch, layers, vectors
 from muskox.models.kernels.fixed import FixedWeights
@@ -111,6 +112,44 @@ def test_blocks_that_differ_from_the_plain_one_are_the_same_function():
     for plain in (hooked, *(build(BasicBlock, 32, 32, **options) for options in others)):
         with FixedWeights().use():
             assert error([tuned(plain).eval()(x)], [plain.eval()(x)]) < 1e-5
+
+
+class GELU(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+
+class Viewing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).view(len(x), -1)
+
+
+def shared_activation():
+    block = BasicBlock(32, 32)
+    block.act2 = block.act1
+    return block
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        shared_activation,
+        lambda: ConvNeXtBlock(32, act_layer=GELU, ls_init_value=1),
+        lambda: Viewing(BasicBlock(32, 32), nn.Conv2d(32, 32, 7, padding=3, groups=32)),
+    ],
+)
+def test_a_users_variations_are_the_same_function_when_tuned(make):
+    plain, x = build(make).eval(), draw(4, 32, 8, 8)
+    tune(fast := copy.deepcopy(plain), x)
+    with FixedWeights().use():
+        assert error([fast(x)], [plain(x)]) < 1e-5
+
+
+def test_a_model_with_gradient_checkpointing_is_attacked_with_its_gradient():
+    plain, x = build(ResNet, BasicBlock, (1, 1, 1, 1), 3, channels=(32,) * 4), draw(2, 3, 64, 64)
+    expected = parity.differentiate(Target(plain, x), x)
+    plain.set_grad_checkpointing()
+    assert error(parity.differentiate(Target(plain, x), x), expected) < 1e-5
 
 
 def test_without_numba_the_plain_layers_run(monkeypatch, launches):

@@ -1,15 +1,21 @@
 """Running a kernel on PyTorch's tensors, and on as many threads as PyTorch has."""
 
 import math
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_helpers = ThreadPoolExecutor(256, "muskox-kernel", torch.set_flush_denormal, (True,))
+
+@cache
+def _start_helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(256, "muskox-kernel", torch.set_flush_denormal, (True,))
 
 
 def run(kernel: Any, parts: int, scratch: int, tensors: Sequence[Tensor], sizes: Any) -> None:
@@ -22,7 +28,7 @@ def run(kernel: Any, parts: int, scratch: int, tensors: Sequence[Tensor], sizes:
         (*share, torch.empty(scratch, dtype=torch.float32).numpy(), flat, sizes)
         for share in pairwise(math.ceil(parts * k / threads) for k in range(threads + 1))
     )
-    waiting = [_helpers.submit(kernel, *each) for each in others]
+    waiting = [_start_helpers(os.getpid()).submit(kernel, *each) for each in others]
     kernel(*own)
     for each in waiting:
         each.result()

@@ -4,6 +4,7 @@ Where one kernel does the work of several layers in a row, the first runs it and
 their input on. Whatever a kernel does not fit goes to PyTorch.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from importlib import import_module
@@ -27,21 +28,25 @@ _IN_A_ROW = {
     "muskox.models.networks.preact.PreActBlock": ["conv1 bn2 relu", "conv2"],
     "muskox.models.networks.resnet9.Layer": ["conv norm"],
 }
+_GELUS = [["torch.nn.modules.activation.GELU"], ["timm.layers.activations.GELU"]]
 _TINY = 3  # pixels along a side of the result
 
 
 def tune(model: nn.Module) -> None:
+    uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
     for block in model.modules():
         if type(block) is nn.Conv2d and _is_depthwise(block) and "forward" not in vars(block):
             block.forward = partial(_depthwise, block)  # type: ignore[method-assign]
-        rows = _IN_A_ROW.get(f"{type(block).__module__}.{type(block).__name__}", [])
-        if not rows or type(getattr(block, "drop_block", nn.Identity())) is not nn.Identity:
+        rows = _IN_A_ROW.get(_name_kind(block), [])
+        has_dropout = type(getattr(block, "drop_block", nn.Identity())) is not nn.Identity
+        if not rows or has_dropout or vars(block).keys() & {"forward", "forward_features"}:
             continue
-        # A hook of the user's would see what another layer's kernel has done.
+        # A hook, or another place that uses the layer, would miss the work that it passes on.
         plain = {
             name: layer
             for name, layer in block.named_modules()
-            if not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+            if uses[layer] == uses[block]
+            and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
         }
         for row in rows:
             first, *others = layers = [plain.get(name) for name in row.split()]
@@ -51,6 +56,17 @@ def tune(model: nn.Module) -> None:
                     layer.forward = _pass_on
 
 
+def undo(model: nn.Module) -> None:
+    for layer in model.modules():
+        forward = vars(layer).get("forward")
+        if getattr(getattr(forward, "func", forward), "__module__", None) == __name__:
+            del layer.forward
+
+
+def _name_kind(layer: nn.Module) -> str:
+    return f"{type(layer).__module__}.{type(layer).__name__}"
+
+
 def _is_depthwise(conv: nn.Conv2d) -> bool:
     is_plain = (conv.stride, conv.dilation, conv.padding_mode) == ((1, 1), (1, 1), "zeros")
     keeps_size = (*conv.kernel_size, *conv.padding) in {(5, 5, 2, 2), (7, 7, 3, 3)}
@@ -58,16 +74,16 @@ def _is_depthwise(conv: nn.Conv2d) -> bool:
 
 
 def _choose_form(first: Any, others: list[Any]) -> Callable[..., Tensor] | None:
-    kinds = [type(each).__name__ for each in others]
+    kinds = [*map(_name_kind, others)]
     if type(first) is nn.Linear:
-        is_gelu = kinds == ["GELU"] and getattr(others[0], "approximate", "none") == "none"
+        is_gelu = kinds in _GELUS and getattr(others[0], "approximate", "none") == "none"
         return _linear if is_gelu or not others else None
     if type(first) is not nn.Conv2d or isinstance(first.padding, str):
         return None
     is_square = len({*first.stride}) == len({*first.padding}) == 1
     if not is_square or (first.groups, first.dilation, first.padding_mode) != (1, (1, 1), "zeros"):
         return None
-    if kinds == ["ReluPool"]:
+    if kinds == ["muskox.models.networks.cnn.ReluPool"]:
         return _conv_pool
     is_known = [*map(type, others)] == [nn.BatchNorm2d, nn.ReLU][: len(others)]
     return _conv_norm if is_known else None
@@ -105,8 +121,8 @@ def _conv_pool(conv: Any, pool: nn.Module, x: Tensor) -> Tensor:
 
 
 def _depthwise(conv: Any, x: Tensor) -> Tensor:
-    if x.is_cpu and (kernel := _load("depthwise")) and kernel.fits(x, conv.weight):
-        out: Tensor = kernel.convolve(_cast(x), conv.weight, conv.bias)
+    if x.is_cpu and (kernel := _load("depthwise")) and kernel.fits(x := _cast(x), conv.weight):
+        out: Tensor = kernel.convolve(x, conv.weight, conv.bias)
         return out
     return _run_plainly(x, conv)
 
@@ -114,9 +130,14 @@ def _depthwise(conv: Any, x: Tensor) -> Tensor:
 def _linear(layer: Any, *rest: Any) -> Tensor:
     *gelu, x = rest
     held = fixed.current.get()
-    if held and x.is_cpu and (kernel := _load("dense")) and kernel.fits(x, layer.weight):
+    if (
+        held
+        and x.is_cpu
+        and (kernel := _load("dense"))
+        and kernel.fits(x := _cast(x), layer.weight)
+    ):
         make = partial(kernel.Weights, layer.weight, layer.bias, is_rough=_is_rough(held))
-        out: Tensor = fixed.Pass.apply(_cast(x), held.once(layer, make), bool(gelu))
+        out: Tensor = fixed.Pass.apply(x, held.once(layer, make), bool(gelu))
         return out
     return _run_plainly(x, layer, *gelu)
 
@@ -157,9 +178,10 @@ def convolve(
     held, is_mixed = fixed.current.get(), torch.is_autocast_enabled("cpu")
     shape = (*weight.shape[2:], stride, padding) if x.is_cpu and x.ndim == 4 else ()
     kernel = _load("winograd") if shape == (3, 3, 1, 1) else None
+    x = _cast(x) if kernel else x
     if kernel and held and kernel.fits(x, weight, is_fixed=True) and held.has_room(layer, weight):
         make = partial(kernel.Weights, weight, bias, is_rough=_is_rough(held))
-        done: Tensor = fixed.Pass.apply(_cast(x), held.once((layer, "winograd"), make), relu)
+        done: Tensor = fixed.Pass.apply(x, held.once((layer, "winograd"), make), relu)
         return done
     if shape in {(3, 3, 1, 1), (3, 3, 2, 1)} and max(x.shape[2:]) <= (_TINY + is_mixed) * stride:
         out = reshaped.convolve_tiny(x, weight, bias, stride)

@@ -29,6 +29,7 @@ class ClientContext:
         self.prior = torch.full((job.model.classes,), 1 / job.model.classes, device=job.device)
         self.shared: Tensors = {}
         self.kept: Tensors = {}
+        self._every_kept: Tensors = {}
         self._start_weights, self._seed = state.weights, 0
         self._is_tuned = job.settings.backend != "eager"
         self._weights: Tensors = {}
@@ -41,8 +42,9 @@ class ClientContext:
         self.steps, self._start_weights, self._seed = self._job.steps(task), weights, task.seed
         self._fill_prior(state, task)
         self._refill(self.shared, state.shared)
-        self.kept = {}
-        self._refill(self.kept, strip_prefix(KEPT, state.clients.get(task.client, {})))
+        kept = strip_prefix(KEPT, state.clients.get(task.client, {}))
+        self._refill(self._every_kept, kept)  # which stay in place, for a CUDA graph
+        self.kept = {name: self._every_kept[name] for name in kept}
         for name in self._weights.keys() & weights.keys():
             self._weights[name].copy_(weights[name])
         if self._teacher:
