@@ -212,7 +212,7 @@ def test_a_model_that_always_gives_one_class_is_flagged_as_collapsed():
 )
 def test_a_model_without_a_gradient_gets_the_true_figure_from_the_standard_suite(before):
     model = Wrapped(MODEL, before)
-    with pytest.raises(MuskoxError, match=r"no gradients for 100%.*the suite standard"):
+    with pytest.raises(MuskoxError, match=r"no gradients for 100%.*--suite standard"):
         muskox.evaluate(model, X, Y, eps=EPS)
     standard = muskox.evaluate(model, X, Y, eps=EPS, suite="standard")
     assert standard.robust == TRUTH

@@ -31,6 +31,9 @@ def assert_holds(now, then, tolerance=0.002, where="it"):
         for key, value in then.items():
             assert key in now, f"{where} has lost {key}"
             assert_holds(now[key], value, tolerance, f"{where}.{key}")
+    elif isinstance(then, float) and where.endswith(".epsilon"):
+        # Those releases counted by RDP, whose bound is looser than PRV's.
+        assert 0.85 * then <= now <= 1.01 * then, f"{where} is {now}, and was {then}"
     elif isinstance(then, list):
         assert len(now) == len(then), f"{where} has {len(now)} items, and had {len(then)}"
         for index, pair in enumerate(zip(now, then, strict=True)):

@@ -118,7 +118,7 @@ def _check_gradients(target: Target, images: Images, plan: AttackPlan) -> None:
     if (flat := diagnostics.measure_flat_share(target, x, y)) > diagnostics.FLAT_SHARE:
         raise MuskoxError(
             f"The model has no gradients for {flat:.0%} of the images, so the quick suite would "
-            "overrate it. Use the suite standard, which needs none and is slow."
+            "overrate it. Add --suite standard, or suite='standard', which needs none and is slow."
         )
 
 
