@@ -28,7 +28,7 @@ def held_out(run: str, count: int) -> tuple[Tensor, Tensor, float]:
     settings = RunFolder.existing(run).existing_record().settings
     source = open_source(settings.data.source, Request.from_settings(settings))
     pool = source.load(View(settings.data.channels, tuple(settings.image_size)))
-    images = pool.select(divide(pool, settings.data, settings.clients, settings.seed).test)
+    images = pool.select(divide(pool, settings, settings.clients).test)
     return *images.batch(slice(count), torch.device("cpu")), choose_threat(settings).eps
 
 

@@ -67,7 +67,7 @@ def _with_largest_client(data: str, share: float) -> dict[str, Any]:
     settings, pool = preparation.resolve(_RECIPE, data, _SKEWED)
 
     def miss(seed: int) -> float:
-        shards = divide(pool, settings.data, settings.clients, seed).shards
+        shards = divide(pool, settings.model_copy(update={"seed": seed}), settings.clients).shards
         return abs(max(map(len, shards)) / sum(map(len, shards)) - share)
 
     return _SKEWED | {"seed": min(range(_SEEDS_TRIED), key=miss)}

@@ -38,7 +38,7 @@ _TRAINING_ALONE = {
 def prepare(recipe: str, data: str, changes: dict[str, Any], scratch: Path) -> Work:
     changes = _TRAINING_ALONE | changes
     settings, pool = resolve(recipe, data, changes)
-    shards = divide(pool, settings.data, settings.clients, settings.seed).shards
+    shards = divide(pool, settings, settings.clients).shards
     with rng.fork(rng.derive(settings.seed, "weights")):
         model = factory.build(settings.model, pool.pixels.shape[1:], pool.classes)
 

@@ -1,9 +1,8 @@
 """`attack.lower`: finding the largest eps that leaves a useful model, on validation images.
 
-The usual eps is tried first: a model that begins with many rounds at a small one learns to defeat
-the short training attack alone. A collapsed model does not recover, so after a failure training
-starts again at an eighth of eps, and doubles that whenever the model is useful. After another, it
-goes back to the weights that were last useful, at their eps.
+Most data bears the usual eps, so that is tried first. A collapsed model does not recover, so after
+a failure training starts again at an eighth of eps, and doubles that whenever the model is useful.
+After another, it goes back to the weights that were last useful, at their eps.
 """
 
 import math
