@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import muskox
@@ -24,11 +25,11 @@ from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import primitives
 from muskox.report import writer
-from muskox.state import Task, strip_prefix
+from muskox.state import ClientResult, Task, Update, strip_prefix
 from tests.support.common import same, weights, write_folder
 from tests.support.faces_support import command
 from tests.support.federation_processes import Federation
-from tests.support.federation_sites import CLASSES, MASKED, SETTINGS, Killed, write_sites
+from tests.support.federation_sites import CLASSES, FATCC, MASKED, SETTINGS, Killed, write_sites
 
 WRITE_REPORT = writer.write_report
 
@@ -70,6 +71,7 @@ def stop_at(network, round_):
         ({"min_images": 10}, {"data.share": 0.2}, "on [34] of its", "unmask"),
         ({"min_sites": 3}, {"schedule.sampled": 2}, "only 2 sites", "describe"),
         ({"min_sites": 4}, MASKED, "only 3 sites", "describe"),
+        ({"min_sites": 3}, FATCC | MASKED, "privacy.min_sites is 2", "describe"),
         ({"peers": ["0" * 40]}, MASKED, "is not pinned", "describe"),
     ],
 )
@@ -240,6 +242,23 @@ def test_an_update_that_the_last_release_paid_for_is_sent_again_in_its_round_alo
     assert same(again.update.weights, strip_prefix("weights", load_file(stored)))
     with pytest.raises(ZeroDivisionError):
         last_private_update.train_once(path, replace(task, round=3), "a hash", lambda: 1 / 0)
+
+
+def test_a_private_update_is_sent_again_with_its_measurements():
+    path, task = Path("paid"), Task(1, 0, adversarial_ratio=1.0, lr=0.1, seed=0)
+    measured = {"counts/images": torch.ones(3)}
+    update = Update(client=0, examples=1, steps=1, weights={}, stats={}, measured=measured)
+    last_private_update.train_once(path, task, "a hash", lambda: ClientResult(update))
+    again = last_private_update.train_once(path, task, "a hash", pytest.fail).update
+    assert again.measured["counts/images"].tolist() == [1, 1, 1]
+
+
+def test_a_site_refuses_a_sum_of_counts_that_is_smaller_than_its_policy_allows(network):
+    network.join("east", policy=Policy(min_sites=3))
+    network.join("north", policy=Policy(scores=False))
+    network.join("west")
+    with pytest.raises(MuskoxError, match="counts are summed over 2 sites, and need 3"):
+        network.serve(SETTINGS | MASKED)
 
 
 def test_a_site_that_caps_epsilon_sends_no_scores_unless_it_offers_them():

@@ -13,7 +13,8 @@ from muskox import MuskoxError, rng
 from muskox.federation.protocol import messages
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import SiteFolder
-from muskox.privacy.secure_aggregation import masker, primitives
+from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation import ROWS, masker, primitives
 from muskox.privacy.secure_aggregation.masker import (
     BrokenProtocolError,
     Cohort,
@@ -24,7 +25,7 @@ from muskox.privacy.secure_aggregation.masker import (
     StaleError,
 )
 from tests.support.common import metrics
-from tests.support.federation_sites import DEFAULT, FOUR, Killed, stage_of
+from tests.support.federation_sites import DEFAULT, FOUR, MASKED, Killed, stage_of
 
 ROUND = Label(step="train", round=1)
 SEED = rng.derive(0, "client", 2, 9)
@@ -43,11 +44,11 @@ class Bench:
         """As after a restart."""
         return Masker(self._folder / f"{self.keys[n]}.json", self.secrets[n], self.founders)
 
-    def collect(self, sites, label=ROUND, panel=(), terms=lambda n: "model"):
+    def collect(self, sites, label=ROUND, panel=(), terms=lambda n: "model", name=""):
         self.label = label
         self.adverts = {n: self.site(n).advertise(label, abstains=False) for n in sites}
         boxes = {n: self.site(n).distribute(label, [*self.adverts.values()]) for n in sites}
-        self.words = {n: {"": torch.tensor([10**n])} for n in sites}
+        self.words = {n: {name: torch.tensor([[10**n]])} for n in sites}
         for n in sites:
             own = {self.keys[m]: b[self.keys[n]] for m, b in boxes.items() if self.keys[n] in b}
             cohort = Cohort(sites=self._list(sites), panel=self._list(panel), boxes=own)
@@ -154,9 +155,10 @@ def test_swapped_and_repeated_keys_are_refused(tmp_path):
             bench.site(0).distribute(ROUND, [adverts[0], shown, *adverts[2:]])
 
 
-@pytest.mark.parametrize("step", ["train", "point"])
+@pytest.mark.parametrize("step", ["train", "point", "score"])
 def test_counts_are_never_summed_again_without_a_site(tmp_path, step):
-    (bench := Bench(tmp_path)).collect(range(5), panel=range(5))
+    first = Label(step="score", round=1) if step == "score" else ROUND
+    (bench := Bench(tmp_path)).collect(range(5), first, range(5))
     bench.confirm(range(5), by=range(1, 5))
     later = Label(step=step, round=2)
     for panel, listed, refusal in [
@@ -176,6 +178,80 @@ def test_a_made_up_founder_is_refused_by_a_site_that_pins_its_peers(four):
     four.join("east", policy=Policy(peers=pins))
     with pytest.raises(MuskoxError, match="is not pinned"):
         four.serve(DEFAULT)
+
+
+def test_a_founder_is_not_lost_from_the_list_unnoticed(tmp_path):
+    own, *others = keys = sorted(Bench(tmp_path).keys)
+    for founders in ([*keys[:3], keys[3] + keys[4]], [*keys, own]):
+        with pytest.raises(ValueError, match="founders"):
+            messages.Advertise(label=ROUND, founders=founders)
+    policy = Policy(peers=[*map(primitives.fingerprint, others)])
+    assert [len([*policy.objections_to_pins(each, own)]) for each in (keys, keys[:2])] == [0, 3]
+
+
+def test_a_site_outside_the_panel_adds_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(primitives, "apply_masks", lambda words, masks: None)
+    (bench := Bench(tmp_path)).collect(range(5), panel=range(4), name=ROWS)
+    assert [each[ROWS].item() for each in bench.words.values()] == [1, 10, 100, 1000, 0]
+
+
+def serve_until(network, stage, settings):
+    def meddle(site, request, reply):
+        if site == "east" and stage_of(request.header)[0] == stage:
+            raise Killed
+        return reply
+
+    network.meddle = meddle
+    with pytest.raises(Killed):
+        network.serve(settings)
+    network.meddle = lambda site, request, reply: reply
+    return network.sent[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*are left out")
+def test_a_site_gives_one_number_of_images(network):
+    network.join("east", "west")
+    serve_until(network, "describe", DEFAULT | MASKED)
+    network.join("east", "west")
+    with pytest.raises(MuskoxError, match=r"how many images.*--new-run"):
+        network.serve(DEFAULT | {"data.classes": "ant,cat"})
+    lie(network, ("prepare", None), lambda _, request, __: request.update(classes=["ant", "cat"]))
+    with pytest.raises(MuskoxError, match="how many images"):
+        network.serve(DEFAULT | MASKED)
+
+
+def test_a_site_neither_abstains_on_request_nor_takes_another_model_for_an_earlier_round(network):
+    network.join("east", "west")
+    serve_until(network, "unmask point", DEFAULT | MASKED | {"evaluation.every": 2})
+    site, early = network.online["east"], messages.Advertise(label=Label(step="score", round=2))
+    assert json.loads(site.answer(Packet(early.encode())).header) == {"failed": "stale"}
+    first, second = (each for each in network.sent if b'"client":0' in each.header)
+    with pytest.raises(MuskoxError, match="two models as that of round 0"):
+        site.answer(Packet(first.header, second.tensors))
+
+
+def test_sites_that_scored_under_other_settings_unmask_nothing(network):
+    def change(site, request, groups):
+        request["config"]["settings"]["evaluation.samples"] = 3 + (site == "east")
+
+    network.join("east", "west")
+    serve_until(network, "finish", asked := DEFAULT | MASKED | {"rounds": 1})
+    lie(network, ("prepare", None), change)
+    with pytest.raises(BrokenProtocolError, match="same list and model"):
+        network.serve(asked)
+
+
+def test_classes_are_compared_among_all_or_not_at_all(four):
+    lie(four, ("add classes", 0), lambda _, request, __: request["cohort"].update(panel=[]))
+    with pytest.raises(BrokenProtocolError, match="only some sites"):
+        four.serve(DEFAULT)
+
+
+def test_a_site_names_one_that_compared_classes_and_is_no_founder(four):
+    serve_until(four, "describe", DEFAULT)
+    lie(four, ("prepare", None), lambda _, request, __: request["peers"].pop())
+    with pytest.warns(UserWarning, match="did not become a founder"):
+        serve_until(four, "prepare", DEFAULT)
 
 
 def lie(network, stage, change):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from muskox.errors import MuskoxError, some
-from muskox.events import note
+from muskox.events import note, warn
 from muskox.federation.coordinator.masked_sums import MaskedSum, MaskedSums, Order, PanelLostError
 from muskox.federation.coordinator.reply_checks import SignedError, UpdateReader
 from muskox.federation.coordinator.site_pool import ReplanError, Replies, SitePool
@@ -39,6 +39,7 @@ class MaskedRounds:
     ) -> None:
         self._job, self._sites, self._sums, self._reader = run.job, sites, sums, reader
         self._quorum, self._failed = quorum, 0
+        self._has_rows, self._has_warned = bool(run.job.methods.objective.by_class), False
         self._path = run.folder.path / "masked-round.safetensors"
 
     def run_round(
@@ -63,6 +64,12 @@ class MaskedRounds:
             raise self._fail(f"Round {label.round}", self._sums.faults) from None
         except VoidError as cause:
             return server_step.skip(state, str(cause)), {}
+        if self._has_rows and not (saved.panel or self._has_warned):
+            self._has_warned = True
+            warn(
+                f"Round {label.round} leaves the prototypes as they were, since a site that counts "
+                "are summed over is not in it, or too few sites add counts."
+            )
         chain = self._make_chain(state, saved.scales, has_counts=bool(saved.panel))[0]
         examples = sum(reply.examples for reply in saved.replies.values())
         total = Change(start=chain.start, examples=examples, sums=words, clients=len(saved.replies))
@@ -109,7 +116,7 @@ class MaskedRounds:
             if self._sites.online() & tasks.keys() - {*waiting.asked}:
                 raise ReplanError
 
-        has_counts = bool(measurements.list_zeros(self._job, state))
+        has_counts = self._has_rows or bool(measurements.list_zeros(self._job, state))
         words, summed = self._sums.collect(
             label, tasks, make_order, wait, has_counts=has_counts, least=self._quorum
         )

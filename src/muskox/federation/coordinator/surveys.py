@@ -37,7 +37,7 @@ def gather(
             return surveys, None
         if room * len(peers) > messages.MOST_COMPARED:
             raise MuskoxError(f"There are too many sites and classes to compare. {_REMEDY}.")
-        sums = MaskedSums(sites, "classes", peers, 2, {"classes 0": [*peers]})
+        sums = MaskedSums(sites, "classes", peers, 2, {"classes": [*peers]})
         words = {"names": torch.zeros(len(peers), room, quorum.NAME_WORDS, dtype=torch.long)}
         try:
             total = sums.add_up(Label(step="classes"), peers, words, room=room)

@@ -55,7 +55,7 @@ class Offer(Header):
 
     config: RunConfig
     classes: list[str] | None = None  # once they are agreed
-    peers: list[Hex] | None = None
+    peers: Peers | None = None
 
 
 class SurveyImages(Header):

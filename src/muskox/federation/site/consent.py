@@ -5,19 +5,22 @@ from pathlib import Path
 
 from muskox.config import keys
 from muskox.config.settings import Settings
+from muskox.documents import digest
 from muskox.errors import counted, some
-from muskox.events import note
+from muskox.events import note, warn
 from muskox.federation.protocol import disclosure, run_config
-from muskox.federation.protocol.messages import Prepare, RunConfig
+from muskox.federation.protocol.messages import DescribeReply, Prepare, RunConfig
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site.policy import Policy
-from muskox.federation.site.site_folder import Consent, SiteFolder
+from muskox.federation.site.site_folder import Consent, SiteFolder, Told
 from muskox.methods import registry
+from muskox.privacy.secure_aggregation import primitives
+from muskox.privacy.secure_aggregation.masker import SignedError
 from muskox.state import Task
 
 _REMEDY = "To agree to that, run join again with --new-run."
 _SPARE_TRIES = 20
-_PROGRESS = {"round", "trainings", "scorings", "has_ended", "client", "scored"}
+_PROGRESS = {"round", "trainings", "scorings", "has_ended", "client", "models"}
 
 
 class ConsentGuard:
@@ -38,7 +41,7 @@ class ConsentGuard:
         if stored and out and Path(stored.folder) != out.resolve():
             stored = None
         if new_run:
-            folder.compared.unlink(missing_ok=True)
+            folder.forget_answers()
         self.ended = Path(stored.folder) if stored and stored.has_ended else None
         self._consent = stored
 
@@ -69,10 +72,40 @@ class ConsentGuard:
                 f"{self._consent.folder}, and the coordinator is starting another. {_REMEDY}"
             )
 
+    def check_holdings(self, settings: Settings, held: DescribeReply) -> None:
+        """Before a run it gives one set of numbers, since two would give away a class's."""
+        if self._consent or not settings.privacy.masks:
+            return
+        data, told = settings.data, self._read_told()
+        now = digest([data.classes, data.labelled, held.train, held.validation, held.test])
+        if told.holdings not in (None, now):
+            raise RefusedSettingsError(
+                "This site has told the coordinator how many images it has, and the classes, the "
+                f"split or the images have changed since. {_REMEDY}"
+            )
+        told.changed(holdings=now).write(self._folder.told)
+
+    def check_comparison(self, founders: Iterable[str]) -> None:
+        told, now = self._read_told(), sorted(founders)
+        if told.compared_with not in (None, now):
+            raise SignedError
+        told.changed(compared_with=now).write(self._folder.told)
+
+    def _read_told(self) -> Told:
+        return Told.read_if_there(self._folder.told) or Told()
+
     def check(self, request: Prepare, settings: Settings) -> None:
         self.refuse_if(
             self.policy.objections_to_peers(settings, request.peers, self._folder.identity)
         )
+        # No refusal, since the names have left, and an honest site may have stopped since.
+        gone = sorted({*(self._read_told().compared_with or ())}.difference(request.peers))
+        if gone and settings.privacy.masks:
+            prints = some([*map(primitives.fingerprint, gone)])
+            warn(
+                f"This site compared its class names with {prints}, which did not become a "
+                "founder. Ask the other sites whether that is one of them."
+            )
         if self._consent is None:
             return
         if request.run != self._consent.run:
@@ -90,7 +123,7 @@ class ConsentGuard:
         progress = self._consent.model_dump(include=_PROGRESS) if self._consent else {}
         self._consent, self.ended = _consent_to(request, settings, out), None
         self.save_progress(**progress)
-        self._folder.compared.unlink(missing_ok=True)
+        self._folder.forget_answers()
 
     def check_task(self, task: Task) -> None:
         assert self._consent is not None
@@ -101,13 +134,11 @@ class ConsentGuard:
     def check_model(self, round_: int, model: str) -> None:
         """A round has one model: that which is scored is the one that training goes on from."""
         assert self._consent is not None
-        then, scored = self._consent.scored or (-1, "")
-        if then == round_ and scored != model:
+        if self._consent.models.get(round_, model) != model:
             raise RefusedSettingsError(
                 f"The coordinator has sent two models as that of round {round_}. {_REMEDY}"
             )
-        if round_ > then:
-            self._consent = self._consent.changed(scored=(round_, model))
+        self._consent = self._consent.changed(models=self._consent.models | {round_: model})
 
     def count_request(self, *, trains: bool) -> None:
         """Retries are usual. Without a limit, they would be rounds that nobody agreed to."""

@@ -192,13 +192,13 @@ class Site:
             raise StaleError
         if not isinstance(request, messages.AddUp):
             return stages.answer(masker, request, abstains=False)
-        (_, seat), names = (
-            masker.open_boxes(request.label, request.cohort),
-            self.images.code_classes(),
-        )
-        seats = len(request.cohort.sites)
+        cohort, names = request.cohort, self.images.code_classes()
+        if request.label.round or not {*cohort.panel} == {*cohort.sites} == {*masker.founders.keys}:
+            raise BrokenProtocolError("it compares the classes of only some sites")
+        (_, seat), seats = masker.open_boxes(request.label, cohort), len(cohort.sites)
         if not (seat and len(names) <= request.room <= messages.MOST_COMPARED / seats):
             raise BrokenProtocolError("it has no room for this site's classes")
+        self.consent.check_comparison(cohort.sites)
         words = {"names": quorum.lock_names(names, seat, seats, request.room)}
         return stages.add_up(masker, request, words)
 
@@ -206,6 +206,7 @@ class Site:
         identity = self.state.identity if settings.privacy.masks else None
         held = self.images.describe(settings, classes)
         self.consent.refuse_if(self.consent.policy.objections_to_size(settings, held.train))
+        self.consent.check_holdings(settings, held)
         return Packet(held.model_copy(update={"identity": identity}).encode())
 
     def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:

@@ -7,6 +7,8 @@ from muskox.documents import Document
 from muskox.state import ClientResult, Task, Update, join_groups, split_groups
 from muskox.store import tensor_files
 
+_PARTS = ("weights", "stats", "sums", "measured")
+
 
 class _Paid(Document):
     round: int
@@ -23,11 +25,11 @@ def train_once(
         tensors, paid = tensor_files.read(path, _Paid)
         if paid.round == task.round and paid.start in (None, start):
             groups = split_groups(tensors)
-            parts = {name: groups.get(name, {}) for name in ("weights", "stats", "sums")}
+            parts = {name: groups.get(name, {}) for name in _PARTS}
             update = Update(client=task.client, examples=paid.examples, steps=paid.steps, **parts)
             return ClientResult(update, groups.get("kept", {}))
     update = (result := train()).update
     paid = _Paid(round=task.round, start=start, examples=update.examples, steps=update.steps)
-    parts = {"weights": update.weights, "stats": update.stats, "sums": update.sums}
+    parts = {name: getattr(update, name) for name in _PARTS}
     tensor_files.write(path, join_groups(parts | {"kept": result.kept}), paid, private=True)
     return result

@@ -21,6 +21,7 @@ from muskox.config.values import (
     reason,
 )
 from muskox.errors import MuskoxError, some, suggestion
+from muskox.methods import registry
 from muskox.privacy.secure_aggregation import primitives
 
 Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]  # 2.000 may mean two thousand
@@ -87,6 +88,10 @@ class Policy(BaseModel):
         privacy, sampled = settings.privacy, settings.schedule.sampled
         if privacy.masks:
             fewest = primitives.threshold(privacy.min_sites, len(peers))
+            if privacy.min_sites < self.min_sites and (
+                registry.build_methods(settings).objective.by_class
+            ):
+                yield f"privacy.min_sites is {privacy.min_sites}, and must be {self.min_sites}"
         else:  # the coordinator's word
             fewest = min(n for n in (settings.clients, sampled, 10**9) if isinstance(n, int))
         if fewest < self.min_sites:
@@ -95,9 +100,11 @@ class Policy(BaseModel):
 
     def objections_to_pins(self, peers: Sequence[str], own: str) -> Iterator[str]:
         if self.peers is not None:
-            pinned = {_digits(each) for each in self.peers}
-            prints = (primitives.fingerprint(peer) for peer in peers if peer != own)
-            yield from (f"the site {p} is not pinned" for p in prints if _digits(p) not in pinned)
+            pinned = {_digits(p): p for p in (*self.peers, primitives.fingerprint(own))}
+            found = {_digits(p): p for p in map(primitives.fingerprint, (*peers, own))}
+            yield from (f"the site {p} is not pinned" for k, p in found.items() if k not in pinned)
+            # Fewer founders would lower the threshold.
+            yield from (f"the site {p} is no founder" for k, p in pinned.items() if k not in found)
 
 
 def _spellings(entries: Sequence[str]) -> set[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from pydantic import Field
 
 from muskox import files, migrations
 from muskox.documents import Document, digest
@@ -36,11 +37,16 @@ class Consent(Document):
     scorings: int = 0
     has_ended: bool = False
     client: int | None = None  # its number, which its tasks' seeds come from
-    scored: tuple[int, str] | None = (
-        None  # the last round whose model it scored, and a hash of that
-    )
+    models: dict[int, str] = Field(default={})  # by round, as a hash
 
     migrated = staticmethod(migrations.consent)
+
+
+class Told(Document):
+    """What it has answered before a run. A second answer could be subtracted from the first."""
+
+    holdings: str | None = None  # a hash of the question and the answer
+    compared_with: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,14 @@ class SiteFolder:
     def compared(self) -> Path:
         """What it has signed while comparing classes, before there is a run."""
         return self.masks(f"classes-{self.coordinator}")
+
+    @property
+    def told(self) -> Path:
+        return self.path / f"told-{self.coordinator}.json"
+
+    def forget_answers(self) -> None:
+        for path in (self.compared, self.told):
+            path.unlink(missing_ok=True)
 
     def images(self, run: str) -> Path:
         return self.path / f"images-{run}.safetensors"

@@ -14,7 +14,7 @@ from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site import last_private_update, request_checks, stages
 from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.transport.interface import Packet
-from muskox.privacy.secure_aggregation.masker import Label, Masker, StaleError
+from muskox.privacy.secure_aggregation.masker import Cohort, Label, Masker, StaleError
 from muskox.report import phrases
 from muskox.state import CLASS_COUNTS, ClientResult, State, Tensors, Update
 from muskox.store.records import Point, RoundRecord
@@ -79,14 +79,24 @@ class SiteRun:
             has_counts = (
                 self._consent.policy.shares_scores and self.run.run_data.watched is not None
             )
-            if request.label.step == "score":
-                has_counts = label == request.label and found is not None
+            if request.label.step == "score" and isinstance(request, messages.Advertise):
+                if label != request.label:  # or the coordinator could make it abstain
+                    raise StaleError
+                has_counts = found is not None
             return stages.answer(masker, request, abstains=not has_counts)
-        is_on_panel = masker.identity in request.cohort.panel
+        is_on_panel = self._check_panel(masker, request.cohort)
         if label != request.label or (is_on_panel and not found):
             raise StaleError
         counts = figures.to_counts(found if is_on_panel else None, request.outline, self.run.job)
-        return stages.add_up(masker, request, {"wide": to_words(counts)}, model)
+        terms = digest([self._settings_hash, model])
+        return stages.add_up(masker, request, {"wide": to_words(counts)}, terms)
+
+    def _check_panel(self, masker: Masker, cohort: Cohort) -> bool:
+        """Whether this site is on it."""
+        count, least = masker.founders.count(cohort.panel), self._consent.policy.min_sites
+        if (is_on_it := masker.identity in cohort.panel) and count < least:
+            self._consent.refuse_if([f"counts are summed over {count} sites, and need {least}"])
+        return is_on_it
 
     def leave(self) -> RunFolder:
         if self._masker:
@@ -104,7 +114,7 @@ class SiteRun:
         if self._masker and request.masking:
             cohort, scales = request.masking
             measured = update.measured if cohort.panel else {}
-            if self._masker.identity not in cohort.panel:
+            if not self._check_panel(self._masker, cohort):
                 measured = {name: torch.zeros_like(value) for name, value in measured.items()}
             fixed_point = FixedPoint(run.job, scales.planned_shares, scales.stats, {})
             chain = Chain(run.job, state, scales.most_examples, fixed_point)

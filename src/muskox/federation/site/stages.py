@@ -23,8 +23,8 @@ def answer(masker: Masker, request: messages.Stage, *, abstains: bool) -> Packet
     return Packet(messages.SharesReply(by_peer=shares, terms=terms).encode())
 
 
-def add_up(masker: Masker, request: messages.AddUp, words: Tensors, model: str = "") -> Packet:
-    """`model` is a hash of the one that was scored."""
-    terms = digest([model, request.model_dump(exclude={"cohort"})])
+def add_up(masker: Masker, request: messages.AddUp, words: Tensors, scored: str = "") -> Packet:
+    """`scored` is a hash of the model that was scored, and of the settings."""
+    terms = digest([scored, request.model_dump(exclude={"cohort"})])
     masker.mask(request.label, request.cohort, terms, words)
     return Packet(messages.AddUpReply().encode(), messages.pack(words=words))

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cryptography.exceptions import InvalidTag
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from muskox import files, migrations
 from muskox.config.settings import MOST_MASKED
@@ -38,8 +38,16 @@ from muskox.state import Tensors
 
 _SHARE = 64  # digits
 
+
+def _refuse_repeats(keys: list[str]) -> list[str]:
+    if len(set(keys)) < len(keys):
+        raise ValueError("a key comes twice")
+    return keys
+
+
 Hex = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{2})+$", max_length=256)]
-Peers = Annotated[list[Hex], Field(max_length=MOST_MASKED)]
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # or two lists could share a fingerprint
+Peers = Annotated[list[Key], Field(max_length=MOST_MASKED), AfterValidator(_refuse_repeats)]
 ByPeer = Annotated[dict[Hex, Hex], Field(max_length=MOST_MASKED)]
 
 
@@ -55,7 +63,7 @@ class Label(_Sent):
 
     @property
     def topic(self) -> str:
-        return "counts" if self.step in {"train", "point"} else f"{self.step} {self.round}"
+        return "counts" if self.step in {"train", "point"} else self.step
 
 
 class Advert(_Sent):
@@ -243,7 +251,8 @@ class Masker:
         with _from_peers():
             masks = primitives.pair_masks(self.identity, attempt.mask, keys, terms)
         self._save(label, attempt.changed(shares=shares, terms=terms, panel=sorted(cohort.panel)))
-        if ROWS in words:
+        if ROWS in words:  # they tell which classes a site holds, as counts do
+            seat = seat if self.identity in cohort.panel else None
             quorum.lock_rows(
                 words, seat, self.founders.count(cohort.sites), self.founders.min_sites
             )
