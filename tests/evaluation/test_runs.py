@@ -94,6 +94,7 @@ def test_a_read_only_run_is_refused_at_once(train, tmp_path, monkeypatch):
 def test_the_reports_examples_keep_to_the_memory_bound(train, monkeypatch):
     sizes, ascend = set(), threat.ascend
     monkeypatch.setattr(target, "LARGEST_BATCH", 4)
+    monkeypatch.setattr("muskox.evaluation.runs.refusals._BATCH", 4)
     monkeypatch.setattr(
         threat, "ascend", lambda m, x, *a, **k: sizes.add(len(x)) or ascend(m, x, *a, **k)
     )

@@ -78,7 +78,7 @@ def test_the_verdict_and_its_breakdowns(tmp_path):
         "Accuracy on validation images",
         "PGD-10 45.0% + APGD-T 40.0%",
         "The worst class is cat: 0.0% robust",
-        "Top covered 32.0%",
+        "Top covered: 54% of the rows 32.0%",
         "lighter attack, so they are upper bounds",
         "Skipped 2 unreadable pictures",
     ):

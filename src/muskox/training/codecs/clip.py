@@ -22,7 +22,7 @@ LENGTHS = "lengths"  # among `Change.sums`
 _BINS, _PER_OCTAVE = 384, 8
 _HEAVIEST = 2  # times the median client's images
 _LOOSER = 4.0  # for BatchNorm's statistics, which jump, and for a median of under three clients
-_FIRST_ROUND = 2.0  # nothing is cut yet, so an honest sum may be longer than the bound
+_FIRST_ROUND = 8.0  # nothing is cut yet, and an honest client with many images moves further
 
 
 def limit_examples(job: Job, sizes: Collection[int]) -> int:
