@@ -167,7 +167,7 @@ def test_the_flats_suite_trains_an_alexnet_once_on_the_same_split(muskox, run, m
     assert ours == theirs
 
 
-@pytest.mark.parametrize("words", [["serve"], ["faces", "enrol"], ["federation", "invit"]])
+@pytest.mark.parametrize("words", [["trian"], ["faces", "enrol"], ["federation", "invit"]])
 def test_a_misspelt_command_gets_one_hint(muskox, words):
     assert muskox(*words, status=2).err.count("Did you mean") == 1
 

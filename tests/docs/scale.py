@@ -41,7 +41,9 @@ def go_offline(monkeypatch, hub):
     def refuse(*_, **__):
         raise OSError("the manual's tests are offline")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *path: str(hub.joinpath(*path)))
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *path, revision: str(hub.joinpath(*path))
+    )
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
 
