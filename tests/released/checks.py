@@ -31,7 +31,7 @@ def assert_holds(now, then, tolerance=0.002, where="it"):
         for key, value in then.items():
             assert key in now, f"{where} has lost {key}"
             assert_holds(now[key], value, tolerance, f"{where}.{key}")
-    elif isinstance(then, float) and where.endswith(".epsilon"):
+    elif isinstance(then, float) and where.endswith((".epsilon", ".epsilon_ever")):
         # Those releases counted by RDP, whose bound is looser than PRV's.
         assert 0.85 * then <= now <= 1.01 * then, f"{where} is {now}, and was {then}"
     elif isinstance(then, list):

@@ -296,9 +296,10 @@ def test_no_graph_is_replayed_after_any_capture_has_failed():
             raise RuntimeError("operation not permitted when stream is capturing")
         return lambda: replays.append(1) or work()
 
+    state = [torch.zeros(1)]
+    trainer = SimpleNamespace(step=lambda x, *_: {"x": x}, list_state=lambda: state)
     first, second = (
-        GraphedStep(lambda x, *_: {"x": x}, SimpleNamespace(capture=capture), switch)
-        for _ in range(2)
+        GraphedStep(trainer, SimpleNamespace(capture=capture), switch) for _ in range(2)
     )
 
     def twice(step, size):

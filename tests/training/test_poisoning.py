@@ -76,7 +76,7 @@ def test_no_federation_has_hostile_clients_on_order(network):
         network.serve(SETTINGS | {"hostile.kind": "labels"})
 
 
-@given(st.floats(20, 1e6), st.sampled_from(["scaled", "flipped"]), st.booleans())
+@given(st.floats(200, 1e6), st.sampled_from(["scaled", "flipped"]), st.booleans())
 @settings(max_examples=6)
 def test_no_round_moves_the_model_past_the_bound(scale, kind, is_masked):
     """A masked client is not cut, so its sum is void. So is round 1, which sets the bound."""

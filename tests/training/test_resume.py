@@ -117,6 +117,7 @@ def test_a_full_disk_loses_only_the_current_round(train, tmp_path, monkeypatch):
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(train, tmp_path):
     changes = {"training.lr": 300, "training.clip": 0, "training.batch_size": 200, "rounds": 50}
+    changes |= {"server.clip": "none"}
     with pytest.raises(MuskoxError, match=r"diverged in round \d+: client \d") as stopped:
         train(changes | {"objective.name": "fedalp"}, out=tmp_path / "run")
     kept = RunFolder(tmp_path / "run").checkpoint()

@@ -61,7 +61,8 @@ class Clip:
         counts = total.sums[LENGTHS].cpu()
         if (counts < 0).any() or (counts.sum(1) != total.clients).any():
             raise VoidError("its sum is absurd, so a client sent what no training gives")
-        median = (counts.cumsum(1) < total.clients / 2).sum(1)
+        # The higher of two middle ones: a client of one class may hardly move at all.
+        median = (counts.cumsum(1) <= total.clients / 2).sum(1)
         bound = self._factors * 2 ** ((median + 1 - _BINS / 2) / _PER_OCTAVE)
         self.learnt = {BOUND: (bound := bound * (_LOOSER if total.clients < 3 else 1))}
         allowed = _FIRST_ROUND * bound if self._bound is None else self._bound

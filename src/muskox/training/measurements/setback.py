@@ -88,7 +88,8 @@ def explain(job: Job, state: State) -> str | None:
         name = job.model.class_names[int(found["class"])]
         return (
             f"the model grows surer that the training images of '{name}' are of other classes. A "
-            "client is sending updates that work against its images, or has its labels mixed up"
+            "client is sending updates that work against its images, or has its labels mixed up, "
+            "unless training.lr is too large"
         )
     if found.get("is_lost"):
         return (
