@@ -110,7 +110,8 @@ def test_what_a_change_makes_new(changes, same_run, same_score):
 
 def test_a_run_from_before_a_setting_existed_is_still_found():
     spec = specs(plan(GRID))["fatcc", "5", 0]
-    older = {key: value for key, value in spec.training.items() if not key.startswith("server.")}
+    older = {key: value for key, value in spec.training.items() if key != "server.momentum"}
+    assert older != spec.training
     assert snapshot.current().key(run_specs.drop_unread(older)) == spec.run_key
 
 
