@@ -161,7 +161,8 @@ def test_frozen_parts_neither_change_nor_travel_nor_fill_the_checkpoint(train):
     kept = RunFolder(run.path).checkpoint().weights
     assert kept.keys() == {name for name in first if name.split(".")[1] in {"layer3", "bn", "fc"}}
     line, each = metrics(run)[0], sum(value.nbytes for value in kept.values())
-    assert (line["bytes_down"], line["bytes_up"]) == (3 * each, 3 * (each + 3 * 4))
+    beside = (3 + 2 * 384) * 4  # three statistics, and two histograms of the change's length
+    assert (line["bytes_down"], line["bytes_up"]) == (3 * each, 3 * (each + beside))
     assert run.summary["bytes_per_round"] == line["bytes_down"] + line["bytes_up"]
     longer = changes | {"rounds": 3}
     assert same(weights(train(longer, out=run.path)), weights(train(longer)))
