@@ -89,7 +89,7 @@ def test_pretrained_weights_are_used_and_not_needed_again(train, monkeypatch, tm
     published = timm.create_model("test_resnet").state_dict()
     save_file(published, tmp_path / "model.safetensors")
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *_: str(tmp_path / "model.safetensors")
+        "huggingface_hub.hf_hub_download", lambda *_, **__: str(tmp_path / "model.safetensors")
     )
     changes = {
         "model.name": "test_resnet",
