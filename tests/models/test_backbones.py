@@ -163,7 +163,8 @@ def test_frozen_parts_neither_change_nor_travel_nor_fill_the_checkpoint(train):
     line, each = metrics(run)[0], sum(value.nbytes for value in kept.values())
     beside = (3 + 2 * 384) * 4  # three statistics, and two histograms of the change's length
     assert (line["bytes_down"], line["bytes_up"]) == (3 * each, 3 * (each + beside))
-    assert run.summary["bytes_per_round"] == line["bytes_down"] + line["bytes_up"]
+    sent = sum(line["bytes_down"] + line["bytes_up"] for line in metrics(run))
+    assert run.summary["bytes_per_round"] == sent / 2
     longer = changes | {"rounds": 3}
     assert same(weights(train(longer, out=run.path)), weights(train(longer)))
 
