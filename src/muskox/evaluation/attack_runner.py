@@ -45,7 +45,8 @@ class AttackRunner:
         *,
         may_round: bool = False,
     ) -> None:
-        """`may_round` lets an attack search in int16. The model itself still judges."""
+        """`may_round` lets an attack search a large model in int16. The model itself judges."""
+        may_round = may_round and target.is_large
         self._searched = self._queried = target
         if may_round:
             x, rough = images.batch(slice(8), target.device)[0], target.roughen()

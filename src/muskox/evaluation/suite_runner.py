@@ -89,7 +89,7 @@ class SuiteRunner:
             self._sample,
             plan.seed,
             cache,
-            may_round=plan.may_round and target.is_large,
+            may_round=plan.may_round,
         )
         self._worst_odds: Tensor | None = None
         self._correct = clean.correct[: plan.samples]

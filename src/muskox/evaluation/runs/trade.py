@@ -51,7 +51,7 @@ def save_curves(
         with machine.threads(min(cpu.cores(), torch.get_num_threads())):
             target = Target(model, images.batch(slice(PROBED), device)[0])
             # As the quick suite asks for it, so that the test images' come from its cache.
-            is_fast = settings.backend != "eager" and target.is_large
+            is_fast = settings.backend != "eager"
             runner = AttackRunner(target, None, images, 0, folder.attack_cache, may_round=is_fast)
             return _count(target, adviser, images, runner.find_worst_odds(suites.RIVALS, threat))
 
