@@ -21,9 +21,10 @@ from benchmarks.contenders.tuned_loop import Tuned
 from muskox import machine
 from muskox.training.muon import orthogonalise
 
-_IMAGES, _IN_A_ROUND, _BATCH, _SIZE, _CLASSES = 480, 160, 32, (111, 148), 6
+_IMAGES, _IN_A_ROUND, _BATCH, _SIZE, _CLASSES = 450, 150, 30, (148, 111), 6
 _SETTINGS = {
     "model.pretrained": False,
+    "model.enlarge": 0.531,  # as the recipe picks for TrashNet, whose rounds also have 150 images
     "model.adviser": "none",
     "training.fraction": _IN_A_ROUND / _IMAGES,
     "training.flip": True,

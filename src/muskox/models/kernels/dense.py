@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from muskox.models.kernels import launch, matmul, vectors
 from muskox.models.kernels.matmul import BOOST, PANEL, ROWS
-from muskox.models.kernels.vectors import LANES, kernel, load, maximum, store, zeros
+from muskox.models.kernels.vectors import LANES, kernel, load, store, zeros
 
 _BLOCK = 8 * ROWS  # rows that share one reading of the weights
 _REACH, _TERMS = 4.5, 9  # of GELU's polynomials, which are within 2e-5, and 3e-4 for its slope
@@ -38,15 +38,19 @@ class Weights(matmul.Weights):
         """The result, and the activation's slope, which is empty if no gradient will need it."""
         shape = (*x.shape[:-1], len(self._weight)) if activated and is_tracked else (0,)
         slopes = x.new_empty(shape, dtype=torch.bfloat16 if self._is_rough else x.dtype)
-        return self._apply(x, slopes.new_empty(0), slopes, activated), slopes
+        return self._apply(x, slopes.new_empty(0), None, slopes, activated), slopes
 
-    def backward(self, upstream: Tensor, slopes: Tensor) -> Tensor:
-        return self.transposed._apply(upstream, slopes, slopes.new_empty(0), False)
+    def backward(self, upstream: Tensor, slopes: Tensor, product: Tensor | None = None) -> Tensor:
+        """`product` takes the gradient before the activation, which the weights' is made from."""
+        return self.transposed._apply(upstream, slopes, product, slopes.new_empty(0), False)
 
-    def _apply(self, x: Tensor, factors: Tensor, slopes: Tensor, gelu: bool) -> Tensor:
+    def _apply(
+        self, x: Tensor, factors: Tensor, product: Tensor | None, slopes: Tensor, gelu: bool
+    ) -> Tensor:
         (outputs, inputs), rows = self._weight.shape, x.shape[:-1].numel()
         out = x.new_empty(*x.shape[:-1], outputs)
-        tensors = x.contiguous(), factors, self._panels, self._units, self._bias, out, slopes
+        read = x.contiguous(), factors, self._panels, self._units, self._bias
+        tensors = *read, out, slopes, x.new_empty(0) if product is None else product
         sizes = rows, inputs, outputs, int(self._is_rough), int(gelu)
         scratch = (_BLOCK + 1) * (inputs + 1) + ROWS * PANEL
         launch.run(_multiply, -(-rows // ROWS), scratch, tensors, sizes)
@@ -73,16 +77,18 @@ class Trained(torch.autograd.Function):
                 before = functional.linear(x, weight, bias)
                 upstream = torch.ops.aten.gelu_backward(upstream, before)
             dx = upstream @ weight
+        elif len(slopes):
+            product = upstream.new_empty(upstream.shape)
+            dx, upstream = ctx.prepared.backward(upstream, slopes, product), product
         else:
-            upstream = upstream * slopes if len(slopes) else upstream.contiguous()
-            dx = ctx.prepared.backward(upstream, slopes.new_empty(0))
+            dx = ctx.prepared.backward(upstream := upstream.contiguous(), slopes)
         rows = upstream.flatten(0, -2)
         return dx, rows.T @ x.flatten(0, -2), None if bias is None else rows.sum(0), None, None
 
 
 @kernel
 def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> None:
-    x, factors, weights, units, bias, out, slopes = tensors
+    x, factors, weights, units, bias, out, slopes, product = tensors
     rows, inputs, outputs, is_rough, gelu = sizes
     depth, line = inputs >> is_rough, _BLOCK * inputs
     sums = line + inputs
@@ -95,6 +101,8 @@ def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> 
                 values = load(x, at + c, LANES, 2)
                 values = values * load(factors, at + c, LANES, 2) if len(factors) else values
                 store(scratch, line + c, LANES, values)
+                if len(product):
+                    store(product, at + c, LANES, values)
                 squares = squares + (values * BOOST) * (values * BOOST)
             scratch[scales + row] = step = matmul.find_unit(scratch, sums, squares)
             to = row // ROWS * ROWS * depth + row % ROWS * LANES
@@ -111,7 +119,7 @@ def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> 
                         y = vectors.times_integers(y, unit)
                     y = y + load(bias, o, LANES, 2)
                     if gelu:
-                        near = maximum(maximum(y * (-1 / _REACH), -1) * -1, -1)
+                        near = vectors.clamp(y * (1 / _REACH), 1)
                         if len(slopes):
                             store(slopes, at * outputs + o, LANES, _slope(near * near) * near + 0.5)
                         y = y * (_share(near * near) * near + 0.5)

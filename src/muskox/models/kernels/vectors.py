@@ -181,12 +181,19 @@ def _larger(b: Any, x: Any, y: Any) -> Any:
     return b.select(b.or_(b.fcmp_ordered(">", x, y), b.fcmp_unordered("uno", x, x)), x, y)
 
 
+def _clamp(b: Any, x: Any, most: Any) -> Any:
+    x = b.select(b.fcmp_ordered("<", x, most), x, most)
+    return b.select(b.fcmp_ordered(">", x, least := b.fneg(most)), x, least)
+
+
 _lanewise(lambda b, x, y: b.fadd(x, y, flags=_FUSED), operator.add)
 _lanewise(lambda b, x, y: b.fmul(x, y, flags=_FUSED), operator.mul)
 _lanewise(lambda b, x, y: b.uitofp(b.fcmp_ordered(">", x, y), _FLOATS), operator.gt)
 _lanewise(lambda b, x, y: b.uitofp(b.fcmp_ordered("==", x, y), _FLOATS), operator.eq)
 maximum = _lanewise(_larger)
 """NaN spreads, as in PyTorch."""
+clamp = _lanewise(_clamp)
+"""To within the second of zero, in two instructions. NaN does not spread."""
 to_pairs = _lanewise(_to_pairs)
 """Rounds both to int16, and keeps each lane's two in the bits of one float."""
 times_integers = _lanewise(lambda b, x, y: b.fmul(b.sitofp(b.bitcast(x, _INTS), _FLOATS), y))
