@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from muskox import files
 from muskox.errors import MuskoxError
@@ -38,7 +38,7 @@ class Document(Record):
     def parse(cls, content: object, path: Path) -> Self:
         if isinstance(content, dict) and isinstance(version := content.get("format"), int):
             files.refuse_newer(path, version, cls.FORMAT)
-            with suppress(ValidationError, LookupError, TypeError, AttributeError):
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
                 return cls.model_validate(cls.migrated(content, version))
         raise MuskoxError(f"{path} {cls.FAULT}")
 

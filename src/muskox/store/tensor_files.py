@@ -3,8 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -49,10 +48,9 @@ def write(path: Path, tensors: Tensors, header: Document, *, private: bool = Fal
 
 
 def read(path: Path, kind: type[D], form: Literal["pt", "np"] = "pt") -> tuple[dict[str, Any], D]:
-    with _open(path, form) as (file, content):
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if form == "pt":  # which maps the file, so that Windows could not replace it
-            tensors = {name: each.clone() for name, each in tensors.items()}
+    content, tensors = _load(path, form)
+    if form == "pt":  # which maps the file, so that Windows could not replace it
+        tensors = {name: each.clone() for name, each in tensors.items()}
     stated = content.pop(_CHECKSUM, None)
     if stated is not None and stated != _checksum(tensors, content):
         raise DamagedError(path, "its checksum does not match, so it is damaged")
@@ -61,15 +59,15 @@ def read(path: Path, kind: type[D], form: Literal["pt", "np"] = "pt") -> tuple[d
 
 def read_header(path: Path, kind: type[D]) -> D:
     """The checksum covers the tensors too, so it is not checked."""
-    with _open(path, "np") as (_, content):
-        return kind.parse(content, path)
+    return kind.parse(_load(path, None)[0], path)
 
 
-@contextmanager
-def _open(path: Path, form: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _load(path: Path, form: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The header's content, and the tensors if a `form` is given for them."""
     try:
-        with safetensors.safe_open(path, form) as file:
-            yield file, dict(json.loads((file.metadata() or {})["muskox"]))
+        with safetensors.safe_open(path, form or "np") as file:
+            content = dict(json.loads((file.metadata() or {})["muskox"]))
+            return content, {name: file.get_tensor(name) for name in (file.keys() if form else ())}
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedError(path, first_line(error)) from error
 
