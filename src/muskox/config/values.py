@@ -79,9 +79,10 @@ def letters(name: str) -> str:
 
 
 def items(value: Any) -> list[Any]:
-    """A list, from "a,b", "[a, b]", "a+b" or a lone value."""
+    """A list, from "a,b", "[a, b]", "a+b" or a lone value. The plus of 1e+06 parts nothing."""
     if isinstance(value, str):
-        return [part.strip(" '\"") for part in re.split("[,+]", _unbracketed(value)) if part]
+        parts = re.split(r",|(?<!\d[eE])\+", _unbracketed(value))
+        return [part.strip(" '\"") for part in parts if part]
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

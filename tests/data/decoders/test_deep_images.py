@@ -1,6 +1,7 @@
 """Pictures of over 8 bits keep their contrast, in training and wherever the model goes."""
 
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from muskox import MuskoxError, MuskoxWarning
 from muskox.config import recipes
 from muskox.config.values import OWN
 from muskox.data.decoders import windowing
+from muskox.data.request import PLAIN
+from muskox.data.sources import open_source
 from tests.support import clinics
 from tests.support.clinics import read
 from tests.support.common import same, weights
@@ -95,6 +99,15 @@ def test_a_window_as_people_type_it(typed):
     assert recipes.load(None, {"data.window": typed}).data.window == [0, 4095]
     with pytest.raises(MuskoxError, match="not a centre and a width"):
         recipes.load(None, {"data.window": "400,40"})
+
+
+def test_the_windows_that_are_offered_can_be_typed_however_large():
+    for n in range(3):
+        clinics.save(f"d/a/{n}.png", np.roll(RAMP, n), 10)
+    Image.fromarray(RAMP.astype(np.int32) << 12).save("d/a/odd.tif")
+    offered = re.findall(r"data\.window=(\S+)", open_source("d", PLAIN).survey().doubt)
+    windows = [recipes.load(None, {"data.window": typed}).data.window for typed in offered]
+    assert windows == [[0, 1023], [0, pytest.approx(2**20, abs=9)]]
 
 
 def test_the_window_goes_with_the_model(train, capsys):
