@@ -6,6 +6,7 @@ import torch
 
 from muskox import MuskoxError, MuskoxWarning
 from muskox.data.pool import View
+from muskox.data.readers import python_objects
 from muskox.data.readers.arrays import Arrays
 from muskox.data.request import PLAIN
 from muskox.data.sources import open_source
@@ -82,6 +83,25 @@ def test_class_names_follow_the_labels(y, names, expected):
 def test_labels_that_could_count_from_0_or_1_are_refused():
     with pytest.raises(MuskoxError, match="could count from 0 or from 1"):
         pool(y=Y + 1, class_names=list("abcd"))
+
+
+def two_clients(first, second):
+    """Each has a list of class names of its own."""
+    names = {"abc": first, "bcd": second}
+    clients = [{"x": GREY, "y": y, "class_names": [*own]} for own, y in names.items()]
+    return Arrays([*python_objects.read(clients, PLAIN)])
+
+
+@pytest.mark.parametrize("first", [Y, np.array([*"abc"])[Y]], ids=["numbers", "text"])
+def test_each_client_s_labels_go_by_its_own_class_names(first):
+    found = load(two_clients(first, Y if first is Y else np.array([*"bcd"])[Y]))
+    assert "".join(found.classes[label] for label in found.labels[9:15]) == "abcbcd"
+
+
+@pytest.mark.parametrize("y", [Y + 1, Y + 5, Y - 2])
+def test_labels_outside_a_client_s_own_class_names_are_refused(y):
+    with pytest.raises(MuskoxError, match=r"has 3 class names.*Count them from 0"):
+        two_clients(Y, y)
 
 
 def test_arrays_that_are_ignored_are_named(tmp_path):

@@ -118,9 +118,7 @@ def _encode_classes(sets: list[ImageSet], parts: Indices) -> tuple[Indices, list
         raise MuskoxError("y_train and y_test must both be numbers, or both be text.")
     lists = {tuple(each.class_names) for each in sets if each.class_names}
     if len(lists) > 1:  # each ImageFolder numbers the classes that it has from 0
-        if bare := [each.name for each in sets if not each.class_names]:
-            raise MuskoxError(f"{bare[0]} has no class names, and the others' differ. Add them.")
-        given = [np.array([*(s.class_names or ()), ""])[s.columns["label"]] for s in sets]
+        given = [*map(_spell_labels, sets)]
     y, labels = np.concatenate(given), np.full(len(parts), -1)
     trained, held = (set(map(str, np.unique(y[rows]))) for rows in (parts == 0, parts != 0))
     is_blank = np.isin(y.astype(str), ["", *class_names.find_placeholders(held, trained)])
@@ -140,6 +138,22 @@ def _encode_classes(sets: list[ImageSet], parts: Indices) -> tuple[Indices, list
         positions = np.array(class_names.positions(values.tolist(), classes))[positions]
     labels[~is_blank] = positions
     return labels, classes
+
+
+def _spell_labels(images: ImageSet) -> Array:
+    """As text, by the set's own class names. -1 is no label."""
+    y, names = images.columns["label"], images.class_names
+    if not names:
+        raise MuskoxError(f"{images.name} has no class names, and the others' differ. Add them.")
+    if y.dtype.kind == "U":
+        return y
+    if y.min() < -1 or y.max() >= len(names):
+        raise MuskoxError(
+            f"{images.name} has {len(names)} class names, {some(names)}, and labels from {y.min()} "
+            f"to {y.max()}. Count them from 0, or give them as text."
+        )
+    spelt: Array = np.array([*names, ""])[y]
+    return spelt
 
 
 def _match_names(values: Array, names: list[str], from_zero: bool) -> Indices:
