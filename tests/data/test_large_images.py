@@ -98,25 +98,37 @@ def test_a_limit_on_virtual_memory_gets_a_plain_message(monkeypatch, load):
         load()
 
 
+def test_a_large_folder_whose_pictures_are_all_cut_short_gets_a_plain_message(little_memory):
+    for path in write_folder("d").rglob("*.png"):
+        path.write_bytes(path.read_bytes()[:120])
+    with pytest.raises(MuskoxError, match="No picture of 'ant' in d can be read"):
+        open_source("d", PLAIN).load(View(1, (16, 16)))
+
+
 LARGEST_SIZE = """
 import numpy as np, torch
+from muskox.data import pixel_cache, pool
 from muskox.data.pool import View
 from muskox.data.readers.arrays import Arrays
+
+# Everything at a quarter of its scale, which takes a quarter of the time.
+pixel_cache.IN_MEMORY_BYTES //= 4
+pool._CHUNK_VALUES //= 4
 
 def peak():
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) // 1024
 
-x, before = np.random.default_rng(0).integers(0, 256, (520, 8, 8), dtype=np.uint8), peak()
-pool = Arrays({"x_train": x, "y_train": np.arange(520) % 2}).load(View(1, (1024, 1024)))
-pool.fingerprint()
-pool.select(np.arange(256)).hashes()
+x, before = np.random.default_rng(0).integers(0, 256, (130, 8, 8), dtype=np.uint8), peak()
+loaded = Arrays({"x_train": x, "y_train": np.arange(130) % 2}).load(View(1, (1024, 1024)))
+loaded.fingerprint()
+loaded.select(np.arange(64)).hashes()
 print(peak() - before)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
-def test_520_mib_of_the_largest_images_are_never_in_memory_at_once():
-    assert int(subprocess.check_output([sys.executable, "-c", LARGEST_SIZE])) < 400
+def test_many_of_the_largest_images_are_never_in_memory_at_once():
+    assert int(subprocess.check_output([sys.executable, "-c", LARGEST_SIZE])) < 100
 
 
 @pytest.mark.parametrize("name", ["femnist", "cinic10", "zzz"])

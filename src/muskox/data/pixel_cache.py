@@ -40,6 +40,8 @@ def collect(
         with tempfile.TemporaryFile(dir=home) as file:
             file.writelines(image.tobytes() for image in images)
             file.flush()
+            if not file.tell():  # an empty file cannot be mapped
+                return collect((), 0, shape)
             try:  # the system would set memory aside for the whole of a writable mapping
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:
