@@ -125,7 +125,7 @@ def _hint(key: str, name: str) -> str:
             "A plug-in is named as module:attribute, such as mine:loss for `loss` in mine.py. The "
             "file must be in or below the working folder, and its name must have no dash or space."
         )
-    choices = [*BUILT_IN[key], *entry_points(group=GROUP).names]
+    choices = [*BUILT_IN[key], *_entry_points(tuple(sys.path))]
     return f"{suggestion(name, choices)} To bring your own, name it as module:attribute."
 
 
