@@ -69,10 +69,8 @@ def data_set_name(source: str, folder: Path = Path()) -> str | None:
 
 def read(recipe: Named = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """A preset or a settings file, with changes. Its plug-ins count as named by the user."""
-    given, path = (
-        anchor_paths(keys.flatten(overrides or {}), Path()),
-        Path(recipe or "").expanduser(),
-    )
+    given = anchor_paths(keys.flatten(overrides or {}), Path())
+    path = Path(recipe or "").expanduser()
     if path.suffix.lower() == ".toml" or path.is_file():
         preset, in_file = _read_file(path)
         refuse_code_of_a_run(path, {k: v for k, v in in_file.items() if k not in given})

@@ -158,7 +158,7 @@ class Evaluation(Document):
     clean: Share
     robust: Share | None = None
     samples: Count | None = None
-    interval: tuple[Share, Share] | None = None
+    interval: Interval | None = None
     withstood: str = ""  # 1 or 0 for each attacked image in turn, so that models can be paired
     eps: float | None = None
     norm: Name | None = None

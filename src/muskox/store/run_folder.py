@@ -39,6 +39,7 @@ _MODEL, _KEPT, _DATA = "model.safetensors", "kept.safetensors", "data.json"
 _SEEN, _EXAMPLES, _SCORES = "seen.safetensors", "examples.safetensors", "site-scores.json"
 _FROZEN, _SPLIT, _ROW = "frozen.safetensors", "split.json", ".sweep/row.json"
 _ADVISER, _TRADE, _UNKNOWN = "adviser.safetensors", "trade.json", "unknown.safetensors"
+_GROUPS = ("weights", "shared", "server", "pooled")  # of a `State`, beside each client's own
 
 
 @dataclass(frozen=True)
@@ -156,8 +157,7 @@ class RunFolder:
         return _state(path) if (path := self.path / _PASSED).exists() else None
 
     def save_passed(self, state: State) -> None:
-        with files.replacing(self.path / _PASSED) as scratch:
-            scratch.write_bytes(_encode(state))
+        files.write(self.path / _PASSED, _encode(state))
 
     def log(self, line: RoundRecord) -> None:
         files.append_line(self.path / _METRICS, json.dumps(line.plain()))
@@ -316,18 +316,15 @@ class RunFolder:
 
 
 def _encode(state: State) -> bytes:
-    groups = {"weights": state.weights, "shared": state.shared, "server": state.server}
-    groups["pooled"] = state.pooled
+    groups = {name: getattr(state, name) for name in _GROUPS}
     tensors = join_groups(groups | {f"clients/{n}": kept for n, kept in state.clients.items()})
     return tensor_files.encode(tensors, RoundMark(round=state.round))
 
 
 def _state(path: Path) -> State:
     tensors, mark = tensor_files.read(path, RoundMark)
-    weights, shared, server, clients, pooled = (
-        strip_prefix(name, tensors) for name in ("weights", "shared", "server", "clients", "pooled")
-    )
-    return State(mark.round, weights, shared, server, _numbered(clients), pooled)
+    groups = {name: strip_prefix(name, tensors) for name in _GROUPS}
+    return State(mark.round, clients=_numbered(strip_prefix("clients", tensors)), **groups)
 
 
 def _numbered(tensors: Tensors) -> dict[int, Tensors]:

@@ -59,7 +59,7 @@ def mix(folder: RunFolder, classifier: Classifier, trade: object) -> Classifier 
 
 
 def parse_trade(typed: object) -> float:
-    with suppress(MuskoxError, ValueError):
+    with suppress(MuskoxError):
         if 0 <= (points := number(typed.strip("% ") if isinstance(typed, str) else typed)) <= 100:
             return points
     raise MuskoxError(

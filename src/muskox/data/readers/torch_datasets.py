@@ -54,9 +54,8 @@ def read(name: str, dataset: Any, request: Request) -> Iterator[ImageSet]:
 
     def read_again(seed: int = 0) -> Iterator[Any]:
         with rng.fork_all(seed):
-            for item, label in zip_longest(
-                read_items(name, dataset, request), found.get("label", [])
-            ):
+            items = read_items(name, dataset, request)
+            for item, label in zip_longest(items, found.get("label", [])):
                 again = item and as_array("", item.get("label", 0)).tolist()
                 if not item or label not in (None, again):
                     raise MuskoxError(f"{name} {_AT_RANDOM}")

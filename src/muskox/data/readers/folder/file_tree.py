@@ -24,6 +24,7 @@ _CLUTTER = re.compile(
 SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", *SPREADSHEETS}
 UNREAD_TABLES = ("sv.gz", "sv.zip", ".numbers", ".feather", ".sav", ".dta", ".db", ".sqlite")
+ANY_TABLES = (*TABLES, *UNREAD_TABLES)
 # These are not read, and may name the pictures.
 DOCUMENTS = (".json", ".xml", ".yaml", ".yml", ".pkl", ".pickle", ".md", ".arff", ".manifest")
 _MAY_BE_TABLES = {*DOCUMENTS, ".txt", ".tab", ".psv", ".dat", ".data", ".lst", ".list", ".html", ""}
@@ -54,7 +55,7 @@ class Listing:
         for other in self.others:
             name, is_near = (path := self.root / other).name.lower(), other.count("/") < 3
             is_text = _suffix(name) in _MAY_BE_TABLES or NAMED_FOR_LABELS.search(name)
-            is_table = name.endswith((*TABLES, *UNREAD_TABLES))
+            is_table = name.endswith(ANY_TABLES)
             if path.stem in stems and (is_text or (is_table and not is_near)):
                 notes.append(path)
             elif is_table or (is_text and (is_near or len(self.others) < 100)) or "label" in name:

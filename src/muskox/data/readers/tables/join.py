@@ -13,8 +13,7 @@ import numpy as np
 from muskox.config.values import ROLES
 from muskox.data import class_names
 from muskox.data.pool import Indices
-from muskox.data.readers.folder import file_tree
-from muskox.data.readers.folder.file_tree import NAMED_FOR_LABELS, Listing
+from muskox.data.readers.folder.file_tree import ANY_TABLES, NAMED_FOR_LABELS, Listing
 from muskox.data.readers.folder.index import Index
 from muskox.data.readers.tables import columns, file_lookup, table_files
 from muskox.data.readers.tables.table import Table
@@ -24,7 +23,6 @@ from muskox.errors import MuskoxError, counted, some
 
 _MOST_TABLES = 1000
 _NOT_LABELS = re.compile("(?i)submission|predict|boxes|bbox")
-_TABLES = (*file_tree.TABLES, *file_tree.UNREAD_TABLES)
 _REMEDY = "If it holds no labels, set data.labels=none, or name the table that does."
 
 
@@ -47,7 +45,7 @@ def open_tables(listing: Listing, request: Request) -> tuple[list[Table], list[P
                 cells = (row for _, row in rows)
                 tables.append(Table(path, sheet, cells, find_below(path.parent), request))
         except MuskoxError as error:
-            is_table = path.name.lower().endswith(_TABLES) or NAMED_FOR_LABELS.search(path.name)
+            is_table = path.name.lower().endswith(ANY_TABLES) or NAMED_FOR_LABELS.search(path.name)
             if path == named or (request.labels == "auto" and (is_table or _lists(path, every()))):
                 raise MuskoxError(f"{error} {_REMEDY}") from None
     headers = dict.fromkeys(h for table in tables for h in (*table.headers, *table.cells))
@@ -110,7 +108,7 @@ class Joined:
             return self._request.labels == str(table.path)
         has_labels = NAMED_FOR_LABELS.search(table.path.name) or table.find(table.cells, "label")
         is_long = 2 * table.length > max(2, len(table.files.paths))
-        has_files = (table.keys or table.numbered) and table.path.name.lower().endswith(_TABLES)
+        has_files = (table.keys or table.numbered) and table.path.name.lower().endswith(ANY_TABLES)
         return bool(has_files or (has_labels and is_long)) or _lists(table.path, table.files)
 
     def _match(self, table: Table) -> tuple[str, Indices, Indices]:
