@@ -82,7 +82,9 @@ def test_a_printed_preset_reads_back_the_same(name):
 
 @given(
     st.floats(0, 0.99),
-    st.text(st.characters(codec="utf-8", exclude_characters="\0\b\t\n\f\r"), max_size=20),
+    st.text(
+        st.characters(exclude_categories=["Cs"], exclude_characters="\0\b\t\n\f\r"), max_size=20
+    ),
 )
 def test_written_settings_read_back_exactly(eps, name):
     settings = recipes.load(None, {"attack.eps": eps, "data.source": f"/{name}x"})

@@ -88,11 +88,11 @@ def test_no_image_is_in_two_places(images, share, validation, draw):
 )
 @settings(max_examples=15)
 def test_adding_or_removing_images_moves_no_other(seed, kind, share):
-    more = {} if kind == "arrays" else {"files": [f"{row % 2}/{row}.png" for row in range(1200)]}
+    more = {} if kind == "arrays" else {"files": [f"{row % 2}/{row}.png" for row in range(600)]}
     if kind == "groups":
-        more |= {"groups": np.arange(1200) % 900, "group_names": [*map(str, range(900))]}
-    images, asked = pool(1200, 2, side=24, **more), {"seed": seed, "data": {"share": share}}
-    fewer = keep(images, np.flatnonzero(np.random.default_rng(seed).random(1200) < 0.9))
+        more |= {"groups": np.arange(600) % 450, "group_names": [*map(str, range(450))]}
+    images, asked = pool(600, 2, side=24, **more), {"seed": seed, "data": {"share": share}}
+    fewer = keep(images, np.flatnonzero(np.random.default_rng(seed).random(600) < 0.9))
     before, after = name_sides(fewer, **asked), name_sides(images, **asked)
     assert before.items() < after.items()
     assert set(before.values()) == {"train", "val", "test"}

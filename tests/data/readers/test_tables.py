@@ -20,6 +20,7 @@ from tests.support.clinics import choices, labels, read, table
 from tests.support.common import metrics, write_folder
 
 FLAT = "{patient}v{view}.png"
+FEW = {"east": 4, "north": 2, "west": 2}  # patients, where their number does not matter
 pytestmark = pytest.mark.filterwarnings("error::muskox.MuskoxWarning")
 
 
@@ -269,7 +270,7 @@ def test_folders_are_not_the_classes_while_a_table_may_hold_them(header):
 
 @pytest.mark.parametrize("name", ["export.json", "export.xml", "labels.mat", "a.xlsx"])
 def test_a_file_that_may_hold_labels_and_cannot_be_read_stops_the_run(name):
-    rows = clinics.write("d", "{site}/" + FLAT)
+    rows = clinics.write("d", "{site}/" + FLAT, FEW)
     Path("d", name).write_text(json.dumps({"images": rows}))
     with pytest.raises(MuskoxError, match=rf"(?s){name}.*data.labels=none"):
         read("d")
@@ -310,7 +311,8 @@ def test_a_second_opinion_is_a_rival_of_the_label(rows, header):
         ("mac-roman", "bénin sévère"),
     ],
 )
-def test_a_spreadsheet_s_own_encoding_is_read(rows, encoding, names):
+def test_a_spreadsheet_s_own_encoding_is_read(encoding, names):
+    rows = clinics.write("d", FLAT, FEW)
     rows = [row | {"label": names.split()[row["label"] == "tumour"]} for row in rows]
     lines = ["file;label", *(f"{row['file']};{row['label']}" for row in rows)]
     Path("d/labels.csv").write_text("\n".join(lines), encoding)
@@ -440,7 +442,7 @@ def test_patients_are_found_above_their_studies_and_under_an_unknown_header():
     ],
 )
 def test_folders_are_not_the_classes_while_another_file_may_hold_the_labels(name, line):
-    for row in clinics.write("d", "{site}/" + FLAT):
+    for row in clinics.write("d", "{site}/" + FLAT, FEW):
         row["name"] = Path(row["file"]).stem
         (path := Path("d", name.format(**row))).parent.mkdir(exist_ok=True)
         with path.open("a") as file:
@@ -452,7 +454,7 @@ def test_folders_are_not_the_classes_while_another_file_may_hold_the_labels(name
 
 @pytest.mark.parametrize("name", ["GroundTruth", "meta.psv", "meta/a/b/table.csv", "with_bbox.csv"])
 def test_a_table_is_found_under_any_name_and_at_any_depth(name):
-    rows = clinics.write("d", "{site}/" + FLAT)
+    rows = clinics.write("d", "{site}/" + FLAT, FEW)
     Path("d", name).parent.mkdir(parents=True, exist_ok=True)
     table(f"d/{name}", rows)
     pool = choices("d", "may hold")[f"data.labels=d/{name}"] if "bbox" in name else read("d")
@@ -468,13 +470,13 @@ def test_checksums_and_a_dicomdir_are_no_labels():
 
 @pytest.mark.parametrize("folder", ["hospital_{site}", "patient{patient[3]}", "fold_{view}"])
 def test_folders_that_are_called_sites_or_patients_are_not_the_classes_unasked(folder):
-    clinics.write("d", f"{folder}/{FLAT}")
+    clinics.write("d", f"{folder}/{FLAT}", FEW)
     assert [*choices("d", "may not be classes")] == ["data.labels=none"]
 
 
 @pytest.mark.parametrize("word", ["unknown", "unsure", "not sure", "unlabeled/"])
 def test_a_word_that_may_stand_for_no_label_is_asked_about(word):
-    rows = clinics.write("d", "{label}/" + FLAT if "/" in word else FLAT)
+    rows = clinics.write("d", "{label}/" + FLAT if "/" in word else FLAT, FEW)
     if "/" in word:
         clinics.save(f"d/{word}a.png", np.zeros((16, 16)))
     else:
@@ -508,7 +510,7 @@ def test_a_column_of_flags_gives_the_parts(rows, header, marks):
 
 @pytest.mark.parametrize("place", ["d/a/b/c/diagnoses.txt", "d/diagnoses.html", "labels.csv"])
 def test_sites_are_not_the_classes_while_a_file_elsewhere_names_the_pictures(place):
-    rows = clinics.write("d", "{site}/" + FLAT)
+    rows = clinics.write("d", "{site}/" + FLAT, FEW)
     Path(place).parent.mkdir(parents=True, exist_ok=True)
     if place.endswith(".html"):
         Path(place).write_text("".join(f"<td>{row['file']}</td>" for row in rows))
