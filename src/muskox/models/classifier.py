@@ -87,10 +87,8 @@ class Classifier(nn.Module):
 
         MATRICES is the body less its biases and the scales of its normalisation.
         """
-        layers, parameters = (
-            dict(self.network.named_modules()),
-            dict(self.network.named_parameters()),
-        )
+        layers = dict(self.network.named_modules())
+        parameters = dict(self.network.named_parameters())
         every, last = [name for name in (*layers, *parameters) if name], self.last_block
         for pattern in patterns:
             wanted = pattern.removeprefix("network.")

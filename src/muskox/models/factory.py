@@ -8,11 +8,12 @@ from muskox.config import names
 from muskox.config.resolved import ResolvedModel
 from muskox.config.values import CNN_MIN_SIDE, MAX_SIDE
 from muskox.errors import MuskoxError
-from muskox.models import custom_models, hub_models, timm_models
+from muskox.models import custom_models, downloads, hub_models, timm_models
 from muskox.models.classifier import Classifier
 from muskox.models.networks import alexnet, cnn, embedder, heads, preact, resnet9
 
 _WITHOUT_WEIGHTS = ("cnn", "alexnet", "resnet9", "preact-resnet18", embedder.NAME)
+_LEAST_SIDES = {"cnn": CNN_MIN_SIDE, "resnet9": resnet9.MIN_SIDE}
 
 
 def is_own(name: str) -> bool:
@@ -48,7 +49,7 @@ def patch(name: str, config: str) -> int:
 
 def pretrained_weights(name: str) -> str:
     """Fetches a model's safetensors file, and gives its path."""
-    return hub_models.weights(name) if hub_models.is_name(name) else timm_models.weights(name)
+    return downloads.download(name, name) if hub_models.is_name(name) else timm_models.weights(name)
 
 
 def build(
@@ -68,10 +69,8 @@ def build(
     if max(inner[1:]) > 2 * MAX_SIDE:
         raise MuskoxError(f"model.enlarge takes the images past {2 * MAX_SIDE:,} px. Lower it.")
     network = _network(model, inner, len(classes), weights) if own is None else own
-    if model.head == "cosine":
-        heads.make_cosine(network, len(classes))
-    elif model.head == "unit":
-        heads.make_unit(network, len(classes))
+    if model.head in {"cosine", "unit"}:
+        heads.replace_last(network, model.head, len(classes))
     elif model.head == "flat":
         heads.make_flat(network, inner, len(classes))
     classifier = Classifier(network, shape, classes, model.mean, model.std, inner[1:])
@@ -83,15 +82,12 @@ def _network(
     model: ResolvedModel, shape: Sequence[int], classes: int, weights: str | None
 ) -> nn.Module:
     name = canonical_name(model.name)
-    if name in {"cnn", "resnet9"}:
-        least = CNN_MIN_SIDE if name == "cnn" else resnet9.MIN_SIDE
-        if min(shape[1:]) < least:
-            raise MuskoxError(f"The model {name} needs an image_size of at least {least}.")
-        return (
-            cnn.CNN(shape, model.widths, classes)
-            if name == "cnn"
-            else resnet9.build(shape, classes)
-        )
+    if min(shape[1:]) < (least := _LEAST_SIDES.get(name, 0)):
+        raise MuskoxError(f"The model {name} needs an image_size of at least {least}.")
+    if name == "cnn":
+        return cnn.CNN(shape, model.widths, classes)
+    if name == "resnet9":
+        return resnet9.build(shape, classes)
     if name == "alexnet":
         return alexnet.build(shape, classes)
     if name == embedder.NAME:

@@ -26,10 +26,6 @@ def is_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.lower().startswith("timm/")
 
 
-def weights(name: str) -> str:
-    return downloads.download(name, name)
-
-
 def _read_json(
     name: str, start: str | None, file: str, remedy: str = downloads.FROM_SCRATCH
 ) -> Any:
@@ -107,21 +103,17 @@ def build(described: str, shape: Sequence[int], classes: int, file: str | None) 
         config = transformers.AutoConfig.for_model(**sizes)
         kind: Any = transformers.MODEL_MAPPING[type(config)]
         options = {"add_pooling_layer": False} if sizes["model_type"] in {"deit", "vit"} else {}
-        backbone = (
-            _load_pretrained(kind, config, file, options) if file else kind(config, **options)
-        )
+        if file:
+            backbone, lacking = from_weights(kind, config, weight_files.read(file), **options)
+        else:
+            backbone, lacking = kind(config, **options), []
     except MuskoxError:
         raise
     except Exception as error:  # the library checks a configuration with errors of its own
         raise MuskoxError(f"transformers cannot build the model: {first_line(error)}.") from error
-    return HubNetwork(backbone, classes)
-
-
-def _load_pretrained(kind: Any, config: Any, file: str, options: dict[str, Any]) -> nn.Module:
-    backbone, lacking = from_weights(kind, config, weight_files.read(file), **options)
     if lacking:
         raise MuskoxError(f"{file} lacks {some(lacking, 3)}, so it is not for this model.")
-    return backbone
+    return HubNetwork(backbone, classes)
 
 
 def from_weights(

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,24 +76,14 @@ def weights(name: str, remedy: str = downloads.FROM_SCRATCH) -> str:
 def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | None) -> nn.Module:
     import timm
 
-    name, config = model.name, _pretrained_config(model.name)
+    name = model.name
     options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
-    if config and config.fixed_input_size:
-        options["img_size"] = tuple(shape[1:])
     if not model.zero_init:
         options["zero_init_last"] = False
-    try:
-        network = (
-            _load_pretrained(name, options, file) if file else timm.create_model(name, **options)
-        )
-    except MuskoxError:
-        raise
-    except (RuntimeError, ValueError, TypeError, AssertionError, SafetensorError) as error:
-        what = f"{name} from {file}" if file and not model.pretrained else name
-        raise MuskoxError(
-            f"timm cannot build {what} for images of shape {list(shape)}: {first_line(error)}. "
-            "Change model.name or image_size."
-        ) from error
+    source = f" from {file}" * bool(file and not model.pretrained)
+    what = f"{name}{source} for images of shape {list(shape)}"
+    create = partial(_create, name, shape[1:], what, "model.name or image_size", **options)
+    network = _load_pretrained(create, name, file) if file else create()
     if model.small_stem and not isinstance(network, timm.models.ResNet):
         raise MuskoxError(f"model.small_stem is for ResNets, and {name} is not one.")
     if model.stages < STAGES and not isinstance(network, timm.models.ResNet | timm.models.ConvNeXt):
@@ -111,32 +101,32 @@ def build(model: ResolvedModel, shape: Sequence[int], classes: int, file: str | 
 
 def build_backbone(name: str, size: Sequence[int], file: str | None) -> nn.Module:
     """For colour images, with no last layer."""
-    import timm
-
-    config, options = _pretrained_config(name), dict[str, Any](num_classes=0)
-    if config and config.fixed_input_size:
-        options["img_size"] = tuple(size)
+    options: dict[str, Any] = {"num_classes": 0}
     if file:
         options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": file}}
+    what = f"{name} for images of {size[0]}x{size[1]}"
+    return _create(name, size, what, "model.adviser", **options)
+
+
+def _create(name: str, size: Sequence[int], what: str, keys: str, **options: Any) -> nn.Module:
+    """`what` and the `keys` to change go into the error message."""
+    import timm
+
+    if (config := _pretrained_config(name)) and config.fixed_input_size:
+        options["img_size"] = tuple(size)
     try:
         return timm.create_model(name, **options)
     except (RuntimeError, ValueError, TypeError, AssertionError, SafetensorError) as error:
-        raise MuskoxError(
-            f"timm cannot build {name} for images of {size[0]}x{size[1]}: {first_line(error)}. "
-            "Change model.adviser."
-        ) from error
+        fault = f"timm cannot build {what}: {first_line(error)}"
+        raise MuskoxError(f"{fault}. Change {keys}.") from error
 
 
-def _load_pretrained(name: str, options: dict[str, Any], file: str) -> nn.Module:
+def _load_pretrained(create: Callable[..., nn.Module], name: str, file: str) -> nn.Module:
     """timm ignores weights that a file lacks, so we look for those that stayed random."""
-    import timm
-
     with torch.random.fork_rng(devices=[]):
-        drawn = timm.create_model(name, **options).state_dict()
+        drawn = create().state_dict()
     source = {"state_dict": weight_files.read(file)}
-    network: Any = timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay=source, **options
-    )
+    network: Any = create(pretrained=True, pretrained_cfg_overlay=source)
     for config in (network.pretrained_cfg, network.default_cfg):
         config.pop("state_dict", None)  # or each copy of the model would hold the whole file
     head = _head_parameters(network)

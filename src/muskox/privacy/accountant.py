@@ -33,9 +33,8 @@ def epsilon(charges: Iterable[Charge], delta: float) -> float:
     merged = Counter[tuple[float, float]]()
     for each in charges:
         merged[each.noise, each.rate] += each.steps
-    return (
-        _account(tuple(sorted((*k, steps) for k, steps in merged.items())), delta) if merged else 0
-    )
+    history = tuple(sorted((*key, steps) for key, steps in merged.items()))
+    return _account(history, delta) if history else 0
 
 
 @lru_cache(maxsize=4096)

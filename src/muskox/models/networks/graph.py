@@ -102,11 +102,8 @@ class Replacement(nn.Module):
 
     def forward(self, *inputs: Any) -> Tensor:
         a = self._attributes
-        if (
-            self.tuned
-            and self._name == "Conv"
-            and {*a.get("dilations", ()), a.get("group", 1)} == {1}
-        ):
+        is_tuned = self.tuned and self._name == "Conv"
+        if is_tuned and {*a.get("dilations", ()), a.get("group", 1)} == {1}:
             geometry = [*{*a.get("strides", [1])}, *{*a.get("pads", [0])}]
             if len(geometry) == 2:
                 x, weight, bias, *_ = *inputs, None
@@ -179,15 +176,11 @@ def describe(graph: "onnx.GraphProto", output: str) -> tuple[Description, list[T
     """The part of the graph that computes `output`, and the values of its weights."""
     from onnx import numpy_helper
 
-    from muskox.models.onnx import to_torch
+    from muskox.models.onnx import to_torch, wrapping
 
     stored = {name: numpy_helper.to_array(v) for name, v in to_torch.constants(graph).items()}
-    nodes: list[onnx.NodeProto] = []
-    used = {output}
-    for node in reversed(graph.node):
-        if node.op_type != "Constant" and used.intersection(node.output):
-            used.update(node.input)
-            nodes.insert(0, node)
+    nodes = [node for node in wrapping.find_sources(graph, output) if node.op_type != "Constant"]
+    used = {output, *(name for node in nodes for name in node.input)}
     integers = {k: v for k, v in stored.items() if k in used and v.dtype.kind != "f"}
     floats = {k: v for k, v in stored.items() if k in used and v.dtype.kind == "f"}
     image = next(each.name for each in graph.input if each.name not in stored)

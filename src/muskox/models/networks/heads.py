@@ -42,21 +42,14 @@ def make_flat(network: Any, shape: Sequence[int], classes: int) -> None:
     )
 
 
-def make_cosine(network: nn.Module, classes: int) -> None:
-    """Replaces the last linear layer. BatchNorm centres the features, which ReLU left positive."""
-    name, width = _last_layer(network, classes, "cosine")
-    head = nn.Sequential(nn.BatchNorm1d(width), Cosine(width, classes, bias=False))
-    network.set_submodule(name, head)
-
-
-def make_unit(network: nn.Module, classes: int) -> None:
-    name, width = _last_layer(network, classes, "unit")
-    network.set_submodule(name, OnUnitFeatures(width, classes))
-
-
-def _last_layer(network: nn.Module, classes: int, head: str) -> tuple[str, int]:
-    """Its name, and the number of its features."""
+def replace_last(network: nn.Module, head: str, classes: int) -> None:
+    """Puts a `cosine` or a `unit` head in the place of the last linear layer."""
     layers = [(n, layer) for n, layer in network.named_modules() if isinstance(layer, nn.Linear)]
     if not layers or layers[-1][1].out_features != classes:
         raise MuskoxError(f"model.head is '{head}', but this model does not end in a linear layer.")
-    return layers[-1][0], layers[-1][1].in_features
+    name, width = layers[-1][0], layers[-1][1].in_features
+    if head == "unit":
+        network.set_submodule(name, OnUnitFeatures(width, classes))
+    else:  # BatchNorm centres the features, which ReLU left positive
+        cosine = Cosine(width, classes, bias=False)
+        network.set_submodule(name, nn.Sequential(nn.BatchNorm1d(width), cosine))

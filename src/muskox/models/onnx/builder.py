@@ -37,7 +37,6 @@ class OnnxBuilder:
         results = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in outputs]
         graph = helper.make_graph(self._nodes, "graph", [self._input], results, self._weights)
         opsets = [helper.make_opsetid("", _OPSET)]
-        content: bytes = helper.make_model(
-            graph, opset_imports=opsets, ir_version=_IR
-        ).SerializeToString()
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR)
+        content: bytes = model.SerializeToString()
         return content

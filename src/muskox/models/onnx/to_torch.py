@@ -69,9 +69,8 @@ def _downgrade(proto: onnx.ModelProto, own: dict[str, nn.Module]) -> None:
     proto.graph.ClearField("node")
     proto.graph.node.extend(nodes)
     for name in sorted(stored.keys() - known):
-        proto.graph.initializer.append(
-            numpy_helper.from_array(numpy_helper.to_array(stored[name]), name)
-        )
+        value = numpy_helper.to_array(stored[name])
+        proto.graph.initializer.append(numpy_helper.from_array(value, name))
     for opset in proto.opset_import:
         opset.version = opset.version if opset.domain else min(opset.version, OPSET)
 

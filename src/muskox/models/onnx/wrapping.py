@@ -76,9 +76,8 @@ def wrap(model: onnx.ModelProto, shape: tuple[int, int, int], *, pad: bool) -> N
         "=> (float[batch, classes] logits) {}"
     )
     outputs = [*ends.output, *(each for each in graph.output if each.name == FEATURES)]
-    inner = [
-        each for each in (*graph.value_info, *graph.input, *graph.output) if each not in outputs
-    ]
+    values = (*graph.value_info, *graph.input, *graph.output)
+    inner = [each for each in values if each not in outputs]
     weights = [*graph.initializer, *ends.initializer]
     graph.CopyFrom(helper.make_graph(nodes, "muskox", ends.input, outputs, weights, None, inner))
 
@@ -105,15 +104,8 @@ def add_screen(graph: onnx.GraphProto) -> None:
     estimate.attribute[0].g.node.extend(rough)
     exact = _rename(check, "exact_", **{PIXELS: "screen_rows", EXCESS: "exact_excess"})
     place = next(n for n, node in enumerate(graph.node) if EXCESS in node.output)
-    nodes = [
-        *graph.node[:place],
-        *copies,
-        estimate,
-        *choose,
-        *exact,
-        join,
-        *graph.node[place + 1 :],
-    ]
+    nodes = [*graph.node]
+    nodes[place : place + 1] = [*copies, estimate, *choose, *exact, join]
     old = {node.output[0] for node in check} - {n.output[0] for n in find_sources(graph, PLAIN)}
     graph.ClearField("node")
     graph.node.extend(node for node in nodes if node is join or node.output[0] not in old)
