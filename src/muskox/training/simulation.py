@@ -63,9 +63,8 @@ def train(
         same_code: Your word that the run in `out` had this `model`, `objective` and plug-ins.
             Without it, a resume compares hashes of them.
     """
-    own = UserObjects(
-        None if model is None else custom_models.copy_model(model), objective, same_code
-    )
+    private = None if model is None else custom_models.copy_model(model)
+    own = UserObjects(private, objective, same_code)
     arrays = not (data is None or isinstance(data, str | PathLike))
 
     asked = _recipe(recipe, settings, recipes.NO_DATA if arrays else data, own)
@@ -75,15 +74,14 @@ def train(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        image_sets = (
-            list(python_objects.read(data, Request.from_settings(asked.settings))) if arrays else []
-        )
+        image_sets: list[ImageSet] = []
+        if arrays:
+            image_sets += python_objects.read(data, Request.from_settings(asked.settings))
         label = Path(recipe or ("arrays" if arrays else asked.settings.data.source)).stem
-        folder = (
-            _default_folder(label, asked, image_sets, own)
-            if out is None
-            else Path(out).expanduser()
-        )
+        if out is None:
+            folder = _default_folder(label, asked, image_sets, own)
+        else:
+            folder = Path(out).expanduser()
         with start(folder, asked, own, image_sets, is_default=out is None) as run:
             run.train(on_round=(lambda line: on_round(line.plain())) if on_round else None)
             summary = finish(run)
@@ -108,12 +106,10 @@ def start(
         if (stored := folder.record()) and not stored.outside:
             _refuse_missing_objects(stored.settings, own)
         recipe = resume.restore_recipe(folder, recipe, own.loss, is_default=is_default)
-        source = open_source(
-            [*image_sets] or recipe.settings.data.source, Request.from_settings(recipe.settings)
-        )
-        run = TrainingRun(
-            folder, recipe, SimulatedData(source, partial(train_other, image_sets=image_sets)), own
-        )
+        request = Request.from_settings(recipe.settings)
+        source = open_source([*image_sets] or recipe.settings.data.source, request)
+        provider = SimulatedData(source, partial(train_other, image_sets=image_sets))
+        run = TrainingRun(folder, recipe, provider, own)
         run.begin()
         yield run
 

@@ -12,12 +12,7 @@ from muskox import cpu, machine
 from muskox.config import conventions, keys
 from muskox.config.recipes import Recipe
 from muskox.config.resolved import Resolved
-from muskox.config.settings import (
-    AttackSettings,
-    Settings,
-    TrainingSettings,
-    replace,
-)
+from muskox.config.settings import AttackSettings, Settings, TrainingSettings, replace
 from muskox.config.values import AUTO, pick
 from muskox.data.pool import Survey
 from muskox.methods import registry
@@ -56,13 +51,11 @@ def from_survey(
     # It would never reach eps. A stored sweep's rows must all have one recipe, though.
     if pick(given.attack.ramp, 0) > given.rounds and not recipe.for_colour:
         given = replace(given, attack=replace(given.attack, ramp=AUTO))
+    strength = pick(given.corruption.strength, STRENGTHS.get(given.corruption.kind, 1.0))
     settings = replace(
         _with_turns(given, methods),
         attack=_attack(given, _usual_eps(given), methods),
-        corruption=replace(
-            given.corruption,
-            strength=pick(given.corruption.strength, STRENGTHS.get(given.corruption.kind, 1.0)),
-        ),
+        corruption=replace(given.corruption, strength=strength),
     )
     objective = replace(given.objective, floor=pick(given.objective.floor, _floor(given)))
     settings = replace(settings, training=_training(settings, side), objective=objective)
@@ -77,26 +70,24 @@ def from_counts(settings: Settings, counts: ClientCounts, device: torch.device) 
     fastest: Literal["float32", "int16", "bfloat16"]
     fastest = "int16" if device.type == "cpu" else "float32"
     fastest = "bfloat16" if machine.has_bfloat16(device) else fastest
-    at_once, cores = (
-        min(sampled if isinstance(sampled, int) else counts.clients, counts.here),
-        cpu.cores(),
-    )
-    threads = pick(
-        settings.threads, cores if settings.backend == "eager" else max(1, cores // at_once)
-    )
+    at_once = min(sampled if isinstance(sampled, int) else counts.clients, counts.here)
+    cores, has_gpu = cpu.cores(), device.type != "cpu"
+    share = cores if settings.backend == "eager" else max(1, cores // at_once)
+    threads = pick(settings.threads, share)
     room = _MOST_GPU_STREAMS if device.type == "cuda" else max(1, cores // threads)
-    return keys.to_resolved(
-        replace(
-            settings,
-            clients=counts.clients,
-            training=private.choose_work(settings, counts, has_gpu=device.type != "cpu")
-            if settings.samples_by_rate
-            else _with_work(settings.training, counts, device.type != "cpu" or model == "cnn"),
-            precision=pick(settings.precision, fastest if may_mix else "float32"),
-            threads=threads,
-            workers=pick(settings.workers, min(at_once, room)),
-        )
+    if settings.samples_by_rate:
+        training = private.choose_work(settings, counts, has_gpu=has_gpu)
+    else:
+        training = _with_work(settings.training, counts, has_gpu or model == "cnn")
+    settings = replace(
+        settings,
+        clients=counts.clients,
+        training=training,
+        precision=pick(settings.precision, fastest if may_mix else "float32"),
+        threads=threads,
+        workers=pick(settings.workers, min(at_once, room)),
     )
+    return keys.to_resolved(settings)
 
 
 def _with_work(
@@ -129,11 +120,8 @@ def _with_turns(given: Settings, methods: Methods) -> Settings:
     if needs_several or not 1 < clients <= _MOST_IN_TURN:
         return replace(given, schedule=replace(schedule, sampled="all"))
     epochs = pick(given.training.epochs, round(_EPOCHS_FOR_EACH * clients))
-    return replace(
-        given,
-        schedule=replace(schedule, sampled=1),
-        training=replace(given.training, epochs=epochs),
-    )
+    training = replace(given.training, epochs=epochs)
+    return replace(given, schedule=replace(schedule, sampled=1), training=training)
 
 
 def _training(given: Settings, side: int) -> TrainingSettings:
@@ -199,12 +187,9 @@ def with_scoring_threat(settings: Settings, recipe: Recipe) -> Settings:
         return settings
     names_a_norm = "evaluation.norm" in recipe.typed and "evaluation.eps" not in recipe.typed
     names_attacks = scoring.attacks or scoring.suite in {"fatcc", "flats"}
-    usual = _usual_eps(settings)
+    usual, is_unset = _usual_eps(settings), recipe.settings.attack.eps == AUTO
     if attack.threat and not (names_a_norm or names_attacks):
         scoring = replace(scoring, norm=attack.threat[0], eps=attack.threat[1])
-    elif (
-        recipe.settings.attack.eps == AUTO
-        and settings.attack.eps == attack.usual_eps(usual) != usual
-    ):
+    elif is_unset and settings.attack.eps == attack.usual_eps(usual) != usual:
         scoring = replace(scoring, eps=usual)
     return replace(settings, evaluation=scoring)

@@ -48,13 +48,10 @@ def check(settings: Settings, clients: int) -> None:
         )
     sampled = schedule.sampled if isinstance(schedule.sampled, int) else clients
     everyone = ("clients", clients)
+    pool = ("schedule.sampled", sampled) if schedule.method == "I" else everyone
     limits = [
         ("schedule.sampled", sampled, everyone),
-        (
-            "schedule.n_a",
-            schedule.n_a,
-            ("schedule.sampled", sampled) if schedule.method == "I" else everyone,
-        ),
+        ("schedule.n_a", schedule.n_a, pool),
         ("corruption.clients", corruption.clients * (corruption.kind != "none"), everyone),
     ]
     for key, count, (limit, most) in limits:

@@ -30,44 +30,15 @@ def build(
     Unless it `is_new`, the model's weights are about to be replaced. A run that `follows` another
     is sent its adviser too.
     """
-    options, fetched = settings.model, {}
+    options, fetched = settings.model, dict[str, str]()
+    file: str | None = None
     if is_new and options.pretrained:
-        fetched[options.name] = factory.pretrained_weights(options.name)
-    model = _build_model(settings, classes, own, start, fetched.get(options.name), is_new=is_new)
-    adviser = None
-    if (name := options.adviser) != "none":
-        stored = folder.adviser()[0]
-        if (
-            not stored
-            and start
-            and start.folder
-            and start.card
-            and start.card.model.adviser == name
-        ):
-            stored = start.folder.adviser()[0]
-        if file := None if stored or follows else timm_models.weights(name, _NO_ADVISER):
-            fetched[name] = file
-        name = timm_models.canonical_name(name)
-        adviser = Adviser(name, settings.input_shape, model.classes, file)
-        if stored:
-            adviser.load_backbone(stored)
-    return model, adviser, {name: downloads.describe(path) for name, path in fetched.items()}
-
-
-def _build_model(
-    settings: Resolved,
-    classes: list[str],
-    own: nn.Module | None,
-    start: warm_start.Start | None,
-    file: str | None,
-    *,
-    is_new: bool,
-) -> Classifier:
-    options, start = settings.model, start if is_new else None
-    file = start.file if start and factory.is_published(options.name) else file
+        file = fetched[options.name] = factory.pretrained_weights(options.name)
+    if is_new and start and factory.is_published(options.name):
+        file = start.file
     with rng.fork(rng.derive(settings.seed, "weights")):
         model = factory.build(options, settings.input_shape, classes, own=own, weights=file)
-    if start and not file:
+    if is_new and start and not file:
         warm_start.load_into(model, start)
     if is_new and factory.is_own(options.name):
         _warn_of_lost_pixels(model)
@@ -75,7 +46,16 @@ def _build_model(
         raise MuskoxError(
             "The model has no parameter to train. Freeze less, or call model.requires_grad_(True)."
         )
-    return model
+    adviser = None
+    if (name := options.adviser) != "none":
+        stored = folder.adviser()[0] or (start.find_adviser(name) if start else {})
+        if file := None if stored or follows else timm_models.weights(name, _NO_ADVISER):
+            fetched[name] = file
+        name = timm_models.canonical_name(name)
+        adviser = Adviser(name, settings.input_shape, model.classes, file)
+        if stored:
+            adviser.load_backbone(stored)
+    return model, adviser, {name: downloads.describe(path) for name, path in fetched.items()}
 
 
 def _warn_of_lost_pixels(model: Classifier) -> None:

@@ -35,9 +35,8 @@ def announce(
         _mention_privacy(settings, run_data)
     if not done:
         _mention_untrained_classes(settings, record)
-        if not record.site and (
-            idle := job.methods.idle & registry.drop_defaults(recipe.typed).keys()
-        ):
+        idle = job.methods.idle & registry.drop_defaults(recipe.typed).keys()
+        if idle and not record.site:
             note(f"These have no effect under {record.method}, as it is set: {some(sorted(idle))}.")
         where = f" on {job.device}" * bool(run_data.shards)
         note(f"Training {record.method}{where} into {out}.")
@@ -49,12 +48,7 @@ def announce(
 
 def _describe_choices(given: Settings, settings: Resolved) -> str:
     """The main choices that were left to muskox."""
-    model, data, training, attack = (
-        settings.model,
-        settings.data,
-        settings.training,
-        settings.attack,
-    )
+    model, data, training = settings.model, settings.data, settings.training
     height, width = settings.image_size
     seen = model.enlarge_size(settings.image_size)
     split = f"Dirichlet {data.dirichlet:g}" if data.split == "dirichlet" else data.split
@@ -65,23 +59,19 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
         epochs = f"{training.fraction:.1%} of each client's images in a round"
     elif training.epochs != 1 and not training.steps:
         epochs = f"{training.epochs} epochs a round, as clients are small"
+    stages = f"its first {model.stages} stages" * (model.stages < timm_models.STAGES)
+    optimizer = f"optimiser {training.optimizer}" * (training.optimizer != "sgd")
     choices = [
         (given.model.name, f"model {model.name}" + ", pretrained" * model.pretrained),
-        (
-            given.model.stages,
-            f"its first {model.stages} stages" * (model.stages < timm_models.STAGES),
-        ),
+        (given.model.stages, stages),
         (given.image_size, f"image size {height}x{width}"),
         (given.model.enlarge, f"seen at {seen[0]}x{seen[1]}" * (model.enlarge != 1)),
         (given.data.window, f"window {windowing.show(window)}" if window else ""),
         (given.data.split, f"split {split.replace('folders', 'by site')}"),
-        (given.attack.eps, f"eps {show_radius(attack.eps)}"),
+        (given.attack.eps, f"eps {show_radius(settings.attack.eps)}"),
         (given.evaluation.eps, "" if scored == AUTO else f"scored at {show_radius(scored)}"),
-        (given.attack.name, f"attack {attack.name}"),
-        (
-            given.training.optimizer,
-            f"optimiser {training.optimizer}" * (training.optimizer != "sgd"),
-        ),
+        (given.attack.name, f"attack {settings.attack.name}"),
+        (given.training.optimizer, optimizer),
         (given.training.epochs, epochs),
     ]
     said = [text for asked, text in choices if text and asked == AUTO]
@@ -92,9 +82,8 @@ def _describe_choices(given: Settings, settings: Resolved) -> str:
 
 def _mention_privacy(settings: Resolved, run_data: RunData) -> None:
     privacy, most = settings.privacy, max(map(len, run_data.shards), default=0)
-    unit = (
-        "patient or other group" if privacy.unit == "group" and run_data.record.groups else "image"
-    )
+    is_by_group = privacy.unit == "group" and run_data.record.groups
+    unit = "patient or other group" if is_by_group else "image"
     rate = f" A round takes {settings.training.fraction:.1%} of them." * settings.samples_by_rate
     note(
         f"Differential privacy for each {unit}: up to epsilon {privacy.epsilon:g} at delta "
@@ -117,11 +106,8 @@ def _mention_untrained_classes(settings: Resolved, record: RunRecord) -> None:
 def announce_findings(settings: Resolved, before: State, after: State) -> None:
     """What the last round's measurements have shown."""
     score = strip_prefix(ADVISER_SCORE, after.pooled)
-    if (
-        score
-        and not strip_prefix(ADVISER_SCORE, before.pooled)
-        and (images := score["images"].sum())
-    ):
+    is_new = score and not strip_prefix(ADVISER_SCORE, before.pooled)
+    if is_new and (images := score["images"].sum()):
         mirrors = settings.training.flip == AUTO and after.pooled[MAY_MIRROR]
         note(
             f"The adviser gets {find_accuracy(score):.1%} of {int(images):,} validation "
@@ -151,14 +137,9 @@ def announce_cost(job: Job, state: State, run_data: RunData) -> None:
         f"{'as much' if up == down else decimal(up)} back: about {decimal(total)} for a client "
         "in all."
     )
-    if (
-        events.are_shown()
-        and not run_data.federation
-        and run_data.shards
-        and job.capturable
-        and not job.settings.privacy.adds_noise
-        and job.device.type == "cpu"
-    ):
+    is_simulated = run_data.shards and not run_data.federation and job.device.type == "cpu"
+    is_plain = job.capturable and not job.settings.privacy.adds_noise
+    if events.are_shown() and is_simulated and is_plain:
         note(time_estimate.describe(job, state, run_data))
 
 
@@ -170,9 +151,8 @@ def _data_line(record: RunRecord, clients: int) -> str:
         held = sum(count > 0 for count in data.class_counts[0])
         where = f"of {held:,} of the federation's {classes}"
     elif record.holdings:
-        where = (
-            f"at {counted(len(record.holdings), 'site')}, of {classes}: {some(record.classes, 12)}"
-        )
+        sites = counted(len(record.holdings), "site")
+        where = f"at {sites}, of {classes}: {some(record.classes, 12)}"
     else:
         where = f"of {classes}, across {counted(clients, 'site' if data.sites else 'client')}"
     return (

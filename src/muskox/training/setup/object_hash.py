@@ -56,9 +56,8 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
             return value.__module__, value.__qualname__
         self._met.add(id(value))
         if isinstance(value, type):
-            return value.__bases__, {
-                k: v for k, v in vars(value).items() if k not in _OF_EVERY_CLASS
-            }
+            own = {k: v for k, v in vars(value).items() if k not in _OF_EVERY_CLASS}
+            return value.__bases__, own
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__code__, value.__defaults__, value.__kwdefaults__, cells, _globals(value)
 

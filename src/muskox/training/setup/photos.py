@@ -56,10 +56,8 @@ def select(
 
     model = given.model
     name = pick(model.name, start.card.model.name if start and start.card else AUTO)
-    is_trained = start is not None or (
-        model.pretrained is not False and model.small_stem is not True
-    )
-    is_backbone = name != AUTO and factory.is_published(name) and is_trained
+    is_pretrained = model.pretrained is not False and model.small_stem is not True
+    is_backbone = name != AUTO and factory.is_published(name) and (start or is_pretrained)
     if has_preset or not is_backbone or given.training.optimizer not in {AUTO, "muon"}:
         return {}
     part = {k: v for k, v in preset.items() if k == "model.adviser" or not k.startswith("model.")}

@@ -16,10 +16,7 @@ from muskox.events import warn
 from muskox.methods import registry
 from muskox.methods.registry import OwnLoss
 from muskox.privacy.accountant import Accountant
-from muskox.state import (
-    State,
-    Tensors,
-)
+from muskox.state import State, Tensors
 from muskox.store import tensor_files
 from muskox.store.records import RunRecord
 from muskox.store.run_folder import RunFolder
@@ -121,21 +118,21 @@ class PreparedRun:
         if given.report.tensorboard:
             extras.require("tensorboard")
         if earlier or self._follows:
+            settings = checks.enforce(given, methods)
             kept = earlier.classes if earlier and given.model.start != "none" else []
-            layout = DataLayout.from_settings(checks.enforce(given, methods), kept)
         else:
             survey = provider.survey()
             if isinstance(given.data.window, list) and not survey.window:
                 warn("data.window is for pictures of over 8 bits, and these have none.")
             settings = auto.from_survey(self._recipe, methods, survey, start, has_gpu=has_gpu)
-            layout = DataLayout.from_settings(
-                settings, start.card.classes if start and start.card else []
-            )
-        checks.check(layout.settings, layout.clients)
+            kept = start.card.classes if start and start.card else []
+        layout = DataLayout(settings, [*kept])
+        checks.check(settings, layout.clients)
         return layout
 
     def _record(self, label: str, earlier: RunRecord | None) -> RunRecord:
         own, recipe, data = self.own, self._recipe, self.run_data
+        first = None if own.model is None else tensor_files.hash_weights(own.model.state_dict())
         return RunRecord(
             settings=self.settings,
             preset=earlier.preset if earlier else recipe.preset or resume.NO_PRESET,
@@ -146,9 +143,7 @@ class PreparedRun:
             code=resume.hash_plugins(self.settings),
             classes=data.classes,
             data=data.record,
-            first_weights=None
-            if own.model is None
-            else tensor_files.hash_weights(own.model.state_dict()),
+            first_weights=first,
             start_weights=resume.hash_start(self.settings.model.start),
             federation=data.federation,
             lowered=earlier.lowered if earlier else None,
@@ -172,10 +167,12 @@ class PreparedRun:
         every = saved.weights
         if not self.job.frozen <= every.keys():
             every = self.folder.frozen() | every
-        _refuse_other_shapes(self.folder, self.job, every)
-        self.job.model.load_state_dict(
-            {name: every[name] for name in self.job.frozen}, strict=False
-        )
+        if _list_shapes(every) != _list_shapes(self.job.model.state_dict()):
+            raise MuskoxError(
+                f"{self.folder.path} holds a different run: its model has other layers, or a file "
+                "of its weights is gone. Nothing was changed. Give another out."
+            )
+        self.job.model.load_state_dict({k: every[k] for k in self.job.frozen}, strict=False)
         if not is_first:  # a script may draw new weights each time that it runs
             warn(
                 "This run began from other weights than your module now has, and carries on from "
@@ -185,10 +182,5 @@ class PreparedRun:
         return replace(saved, weights=self.job.select_trained(every))
 
 
-def _refuse_other_shapes(folder: RunFolder, job: Job, saved: Tensors) -> None:
-    now, then = ({k: v.shape for k, v in w.items()} for w in (job.model.state_dict(), saved))
-    if now != then:
-        raise MuskoxError(
-            f"{folder.path} holds a different run: its model has other layers, or a file of its "
-            "weights is gone. Nothing was changed. Give another out."
-        )
+def _list_shapes(weights: Tensors) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in weights.items()}

@@ -107,11 +107,7 @@ def _refuse_changes(
         _fixed(registry.option_defaults() | keys.table(each))
         for each in (stored.settings, settings)
     )
-    after |= {
-        key: AUTO
-        for key in _fixed(recipe.typed)
-        if recipe.typed[key] == AUTO and key in stored.typed
-    }
+    after |= {k: AUTO for k, v in _fixed(recipe.typed).items() if v == AUTO and k in stored.typed}
     # These may answer a question that an earlier release did not ask. The data is compared later.
     free = () if stored.federation else READING
     changed = [key for key in after if before.get(key) != after[key] and key not in free]
@@ -187,11 +183,8 @@ def hash_start(start: str) -> str | None:
     """None where there is no start, or it is gone."""
     path = Path(start) if Path(start).is_file() else Path(start, "model.safetensors")
     with suppress(OSError, safetensors.SafetensorError):
-        return (
-            tensor_files.hash_weights(safetensors.torch.load_file(path))
-            if path.is_absolute()
-            else None
-        )
+        if path.is_absolute():
+            return tensor_files.hash_weights(safetensors.torch.load_file(path))
     return None
 
 
@@ -209,11 +202,7 @@ def default_folder(root: Path, label: str, recipe: Recipe, data: str) -> Path:
     of_photos = _fixed(recipe.typed).keys() & keys.to_given(recipes.load(recipes.PHOTOS)).keys()
     overruled = {key: flat[key] for key in of_photos if flat[key] != AUTO}
     older = RunFolder(place(given)).record()
-    if (
-        older
-        and not older.preset
-        and all(keys.table(older.settings)[k] == v for k, v in overruled.items())
-    ):
+    if older and not older.preset and overruled.items() <= keys.table(older.settings).items():
         return place(given)
     return place(given | overruled)
 

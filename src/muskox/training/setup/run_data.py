@@ -1,6 +1,5 @@
 """A run's data. A simulation, a coordinator and a site each have a provider of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -23,17 +22,15 @@ class DataLayout:
     """How the images are to be read and divided."""
 
     settings: Settings  # all but those that depend on the number of images, or on the machine
-    channels: int
-    size: tuple[int, int]
-    clients: int
     kept_classes: list[str]  # those of the run that it starts from
 
-    @classmethod
-    def from_settings(cls, settings: Settings, kept_classes: Sequence[str] = ()) -> "DataLayout":
-        channels, size, clients = settings.data.channels, settings.image_size, settings.clients
-        if channels == AUTO or size == AUTO or clients == AUTO:
+    def __post_init__(self) -> None:
+        if AUTO in (self.settings.data.channels, self.settings.image_size, self.settings.clients):
             raise MuskoxError("The settings do not say how to read and divide the images.")
-        return cls(settings, channels, (size[0], size[1]), clients, [*kept_classes])
+
+    @property
+    def clients(self) -> int:
+        return int(self.settings.clients)
 
     def load(self, source: Source) -> Pool:
         return source.load(View.from_settings(self.settings))
@@ -107,7 +104,8 @@ class RunData:
 
     def with_owners(self) -> "RunData":
         """Held-out images that are no site's own are dealt out, in each client's mix of classes."""
-        names, held = self.record.sites or client_names(len(self.shards)), {}
+        names = self.record.sites or [f"Client {index}" for index in range(len(self.shards))]
+        held = {}
         for part, each in self.held_out.items():
             labels, given = each.images.labels.numpy(), each.images.sites
             sites = np.full(len(labels), -1) if given is None else given.numpy().copy()
@@ -165,10 +163,6 @@ class SimulatedData:
         if settings.data.labelled:
             run_data.scored(settings.evaluation.on)  # refused now, and not after hours of training
         return replace(run_data, train_other=self.train_other)
-
-
-def client_names(count: int) -> list[str]:
-    return [f"Client {index}" for index in range(count)]
 
 
 def _split(pool: Pool, division: splits.Division) -> Split:

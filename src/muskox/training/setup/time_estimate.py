@@ -27,10 +27,8 @@ def describe(job: Job, state: State, run_data: RunData) -> str:
     settings, rounds = job.settings, job.settings.rounds - state.round
     tasks = schedules.plan(settings, settings.rounds)
     task = max(tasks, key=lambda each: len(job.shard(each)) * job.step_cost(each))
-    trainer, batch = (
-        Trainer(job, tuned=settings.backend != "eager"),
-        next(shuffled_batches(job, task)),
-    )
+    trainer = Trainer(job, tuned=settings.backend != "eager")
+    batch = next(shuffled_batches(job, task))
     next(trainer.run(state, task))  # the first is slow
     image = _time(job, lambda: trainer.step(*batch)) / len(batch.x)
 
@@ -41,23 +39,17 @@ def describe(job: Job, state: State, run_data: RunData) -> str:
     seconds *= rounds
     passes = 0.0
     if run_data.watched and settings.evaluation.every:
-        passes += (
-            rounds / settings.evaluation.every * learning_curves.count_passes(run_data.watched)
-        )
+        points = rounds / settings.evaluation.every
+        passes += points * learning_curves.count_passes(run_data.watched)
     if is_quick := settings.evaluation.suite == "quick" and not settings.evaluation.attacks:
         scored = len(run_data.scored(settings.evaluation.on).images)
-        passes += scorer.count_samples(settings, scored) * (
-            _QUICK_SUITE + _TRADE * bool(job.adviser)
-        )
+        of_one = _QUICK_SUITE + _TRADE * bool(job.adviser)
+        passes += scorer.count_samples(settings, scored) * of_one
     seconds += passes * image / (2 * job.step_cost(task)) / settings.workers
     if job.adviser and not state.round:
         x, images = batch.x[:8], min(run_data.record.images, adviser.MOST_IMAGES)
-        seconds += (
-            _time(job, lambda: adviser.compute_features(job, x))
-            / len(x)
-            * images
-            / settings.workers
-        )
+        advised = _time(job, lambda: adviser.compute_features(job, x)) / len(x)
+        seconds += advised * images / settings.workers
     scoring = "scoring included" if is_quick else "before scoring"
     return f"It should take about {counted(max(1, round(seconds / 60)), 'minute')}, {scoring}."
 

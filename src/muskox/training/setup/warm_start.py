@@ -24,6 +24,11 @@ class Start:
     file: str | None = None  # of those
     folder: RunFolder | None = None  # of a run
 
+    def find_adviser(self, name: str) -> Tensors:
+        """The backbone of its adviser, if that is the one named."""
+        is_same = self.card and self.card.model.adviser == name
+        return self.folder.adviser()[0] if self.folder and is_same else {}
+
 
 def read(path: str) -> Start | None:
     if path == "none":
