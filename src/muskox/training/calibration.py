@@ -28,9 +28,8 @@ def assume_population(counts: Sequence[int], *, is_balanced: bool) -> Population
 
 
 def measure_population(model: Classifier, run_data: RunData, *, is_balanced: bool) -> Population:
-    population = assume_population(
-        np.sum(run_data.record.class_counts, 0).tolist(), is_balanced=is_balanced
-    )
+    counts = np.sum(run_data.record.class_counts, 0).tolist()
+    population = assume_population(counts, is_balanced=is_balanced)
     if validation := run_data.held_out.get("validation"):
         population = _fit(population, model, validation.images.take(slice(_MOST_IMAGES)))
     step = max(1, run_data.record.train // _MOST_IMAGES)
@@ -77,16 +76,15 @@ def _fit(start: Population, model: Classifier, images: Images) -> Population:
     from scipy.optimize import minimize
 
     counts = images.labels.bincount(minlength=len(start.shift))
-    if (
-        torch.tensor(start.prevalence)[counts == 0].sum() > _MOST_ABSENT
-    ):  # they would be fitted away
+    prevalence = torch.tensor(start.prevalence)
+    if prevalence[counts == 0].sum() > _MOST_ABSENT:  # they would be fitted away
         return start
     logits = _compute_logits(model, images)
     if not logits.isfinite().all():
         return start
     labels, usual = images.labels, torch.tensor(start.shift, dtype=torch.float64)
     # A validation part may have been balanced by hand.
-    weights = (torch.tensor(start.prevalence) / counts)[labels]
+    weights = (prevalence / counts)[labels]
     weights = torch.stack([weights, weights / usual.exp()[labels]])
     weights = weights / weights.mean(1, keepdim=True) / 2
 
@@ -95,10 +93,8 @@ def _fit(start: Population, model: Classifier, images: Images) -> Population:
         with torch.enable_grad():
             scaled = logits * moved[0].exp()
             both = (scaled + usual + moved[1:], scaled)
-            losses = torch.stack(
-                [functional.cross_entropy(z, labels, reduction="none") for z in both]
-            )
-            total = (weights * losses).sum() + 2 * moved.square().sum()
+            losses = [functional.cross_entropy(z, labels, reduction="none") for z in both]
+            total = (weights * torch.stack(losses)).sum() + 2 * moved.square().sum()
             return float(total.detach()), torch.autograd.grad(total, moved)[0].numpy()
 
     first = np.zeros(len(usual) + 1)

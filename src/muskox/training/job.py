@@ -51,10 +51,9 @@ class Job:
     def labels(self, task: Task) -> torch.Tensor:
         """As the client gives them. A hostile one may lie."""
         labels, options = self.shard(task).labels, self.settings.hostile
-        is_hostile = task.client in self.hostile
-        return (
-            poisoning.poison_labels(options, labels, self.model.classes) if is_hostile else labels
-        )
+        if task.client in self.hostile:
+            return poisoning.poison_labels(options, labels, self.model.classes)
+        return labels
 
     def list_units(self, images: Images) -> torch.Tensor:
         """Each image's group, where that is what epsilon protects, or else -1."""
@@ -193,11 +192,7 @@ class Job:
 
     def select_sent(self, weights: Tensors) -> Tensors:
         """Those of the weights that pass between the clients and the server."""
-        return {
-            name: value
-            for name, value in self.select_trained(weights).items()
-            if name not in self.local
-        }
+        return {k: v for k, v in self.select_trained(weights).items() if k not in self.local}
 
     def fork_rng(self, *purpose: str | int) -> AbstractContextManager[None]:
         """For a method's hook, which may draw from any global generator."""
@@ -207,11 +202,8 @@ class Job:
         objective, model = self.methods.objective, self.model
         with self.fork_rng("start"):
             shared = objective.start(model, model.classes, model.feature_count)
-        return State(
-            0,
-            self.select_trained(model.state_dict()),
-            check_tensors(shared, "What `start` returns"),
-        )
+        shared = check_tensors(shared, "What `start` returns")
+        return State(0, self.select_trained(model.state_dict()), shared)
 
     def place(self, state: State) -> State:
         """A copy, on the device where it is worked on. What clients keep stays on the CPU."""

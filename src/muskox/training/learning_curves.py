@@ -1,6 +1,5 @@
 """The points of the learning curves. They choose nothing, and change nothing in training."""
 
-import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,9 +46,7 @@ class LearningCurves:
 
     @cached_property
     def _model(self) -> Classifier:
-        model = copy.deepcopy(self.job.model).to(self.job.device).requires_grad_(False)
-        model.tune()
-        return model
+        return self.job.copy_model(tuned=True).requires_grad_(False)
 
     def _accuracy(self, images: Images, *, share: float) -> float:
         """Under this share of eps."""

@@ -122,6 +122,8 @@ def _settings(run: TrainingRun, client: int, row: SiteRow) -> Settings:
     scoring = replace(
         whole.evaluation, every=0, last=1, alone=False, samples=row.samples or 1, surrogate="none"
     )
+    if not row.samples:
+        scoring = replace(scoring, suite="none", attacks=[], options={})
     return replace(
         whole,
         clients=1,
@@ -135,8 +137,6 @@ def _settings(run: TrainingRun, client: int, row: SiteRow) -> Settings:
         corruption=replace(whole.corruption, kind=kind, clients=1),
         hostile=HostileSettings(),
         privacy=PrivacySettings(),
-        evaluation=scoring
-        if row.samples
-        else replace(scoring, suite="none", attacks=[], options={}),
+        evaluation=scoring,
         report=replace(whole.report, images=False, tensorboard=False),
     )

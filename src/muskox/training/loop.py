@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 from muskox.config.settings import Settings
@@ -13,7 +11,7 @@ from muskox.privacy.accountant import Accountant
 from muskox.state import Backend, ClientResult, State, Task, Tensors, size
 from muskox.store.records import ClientRow, Point, RoundRecord
 from muskox.store.run_folder import RunFolder
-from muskox.training import backends, server_step
+from muskox.training import server_step
 from muskox.training.client import privacy_budget
 from muskox.training.guard import Guard
 from muskox.training.job import Job
@@ -55,8 +53,9 @@ class LocalClients:
 
     def train(self, state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         if self.job.settings.privacy.adds_noise:
-            train = partial(self.backend, state)
-            return privacy_budget.train_within_budget(self.accounts, self.job, state, tasks, train)
+            return privacy_budget.train_within_budget(
+                self.accounts, self.job, self.backend, state, tasks
+            )
         return self.backend(state, tasks)
 
     def run_round(self, state: State, tasks: Sequence[Task]) -> RoundResult:
@@ -66,14 +65,6 @@ class LocalClients:
         return self.monitor.point(state)
 
 
-@contextmanager
-def start_local_clients(
-    job: Job, monitor: LearningCurves, accounts: Accountant
-) -> Iterator[LocalClients]:
-    with backends.start(job) as backend:
-        yield LocalClients(job, backend, monitor, accounts)
-
-
 def rounds(
     job: Job, state: State, clients: Clients, folder: RunFolder
 ) -> Iterator[tuple[State, RoundRecord]]:
@@ -81,17 +72,12 @@ def rounds(
     while state.round < job.settings.rounds:
         started, tasks = time.perf_counter(), clients.plan(state.round + 1)
         result = clients.run_round(state, tasks)
-        sent = {
-            "bytes_down": len(tasks) * size(state.weights | steps, state.shared, state.pooled),
-            "bytes_up": result.bytes_up,
-        }
+        bytes_down = len(tasks) * size(state.weights | steps, state.shared, state.pooled)
         state, steps = guard.review(state, result), result.steps
         line = make_record(tasks, result.stats, result.by_client, started)
+        line = line.changed(bytes_down=bytes_down, bytes_up=result.bytes_up, void=result.void)
         point = clients.evaluate(state) if is_evaluated(job.settings, state.round) else Point()
-        yield (
-            state,
-            line.changed(left_out=clients.left_out, void=result.void, **sent, **dict(point)),
-        )
+        yield state, line.changed(left_out=clients.left_out, **dict(point))
         if guard.error:
             raise guard.error
 

@@ -11,23 +11,14 @@ from muskox.evaluation.runs import refusals, trade
 from muskox.evaluation.runs import scorer as scores
 from muskox.events import bar
 from muskox.report import phrases, writer
-from muskox.state import (
-    ADVISER_HEAD,
-    CLASS_COUNTS,
-    EPS_SHARE,
-    UNKNOWN,
-    State,
-    strip_prefix,
-)
+from muskox.state import ADVISER_HEAD, CLASS_COUNTS, EPS_SHARE, UNKNOWN, State, strip_prefix
 from muskox.store.evaluations import EarlierRound, Evaluation, SiteRow, UnknownRecord
 from muskox.store.records import ModelCard, PrivacyRecord, RoundRecord, Summary
-from muskox.training import calibration, loop, server_step, tensorboard
+from muskox.training import backends, calibration, loop, server_step, tensorboard
 from muskox.training.guard import RuinedError
 from muskox.training.learning_curves import LearningCurves
 from muskox.training.measurements import eps_check, unknown
-from muskox.training.setup import (
-    notices,
-)
+from muskox.training.setup import notices
 from muskox.training.setup.prepared_run import PreparedRun
 
 
@@ -53,10 +44,11 @@ class TrainingRun(PreparedRun):
     def tensorboard_writer(self) -> AbstractContextManager[Callable[[RoundRecord], None]]:
         return tensorboard.open_writer(self.folder, is_on=self.settings.report.tensorboard)
 
-    def local_clients(self) -> AbstractContextManager[loop.LocalClients]:
-        return loop.start_local_clients(
-            self.job, LearningCurves(self.job, self.run_data.watched), self.accounts
-        )
+    @contextmanager
+    def local_clients(self) -> Iterator[loop.LocalClients]:
+        curves = LearningCurves(self.job, self.run_data.watched)
+        with backends.start(self.job) as backend:
+            yield loop.LocalClients(self.job, backend, curves, self.accounts)
 
     def train(
         self,
@@ -74,27 +66,22 @@ class TrainingRun(PreparedRun):
             self.tensorboard_writer() as plot,
             nullcontext(clients) if clients else self.local_clients() as working,
             bar("Round", last, self.state.round) as advance,
-            self._saving_if_ruined(),
         ):
-            for state, line in loop.rounds(self.job, self.state, working, self.folder):
-                is_wanted = state.round > last - self.settings.evaluation.last or keeps(state)
-                if is_wanted and state.round < last:
-                    self.folder.keep_round(state.round, server_step.model_weights(state))
-                self.folder.commit(state, line, is_last=state.round == last)
-                plot(line)
-                notices.announce_findings(self.settings, self.state, state)
-                self.state, shown = state, line if line.on else shown
-                advance(state.round, phrases.describe_round(line.loss, shown))
-                if on_round:
-                    on_round(line)
-
-    @contextmanager
-    def _saving_if_ruined(self) -> Iterator[None]:
-        try:
-            yield
-        except RuinedError:
-            self.save_model()
-            raise
+            try:
+                for state, line in loop.rounds(self.job, self.state, working, self.folder):
+                    is_wanted = state.round > last - self.settings.evaluation.last or keeps(state)
+                    if is_wanted and state.round < last:
+                        self.folder.keep_round(state.round, server_step.model_weights(state))
+                    self.folder.commit(state, line, is_last=state.round == last)
+                    plot(line)
+                    notices.announce_findings(self.settings, self.state, state)
+                    self.state, shown = state, line if line.on else shown
+                    advance(state.round, phrases.describe_round(line.loss, shown))
+                    if on_round:
+                        on_round(line)
+            except RuinedError:
+                self.save_model()
+                raise
 
     def save_model(self, class_counts: Sequence[int] = (), temperature: float = 1.0) -> None:
         """The arguments give its `Population`, where the images are on other machines."""
@@ -102,12 +89,13 @@ class TrainingRun(PreparedRun):
         weights = self.job.frozen_weights() | server_step.model_weights(self.state)
         model.load_state_dict(weights)
         is_private = self.settings.privacy.adds_noise  # so only what was paid for goes into it
+        is_known = self.settings.data.labelled and not is_private
         if (is_private or not self.run_data.shards) and CLASS_COUNTS in self.state.pooled:
             class_counts = self.state.pooled[CLASS_COUNTS].long().tolist()
         if class_counts:
             population = calibration.assume_population(class_counts, is_balanced=is_balanced)
             population = population.changed(temperature=1.0 if is_private else temperature)
-        elif self.run_data.shards and self.settings.data.labelled and not is_private:
+        elif self.run_data.shards and is_known:
             population = calibration.measure_population(
                 model, self.run_data, is_balanced=is_balanced
             )
@@ -127,7 +115,6 @@ class TrainingRun(PreparedRun):
         if EPS_SHARE in self.state.pooled:
             self.record = self.record.changed(lowered=eps_check.summarise(self.state))
             self.folder.save_record(self.record)
-        is_known = self.settings.data.labelled and not self.settings.privacy.adds_noise
         if is_known and not self.folder.unknown():
             self._save_unknown_check()
 
@@ -195,11 +182,8 @@ class TrainingRun(PreparedRun):
         privacy = self.settings.privacy
         is_masked = privacy.masks and self.record.federation is not None
         if not privacy.adds_noise:
-            return (
-                PrivacyRecord(epsilon=None, delta=None, secure_aggregation=True)
-                if is_masked
-                else None
-            )
+            masked = PrivacyRecord(epsilon=None, delta=None, secure_aggregation=True)
+            return masked if is_masked else None
         stated = (row.epsilon or 0 for line in lines for row in line.clients)
         spent = max([self.accounts.spent(privacy.delta), *stated])
         record = PrivacyRecord(epsilon=spent, delta=privacy.delta, secure_aggregation=is_masked)

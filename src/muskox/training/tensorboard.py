@@ -21,16 +21,13 @@ def open_writer(folder: RunFolder, *, is_on: bool) -> Iterator[Callable[[RoundRe
             earlier.unlink()
         writer = SummaryWriter(str(path), filename_suffix=".muskox")
 
-    def add(line: RoundRecord) -> None:
-        for name, value in line.plain().items():
-            if isinstance(value, int | float) and name != "round":
-                writer.add_scalar(name, value, line.round)
-
-    def add_now(line: RoundRecord) -> None:
-        add(line)
+    def add(*lines: RoundRecord) -> None:
+        for line in lines:
+            for name, value in line.plain().items():
+                if isinstance(value, int | float) and name != "round":
+                    writer.add_scalar(name, value, line.round)
         writer.flush()
 
     with writer:
-        for line in folder.metrics():
-            add(line)
-        yield add_now
+        add(*folder.metrics())
+        yield add

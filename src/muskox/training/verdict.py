@@ -30,9 +30,8 @@ def refuse_useless(run: TrainingRun, summary: Summary) -> None:
         f"{', or leave it out' * (not run.settings.attack.lower)}, and train again. The figures "
         f"are in {run.folder.report}."
     )
-    if lead and (
-        found.is_collapsed or (figures and figures.balanced - chance < _LEAST_GAIN * lead)
-    ):
+    is_at_chance = figures and figures.balanced - chance < _LEAST_GAIN * lead
+    if lead and (found.is_collapsed or is_at_chance):
         raise MuskoxError(
             f"The model has collapsed, and is of no use: it gets {found.clean:.1%} right, and its "
             f"adviser gets {find_accuracy(score):.1%}. {advice}"

@@ -96,12 +96,7 @@ class GraphedStep:
     """
 
     def __init__(self, trainer: Trainer, stream: Stream, switch: CaptureSwitch) -> None:
-        self._trainer, self._step, self._stream, self._switch = (
-            trainer,
-            trainer.step,
-            stream,
-            switch,
-        )
+        self.trainer, self.stream, self._switch = trainer, stream, switch
         self._warm: set[tuple[int, int]] = set()
         self._graphs: dict[tuple[int, int], tuple[list[Tensor], Replay]] = {}
 
@@ -109,15 +104,13 @@ class GraphedStep:
         key = (len(x), attacked)
         wanted = key in self._warm and key not in self._graphs and len(self._graphs) < MOST_GRAPHS
         if wanted and self._switch.is_on:
-            fixed = [x.clone(), y.clone(), noise.clone()]
+            fixed = Batch(x.clone(), y.clone(), noise.clone(), attacked)
             try:
-                work = self._stream.capture(
-                    lambda: self._step(fixed[0], fixed[1], fixed[2], attacked)
-                )
+                work = self.stream.capture(lambda: self.trainer.step(*fixed))
             except RuntimeError as error:
                 self._switch.turn_off(first_line(error))
             else:
-                self._graphs[key] = fixed, work
+                self._graphs[key] = [fixed.x, fixed.y, fixed.noise], work
                 return self._check(work, Batch(x, y, noise, attacked))
         if not self._switch.is_on:
             # A failed capture frees its stream's cuBLAS workspace, whose address the earlier graphs
@@ -125,20 +118,20 @@ class GraphedStep:
             self._graphs.clear()
         if key not in self._graphs:
             self._warm.add(key)
-            return self._step(x, y, noise, attacked)
-        fixed, replay = self._graphs[key]
-        torch._foreach_copy_(fixed, [x, y, noise])
+            return self.trainer.step(x, y, noise, attacked)
+        inputs, replay = self._graphs[key]
+        torch._foreach_copy_(inputs, [x, y, noise])
         return replay()
 
     def _check(self, replay: Replay, batch: Batch) -> Tensors:
         """Takes the step both ways from the same state, and keeps the eager one."""
-        state, device = self._trainer.list_state(), batch.x.device
+        state, device = self.trainer.list_state(), batch.x.device
         before = [each.clone() for each in state]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             replay()
         replayed = [each.clone() for each in state]
         torch._foreach_copy_(state, before)
-        stats = self._step(*batch)
+        stats = self.trainer.step(*batch)
         if not _measure_distance(replayed, state) <= _TOLERANCE * _measure_distance(before, state):
             self._switch.turn_off("its replay gave another result")
         return stats
@@ -151,17 +144,8 @@ def _measure_distance(first: list[Tensor], second: list[Tensor]) -> float:
 
 
 @dataclass(eq=False)
-class _Lane:
-    """A stream with its own trainer and graphs."""
-
-    stream: Stream
-    trainer: Trainer
-    step: GraphedStep
-
-
-@dataclass(eq=False)
 class _Client:
-    lane: _Lane
+    lane: GraphedStep  # with its own stream, trainer and graphs
     steps: Steps
     result: ClientResult | None = None
 
@@ -173,15 +157,15 @@ def backend(job: Job) -> Iterator[Backend]:
         switch.turn_off(reason)
     # A graph keeps the address of the generator's state, which concurrent replays would share.
     count = 1 if job.model.has_randomness else job.settings.workers
-    lanes = []
-    for _ in range(count):
-        stream, trainer = Stream(job.device), Trainer(job, tuned=True)
-        lanes.append(_Lane(stream, trainer, GraphedStep(trainer, stream, switch)))
+    streams = [Stream(job.device) for _ in range(count)]
+    lanes = [GraphedStep(Trainer(job, tuned=True), stream, switch) for stream in streams]
     with machine.cudnn(benchmark=True):
         yield lambda state, tasks: _interleave(lanes, state, tasks)
 
 
-def _interleave(lanes: list[_Lane], state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
+def _interleave(
+    lanes: list[GraphedStep], state: State, tasks: Sequence[Task]
+) -> Iterator[ClientResult]:
     """Launches a step for each lane in turn. A client keeps its lane, and so its graphs."""
     running: deque[_Client] = deque()
     started = 0
@@ -189,7 +173,7 @@ def _interleave(lanes: list[_Lane], state: State, tasks: Sequence[Task]) -> Iter
         while started < len(tasks) and len(running) < len(lanes):
             lane = lanes[started % len(lanes)]
             lane.stream.wait_for_main()
-            running.append(_Client(lane, lane.trainer.run(state, tasks[started], lane.step)))
+            running.append(_Client(lane, lane.trainer.run(state, tasks[started], lane)))
             started += 1
         for client in running:
             if client.result is None:

@@ -75,9 +75,8 @@ class _Cluster:
             for client, shard in enumerate(job.shards)
         ]
         self._arguments = ray.put(bare), images, "cuda" if gpus else "cpu"
-        self._actor: Any = ray.remote(num_cpus=0 if gpus else cores, num_gpus=bool(gpus) * 1)(
-            _Worker
-        )
+        remote = ray.remote(num_cpus=0 if gpus else cores, num_gpus=1 if gpus else 0)
+        self._actor: Any = remote(_Worker)
         self._starting: dict[Any, Any] = {}
         self._ready: list[Any] = []
         for _ in range(count := max(1, min(room, len(job.shards)))):
@@ -96,9 +95,8 @@ class _Cluster:
             for place, worker in enumerate(workers):
                 if own := [task for task in wanted if task.client % len(workers) == place]:
                     kept = {task.client: state.clients.get(task.client, {}) for task in own}
-                    calls.update(
-                        dict.fromkeys(own, (worker, worker.train.remote(shared, kept, own)))
-                    )
+                    call = worker.train.remote(shared, kept, own)
+                    calls.update(dict.fromkeys(own, (worker, call)))
 
         for at, task in enumerate(tasks):
             if at % wave == 0:
@@ -112,9 +110,8 @@ class _Cluster:
                 except RayError as error:
                     tries[task] += 1
                     self._replace_worker(worker, error, tries[task])
-                    submit(
-                        [t for t, (w, _) in calls.items() if w is worker and t.client not in done]
-                    )
+                    lost = [each for each, (owner, _) in calls.items() if owner is worker]
+                    submit([each for each in lost if each.client not in done])
             del calls[task]
             yield _move(done.pop(task.client), self._device)
 
@@ -165,7 +162,8 @@ def backend(job: Job) -> Iterator[Backend]:
 def _compact(images: Images) -> Images:
     """A selection shares all the pixels of its data set, and only its own should travel."""
     pixels = images.pixels.index_select(0, images.rows).cpu()
-    return Images(pixels, torch.arange(len(pixels)), images.labels.cpu().clone(), images.gains)
+    labels = images.labels.cpu().clone()
+    return Images(pixels, torch.arange(len(pixels)), labels, images.gains)
 
 
 def _move(value: Any, device: torch.device) -> Any:

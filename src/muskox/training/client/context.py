@@ -33,7 +33,7 @@ class ClientContext:
         self._start_weights, self._seed = state.weights, 0
         self._is_tuned = job.settings.backend != "eager"
         self._weights: Tensors = {}
-        self._teacher: tuple[Classifier, TrainingView] | None = None
+        self._teacher: TrainingView | None = None
         self._refill(self.shared, state.shared)
 
     def start(self, state: State, task: Task, weights: Tensors) -> None:
@@ -48,16 +48,14 @@ class ClientContext:
         for name in self._weights.keys() & weights.keys():
             self._weights[name].copy_(weights[name])
         if self._teacher:
-            self._teacher[0].load_state_dict(weights, strict=False)
-            self._teacher[1].start(self.prior, self._seed)
+            self._teacher.model.load_state_dict(weights, strict=False)
+            self._teacher.start(self.prior, self._seed)
 
     @property
     def weights(self) -> Tensors:
         if not self._weights:
-            every = self._job.model.named_parameters()
-            self._refill(
-                self._weights, {k: self._start_weights.get(k, v.detach()) for k, v in every}
-            )
+            own = {name: value.detach() for name, value in self._job.model.named_parameters()}
+            self._refill(self._weights, {k: self._start_weights.get(k, v) for k, v in own.items()})
         return self._weights
 
     @property
@@ -65,10 +63,9 @@ class ClientContext:
         if self._teacher is None:
             model = self._job.copy_model(tuned=self._is_tuned).requires_grad_(False).eval()
             model.load_state_dict(self._start_weights, strict=False)
-            view = TrainingView(model, self._job, calibrated=False)
-            view.start(self.prior, self._seed)
-            self._teacher = model, view
-        return self._teacher[1]
+            self._teacher = TrainingView(model, self._job, calibrated=False)
+            self._teacher.start(self.prior, self._seed)
+        return self._teacher
 
     @cached_property
     def original_model(self) -> Model:

@@ -1,7 +1,7 @@
 """Two ways from a batch to a gradient: backpropagation, and DP-SGD's clipping and noise."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -60,8 +60,7 @@ class PlainGradient:
         for parameter in self.parameters:
             parameter.requires_grad_(False)
         try:
-            with _fix_weights(self._job):
-                yield self.loss.view
+            yield self.loss.view
         finally:
             for parameter in self.parameters:
                 parameter.requires_grad_(True)
@@ -124,20 +123,7 @@ class PrivateGradient:
 
     def _mean_loss(self, batch: Batch) -> Tensor:
         _set_train_mode(self.model, running_statistics=True)
-        return self.loss.compute(batch, self._freeze)[0]
-
-    @contextmanager
-    def _freeze(self) -> Iterator[Model]:
-        with _fix_weights(self._job):
-            yield self._frozen_view
-
-
-def _fix_weights(job: Job) -> AbstractContextManager[None]:
-    """Preparing the weights pays over several steps, or where the library has only float32."""
-    precision = job.settings.precision
-    if job.settings.attack.steps == 1 and precision != "int16":
-        return nullcontext()
-    return fixed.FixedWeights(is_rough=precision != "float32").use()
+        return self.loss.compute(batch, lambda: nullcontext(self._frozen_view))[0]
 
 
 def _set_train_mode(model: nn.Module, *, running_statistics: bool) -> None:

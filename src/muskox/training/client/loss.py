@@ -1,7 +1,7 @@
 """The objective's loss on a batch, and the attack that the objective asks for."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn import functional
 from muskox.errors import MuskoxError
 from muskox.methods.checks import check_images, check_loss
 from muskox.models.classifier import Classifier
+from muskox.models.kernels.fixed import FixedWeights
 from muskox.plugins import Budget, Model
 from muskox.state import State, Task, Tensors
 from muskox.training.client import stat_names
@@ -46,13 +47,20 @@ class ClientLoss:
             nonlocal attacked
             if not (attacked := batch.attacked):
                 return batch.x
-            with frozen() as model:
+            with frozen() as model, self._fix_weights():
                 return self._attack(model, batch, loss, eps)
 
         objective = self._job.methods.objective
         loss, stats = check_loss(objective.loss(self.view, batch.x, batch.y, perturb, self.context))
         stat_names.check_names(stats)
         return loss, stats, attacked
+
+    def _fix_weights(self) -> AbstractContextManager[None]:
+        """Preparing the weights pays over several steps, or where the library has only float32."""
+        settings = self._job.settings
+        if settings.attack.steps == 1 and settings.precision != "int16":
+            return nullcontext()
+        return FixedWeights(is_rough=settings.precision != "float32").use()
 
     def _attack(
         self,

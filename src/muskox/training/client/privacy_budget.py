@@ -1,11 +1,11 @@
 """Training within a privacy budget: the accountant sets each round's noise, and charges for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from muskox.documents import digest
 from muskox.privacy.accountant import Accountant, PrivateRound
-from muskox.state import ClientResult, State, Task
+from muskox.state import Backend, ClientResult, State, Task
 from muskox.training import measurements
 from muskox.training.client.batches import find_rate
 from muskox.training.job import Job
@@ -14,18 +14,15 @@ _MARKS = 32
 
 
 def train_within_budget(
-    accountant: Accountant,
-    job: Job,
-    state: State,
-    tasks: Sequence[Task],
-    train: Callable[[Sequence[Task]], Iterator[ClientResult]],
+    accountant: Accountant, job: Job, backend: Backend, state: State, tasks: Sequence[Task]
 ) -> Iterator[ClientResult]:
     """Pays after the last result, so a round that is killed while it trains costs nothing.
 
     Exhaust it before anything leaves the machine.
     """
     plans = accountant.plan([describe_round(job, state, task) for task in tasks])
-    yield from train([replace(t, noise=p[0].noise) for t, p in zip(tasks, plans, strict=True)])
+    noisy = [replace(task, noise=plan[0].noise) for task, plan in zip(tasks, plans, strict=True)]
+    yield from backend(state, noisy)
     accountant.pay([charge for plan in plans for charge in plan])
 
 

@@ -35,10 +35,8 @@ _EVERY_FIRST_BY = 8  # rounds, within which each is first due, unless it waits f
 
 
 def _due(job: Job, state: State) -> dict[str, Measurement]:
-    is_private = job.settings.privacy.adds_noise
-    allowed = {
-        k: kind(job, state) for k, kind in _EVERY.items() if kind.budget_share or not is_private
-    }
+    noisy = job.settings.privacy.adds_noise
+    allowed = {k: kind(job, state) for k, kind in _EVERY.items() if kind.budget_share or not noisy}
     return {name: each for name, each in allowed.items() if each.is_due()}
 
 

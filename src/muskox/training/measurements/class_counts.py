@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from muskox.models.classifier import Classifier
 from muskox.state import CLASS_COUNTS, Task, Tensors
@@ -20,8 +19,7 @@ class ClassCounts(Measurement):
         return (settings.shares_prior or is_masked) and CLASS_COUNTS not in self.state.pooled
 
     def add_up(self, sums: Tensors, task: Task, model: Classifier) -> Iterator[None]:
-        images = replace(self.job.shard(task), labels=self.job.labels(task))
-        count_by_class(sums, self.sample(images, math.inf).labels)
+        count_by_class(sums, self.training_images(task, math.inf).labels)
         yield
 
     def conclude(self, sums: Tensors) -> Tensors:

@@ -56,9 +56,11 @@ class Measurement(ABC):
         whole = find_gaussian_noise(float(privacy.epsilon), privacy.delta)
         return whole / math.sqrt(self.budget_share)
 
+    def training_images(self, task: Task, most: float) -> Images:
+        return self.sample(replace(self.job.shard(task), labels=self.job.labels(task)), most)
+
     def training_batches(self, task: Task, most: float) -> Iterator[tuple[Tensor, Tensor]]:
-        images = replace(self.job.shard(task), labels=self.job.labels(task))
-        return self.sample(images, most).batches(_BATCH, self.job.device)
+        return self.training_images(task, most).batches(_BATCH, self.job.device)
 
     def validation_batches(self, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
         if every := self.job.validation:

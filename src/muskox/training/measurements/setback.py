@@ -44,23 +44,18 @@ class Setback(Measurement):
 
     def conclude(self, sums: Tensors) -> Tensors:
         """A fault counts only if the last check found it too, and it has not grown less."""
-        attack, images, judged = (
-            self.job.settings.attack,
-            sums["images"].clamp(min=1),
-            sums["images"] >= _FEWEST_OF_CLASS,
-        )
+        attack, classes = self.job.settings.attack, self.job.model.classes
+        images, judged = sums["images"].clamp(min=1), sums["images"] >= _FEWEST_OF_CLASS
         before = {k: float(v) for k, v in strip_prefix(SETBACK, self.state.pooled).items()}
         loss, worst = (sums["loss"] / images * judged).max(0)
-        classes = self.job.model.classes
         # The more classes there are, the further behind the worst one is by chance alone.
         loss = loss * (loss > math.log(_TIMES_CHANCE * classes * max(1, classes / _USUAL_CLASSES)))
         first = before.get("first", float(loss))  # a fresh last layer can begin sure, and wrong
         loss = loss * (loss >= first)
         lead = (sums["right"] / images)[judged].mean().nan_to_num(0) - 1 / classes
         # While eps rises, accuracy falls by design.
-        best = max(before.get("best", 0), float(lead)) * (
-            self.state.round > attack.ramp and not attack.lower
-        )
+        is_steady = self.state.round > attack.ramp and not attack.lower
+        best = max(before.get("best", 0), float(lead)) * is_steady
         has_fallen = best > _LEAST_LEAD and lead < best / 3
         found: dict[str, float | torch.Tensor] = {
             "first": first,

@@ -10,7 +10,7 @@ from torch.nn import functional
 from muskox import rng
 from muskox.models.classifier import Classifier
 from muskox.models.unknown_check import measure_distance
-from muskox.state import UNKNOWN, State, Task, Tensors, add_prefix, strip_prefix
+from muskox.state import UNKNOWN, State, Task, Tensors, strip_prefix
 from muskox.training.job import Job
 from muskox.training.measurements.measurement import (
     Measurement,
@@ -42,20 +42,15 @@ class ClassSpread(Measurement):
     def add_up(self, sums: Tensors, task: Task, model: Classifier) -> Iterator[None]:
         embed = _choose_features(self.job, model)
         generator = rng.generator(self.job.settings.seed, "bars", task.client)
+        sees_bars = self.job.settings.data.pad and not self.job.adviser
         for x, y in self.training_batches(task, _MOST_IMAGES):
-            x = (
-                _add_bars(x, generator)
-                if self.job.settings.data.pad and not self.job.adviser
-                else x
-            )
-            add_features(sums, embed(x), y)
+            add_features(sums, embed(_add_bars(x, generator) if sees_bars else x), y)
             yield
 
     def conclude(self, sums: Tensors) -> Tensors:
         counts, means, scatter = find_moments(sums)
-        variances, axes = torch.linalg.eigh(
-            (scatter / counts.sum().clamp(min=1)).nan_to_num(0, 0, 0)
-        )
+        covariance = (scatter / counts.sum().clamp(min=1)).nan_to_num(0, 0, 0)
+        variances, axes = torch.linalg.eigh(covariance)
         variances = variances.clamp(min=0) + _SHRINKAGE * variances.mean().clamp(min=1e-6)
         whitening = axes / (variances * len(variances)).sqrt() @ axes.T  # distances are about 1
         means = means.where(counts[:, None] >= 0.5, means[counts.argmax()])  # a class with no image
@@ -91,9 +86,7 @@ class DistanceThreshold(Measurement):
             variance = max(_LEAST_DEVIATION**2, scatter / freedom)
             reach = stdtrit(freedom, _KEPT) * (variance * (1 + 1 / images)) ** 0.5
             threshold = total / images + reach
-        return add_prefix(
-            UNKNOWN, {"threshold": torch.tensor(threshold), "images": torch.tensor(images)}
-        )
+        return {_THRESHOLD: torch.tensor(threshold), f"{UNKNOWN}/images": torch.tensor(images)}
 
 
 def fit_here(job: Job) -> Tensors:
