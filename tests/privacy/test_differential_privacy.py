@@ -360,14 +360,27 @@ def test_epsilon_alone_finds_a_rare_class_and_the_folder_tells_of_no_image(monke
     assert muskox.train(data=(x, y), out="run", settings=asked, progress=False).clean == run.clean
 
 
-def test_a_patient_moves_a_step_and_a_sum_no_further_than_one_image(noiseless, photo_models):
+def eleven_patients():
+    """One has 50 of the training images."""
     x, y = blobs(60, 2)
     groups = np.where(np.arange(60) < 50, 0, np.arange(60))
     arrays = {"x_train": x, "y_train": y, "group_train": groups}
-    arrays |= {"x_test": x[:4] + 1, "y_test": y[:4], "group_test": np.arange(100, 104)}
+    return arrays | {"x_test": x[:4] + 1, "y_test": y[:4], "group_test": np.arange(100, 104)}
+
+
+def test_a_ray_worker_samples_the_patients_that_are_accounted_for():
+    from muskox.training.backends import ray_cluster
+
+    job, _ = make_job(ONE_STEP | {"data.validation": 0}, data=eleven_patients())
+    at_worker = replace(job, shards=[ray_cluster._compact(job.shards[0])])
+    (task,) = schedules.plan(job.settings, 1)
+    assert [len(batch.x) for batch in poisson_batches(at_worker, task)] == [11]
+
+
+def test_a_patient_moves_a_step_and_a_sum_no_further_than_one_image(noiseless, photo_models):
     changes = {"objective.prior": True, "objective.floor": 0.3, "model.adviser": ADVISER}
     changes |= {"data.validation": 0, "privacy.clip": 0.01}
-    job, state = make_job(ONE_STEP | changes, data=arrays)
+    job, state = make_job(ONE_STEP | changes, data=eleven_patients())
     (task,) = schedules.plan(job.settings, 1)
     assert [len(batch.x) for batch in poisson_batches(job, task)] == [11]
     measured = train_client(Trainer(job, tuned=False), state, task).measured

@@ -162,8 +162,9 @@ def backend(job: Job) -> Iterator[Backend]:
 def _compact(images: Images) -> Images:
     """A selection shares all the pixels of its data set, and only its own should travel."""
     pixels = images.pixels.index_select(0, images.rows).cpu()
+    groups = None if images.groups is None else images.groups.clone()  # which privacy samples by
     labels = images.labels.cpu().clone()
-    return Images(pixels, torch.arange(len(pixels)), labels, images.gains)
+    return Images(pixels, torch.arange(len(pixels)), labels, images.gains, groups=groups)
 
 
 def _move(value: Any, device: torch.device) -> Any:
