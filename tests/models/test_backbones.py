@@ -253,10 +253,10 @@ def test_a_mistake_is_named(train, hub, changes, message):
 
 
 def test_a_linked_file_is_a_start_with_its_last_layer(train):
-    network = timm.create_model("resnet18", num_classes=3)
+    network = timm.create_model("test_resnet", num_classes=3)
     save_file(network.state_dict(), "blob")
     Path("model.safetensors").symlink_to("blob")
-    start = {"model.name": "resnet18", "model.start": "model.safetensors"}
+    start = {"model.name": "test_resnet", "model.start": "model.safetensors"}
     found = weights(train(OPEN | STILL | start, data=COLOUR))
     assert torch.allclose(found["network.fc.weight"], network.fc.weight)
 

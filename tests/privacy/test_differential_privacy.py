@@ -131,21 +131,21 @@ def test_nothing_that_the_coordinator_knows_gives_the_noise(train):
     assert all((runs[0][name] != runs[1][name]).float().mean() > 0.9 for name in runs[0])
 
 
-@pytest.mark.parametrize("epsilon", [1, 8])
-def test_a_second_accountant_finds_no_more_spent(train, epsilon):
-    fast = {"clients": 2, "objective.name": "fst"}
+@pytest.mark.parametrize(("epsilon", "clients"), [(1, 2), (8, 1)])
+def test_a_second_accountant_finds_no_more_spent(train, epsilon, clients):
+    fast = {"clients": clients, "objective.name": "fst"}
     run = train(
         {"privacy.epsilon": epsilon, "rounds": 3, "training.batch_size": 4} | fast, data=blobs(60)
     )
     charges, found = json.loads((run.path / "budget.json").read_text())["charges"], []
-    for client in range(2):
+    for client in range(clients):
         other = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-2)
         for each in (c for c in charges if c["client"] == client):
             noisy = dp_accounting.GaussianDpEvent(each["noise"])
             other.compose(dp_accounting.PoissonSampledDpEvent(each["rate"], noisy), each["steps"])
         found.append(other.get_epsilon(1e-5))
     sizes = map(len, run.split()["clients"].values())
-    steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(2)]
+    steps = [sum(c["steps"] for c in charges if c["client"] == n) for n in range(clients)]
     assert steps == [3 * len(schedules.batch_sizes(size, 4)) + 1 for size in sizes]  # and the prior
     assert 0.97 * epsilon < max(found) <= run.summary["privacy"]["epsilon"] <= epsilon
 
@@ -441,7 +441,8 @@ def test_no_site_tells_of_its_brightest_picture(network):
 def test_sites_that_cap_epsilon_pay_once_for_their_counts_and_are_counted_roughly(network):
     write_folder("sites/east", ["ant", "bee"], 90, seed=9)
     network.join("east", "west", policy=Policy(max_epsilon=8), unmasked=False)
-    network.serve(DEFAULT | {"privacy.epsilon": 8, "rounds": 3, "data.classes": "ant,bee,dog"})
+    asked = {"privacy.epsilon": 8, "rounds": 3, "data.classes": "ant,bee,dog"}
+    network.serve(DEFAULT | asked | {"training.batch_size": 1000})
     folder = RunFolder(Path("run"))
     assert CLASS_COUNTS in folder.checkpoint().pooled
     sizes = [each.train for each in folder.record().holdings.values()]

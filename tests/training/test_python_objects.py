@@ -150,10 +150,10 @@ def test_omp_num_threads_limits_the_cores(monkeypatch):
 
 
 SCRIPT = """
-import abc, sys, torch
+import abc, torch
 from torch import nn
 from muskox.training.setup import object_hash
-WIDTH, NAMES = int(sys.argv[1]), {"a", "b", "c"}
+NAMES = {"a", "b", "c"}
 def twice(x): return x * WIDTH
 class Net(nn.Module, abc.ABC):
     def __init__(self):
@@ -161,13 +161,14 @@ class Net(nn.Module, abc.ABC):
         self.model = nn.Linear(4, 3)
     def forward(self, x): return self.model(twice(x)) * len(NAMES) * (x.dtype in {"a", "b", "c"})
 model = Net()
-print(object_hash.hash_objects(model, lambda *given: given[0](given[1]).sum()))
+for WIDTH in (2, 3):
+    print(object_hash.hash_objects(model, lambda *given: given[0](given[1]).sum()))
 """
 
 
 def test_a_scripts_objects_are_known_again_in_another_process_until_a_global_changes():
-    first, again, other = (
-        subprocess.check_output([sys.executable, "-c", SCRIPT, width]) for width in "223"
+    (first, other), (again, _) = (
+        subprocess.check_output([sys.executable, "-c", SCRIPT]).split() for _ in range(2)
     )
     assert first == again != other
     assert b"None" not in first

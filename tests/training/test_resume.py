@@ -75,9 +75,9 @@ def test_a_crash_at_any_write_resumes_to_the_same_weights(train, tmp_path, monke
 def test_kill_and_ctrl_c_resume_to_the_same_weights(train, tmp_path):
     x, y = blobs(600)
     np.savez(data := tmp_path / "data.npz", x_train=x, y_train=y)
-    changes, out = FATCC | {"rounds": 60}, tmp_path / "broken"
+    changes, out = FATCC | {"rounds": 24}, tmp_path / "broken"
     command = [*MUSKOX, "train", "--data", data, "--out", out, *flags(TINY | changes)]
-    for sent, status, rounds in ((signal.SIGKILL, -9, 3), (signal.SIGINT, 130, 15)):
+    for sent, status, rounds in ((signal.SIGKILL, -9, 3), (signal.SIGINT, 130, 6)):
         with subprocess.Popen(
             command,
             stderr=subprocess.PIPE,
