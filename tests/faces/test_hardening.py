@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch.nn import functional
 
 import muskox
@@ -71,7 +72,7 @@ def test_a_hardened_model_is_a_model_like_any_other(call):
 
 def test_hardening_brings_attacked_embeddings_nearer_to_the_originals(call, train):
     start, eps, x = (
-        hardening.prepare_start(Path("mine")),
+        hardening.prepare_start(Path("mine"), classifies=False),
         16 / 255,
         batch([*map(crop, range(100, 164))]),
     )
@@ -108,12 +109,29 @@ def test_the_run_begins_at_the_published_model_in_its_own_alignment(call, more):
     assert functional.cosine_similarity(network.original(batch([crop(0)])), wanted) > 0.999
 
 
+def test_hardening_begins_where_the_released_run_did_so_that_it_resumes():
+    released = Path(__file__).parents[1] / "released" / "e458da4"
+    start = hardening.prepare_start(released / "face-model", classifies=False)
+    assert start.name in (released / "hardened" / "run.json").read_text()
+    assert not load_file(start)["network.centre"].any()
+    assert load_file(hardening.prepare_start(released / "face-model"))["network.centre"].any()
+
+
+def test_the_first_weights_are_kept_since_another_machine_would_round_them_otherwise(monkeypatch):
+    first = hardening.prepare_start(foreign_model()).read_bytes()
+    monkeypatch.setattr(hardening, "_guess_centre", lambda network: network.centre.fill_(1))
+    assert hardening.prepare_start(Path("mine")).read_bytes() == first
+
+
 def test_homes_harden_together_and_no_name_leaves(call, network):
     shutil.rmtree("sites")
     for home in ("east", "west"):
         for number in range(10):
             saved(crop(ord(home[0]) + number), f"sites/{home}/Grandma/{number}.png")
-    start = {"model.start": str(hardening.prepare_start(Path("mine"))), "data.split": "folders"}
+    start = {
+        "model.start": str(hardening.prepare_start(Path("mine"), classifies=False)),
+        "data.split": "folders",
+    }
     network.join("east", "west", unmasked=False)
     assert network.serve(SHORT | start, preset="harden")["privacy"]["secure_aggregation"]
     together = SHORT | start | {"schedule.sampled": "all"}
@@ -140,7 +158,9 @@ def test_a_face_model_becomes_a_classifier_of_its_people(call):
     call("export", "run", "--out", "people.onnx")
     save_people("new", 50, 1)
     assert "Bo" in call("predict", "people.onnx", "new/Bo/50.png", "--always-answer").out.split()
-    assert "classifier's run" in call("faces", "harden", "run", "--data", "crops", status=2).err
+    refusal = call("faces", "harden", "run", "--data", "crops", status=2).err
+    assert "classifier's run" in refusal
+    assert "model.start" in refusal
 
 
 def test_homes_train_a_classifier_from_a_hardened_model(call, network):

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 from muskox import files, rng
-from muskox.config import keys
 from muskox.config.resolved import ResolvedModel
 from muskox.config.settings import MOST_CONFIG
 from muskox.config.values import UNLABELLED
@@ -28,34 +27,44 @@ from muskox.store.run_folder import RunFolder
 _SHAPE = (3, alignment.SIDE, alignment.SIDE)
 
 
-def prepare_start(typed: Path) -> Path:
+def prepare_start(typed: Path, *, classifies: bool = True) -> Path:
     """The run's first weights, cached by the model's fingerprint so that the command resumes."""
     if model_files.is_run(typed):
-        if RunFolder.existing(typed).card().classes != [UNLABELLED]:
-            raise MuskoxError(f"{typed} is a classifier's run. Give its file from `muskox export`.")
+        _refuse_classifier(typed)
         return typed.expanduser().resolve()  # it still holds the original
     source = model_files.read(typed)
     model = face_model.from_file(source, 1)
+    name = model.fingerprint[:16] + "-centred" * classifies
+    path = files.data_home() / "face-models" / f"{name}.safetensors"
+    if path.exists():  # a resume compares its hash, and another number of cores rounds otherwise
+        return path
     if model.input_shape[0] != 3:
-        raise MuskoxError(f"{source.name} takes grey images, and only colour ones can be hardened.")
+        raise MuskoxError(f"{source.name} takes grey images, and only colour ones can be trained.")
     try:
         config, network = _for_our_crops(*to_pytorch(source, model), model.layout)
     except Exception as error:  # onnx, onnx2torch and PyTorch each refuse in their own way
-        raise MuskoxError(f"{source.name} cannot be hardened: {first_line(error)}.") from error
-    _guess_centre(network)
+        raise MuskoxError(f"{source.name} cannot be trained: {first_line(error)}.") from error
+    if classifies:  # hardening finds its own centre, and its stored runs began without one
+        _guess_centre(network)
     settings = {"name": embedder.NAME, "config": config, "pretrained": False, "head": "linear"}
     plain = {"mean": [0], "std": [1], "small_stem": False, "widths": [16, 32, 120, 80]}
     plain |= {"enlarge": 1, "patch": 1, "stages": 4}
-    built = keys.build(keys.flatten({"model": settings | plain})).model
-    card = ModelCard(
-        model=ResolvedModel.model_validate(built.model_dump()),
-        input_shape=_SHAPE,
-        classes=[UNLABELLED],
-        rounds=0,
-    )
-    path = files.data_home() / "face-models" / f"{model.fingerprint[:16]}.safetensors"
+    resolved = ResolvedModel.model_validate(settings | plain)
+    card = ModelCard(model=resolved, input_shape=_SHAPE, classes=[UNLABELLED], rounds=0)
     tensor_files.write(path, Classifier(network, _SHAPE, card.classes).state_dict(), card)
     return path
+
+
+def _refuse_classifier(run: Path) -> None:
+    if (card := RunFolder.existing(run).card()).classes == [UNLABELLED]:
+        return
+    remedy = "Give its file from `muskox export`."
+    if card.model.name == embedder.NAME:  # whose export has operations that cannot be trained
+        remedy = (
+            "Give the face model that it began from. To train it further, give it as model.start "
+            "to `muskox train face-classifier`."
+        )
+    raise MuskoxError(f"{run} is a classifier's run. {remedy}")
 
 
 @torch.no_grad()
