@@ -157,7 +157,7 @@ def test_the_api_asks_edits_and_undoes():
 
 def test_kept_faces_are_bounded_in_number_and_age():
     kept, crop = KeptFaces(3, seconds=60), Image.new("RGB", (1, 1))
-    faces = [KeptFace(crop, ANN.vectors[0], Match("", 0, False)) for _ in range(5)]
+    faces = [KeptFace(crop, ANN.vectors[0], Match()) for _ in range(5)]
     kept.add(faces)
     faces[3].time -= 61
     kept.forget_old()

@@ -13,7 +13,7 @@ from muskox.faces.gallery.faces import NO_FACES, UNKNOWN, FaceTable
 from muskox.faces.matching import doubts, threshold, visits
 from muskox.faces.matching.matcher import MATCH_CONFIDENCE, Matcher
 from muskox.serving.predictor import Predictor
-from tests.support.faces_support import called, crowd
+from tests.support.faces_support import called, crowd, identify
 
 
 def matcher(people, strangers=NO_FACES, rate=0.01):
@@ -21,7 +21,7 @@ def matcher(people, strangers=NO_FACES, rate=0.01):
 
 
 def let_in(door, faces):
-    return np.mean([name != UNKNOWN for name, _ in door.identify(faces.vectors)])
+    return np.mean([name != UNKNOWN for name, _ in identify(door, faces.vectors)])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_members_are_recognised_from_new_photos():
     everyone = crowd(4, 30, seed=1)
     enrolled = np.arange(120) % 30 < 10
     door = matcher(everyone[enrolled], crowd(20, 20, seed=2))
-    names = [name for name, _ in door.identify(everyone.vectors[~enrolled])]
+    names = [name for name, _ in identify(door, everyone.vectors[~enrolled])]
     assert np.mean(names == everyone.names[~enrolled]) > 0.95
     assert "1% false accepts, on 400 photos of 20 strangers" in door.calibration.explanation
     assert door.warnings() == []
@@ -64,7 +64,7 @@ def test_the_threshold_is_at_a_confidence_of_six_tenths(share):
     centre, cosine = person.vectors[0], 1 - share * door.radius
     aside = unit(np.roll(centre, 1) - centre * (np.roll(centre, 1) @ centre))
     face = (cosine * centre + np.sqrt(1 - cosine**2) * aside).astype(np.float32)
-    ((name, confidence),) = door.identify(face[None])
+    ((name, confidence),) = identify(door, face[None])
     if share < 0.999:
         assert name == "1-0"
         assert MATCH_CONFIDENCE <= confidence <= 1
@@ -84,7 +84,7 @@ def test_with_too_few_strangers_only_near_certain_matches_pass(strangers):
     door = matcher(enrolled, strangers)
     assert not door.calibrated
     assert "too few people" in door.warnings()[0]
-    assert [name for name, _ in door.identify(unit(enrolled.vectors + 0.01))] == [*enrolled.names]
+    assert [name for name, _ in identify(door, unit(enrolled.vectors + 0.01))] == [*enrolled.names]
     assert let_in(door, everyone[1::2]) == let_in(door, crowd(5000, 1, seed=3)) == 0
 
 
@@ -144,7 +144,7 @@ def home(*more):
 def test_a_mistake_in_a_stored_gallery_costs_nobody_their_recognition(mistake):
     door = home(mistake)
     assert let_in(door, ANN[20:]) >= 0.95
-    assert [name for name, _ in door.identify(BEN.vectors[20:])] == ["Ben"] * 20
+    assert [name for name, _ in identify(door, BEN.vectors[20:])] == ["Ben"] * 20
 
 
 def test_stored_mistakes_are_pointed_out():
@@ -158,13 +158,13 @@ def test_stored_mistakes_are_pointed_out():
 def visit(door, frames, seen=None, start=0):
     seen = seen or visits.Visits()
     found = (seen.match(door, frame[None], start + n)[0] for n, frame in enumerate(frames))
-    return [match.identity[0] for match in found]
+    return [match.nearest or UNKNOWN for match in found]
 
 
 def test_many_frames_give_a_stranger_no_more_tries():
     door = matcher(crowd(4, 10, seed=1), crowd(60, 10, seed=2), rate=0.05)
     stays = crowd(200, 30, seed=3).vectors.reshape(200, 30, -1)
-    alone = np.array([[name != UNKNOWN for name, _ in door.identify(stay)] for stay in stays])
+    alone = np.array([[name != UNKNOWN for name, _ in identify(door, stay)] for stay in stays])
     together = [set(visit(door, stay)) != {UNKNOWN} for stay in stays[alone.any(axis=1)]]
     assert sum(together) / 200 <= 0.05 < alone.any(axis=1).mean() / 2
 
@@ -173,7 +173,7 @@ def test_many_frames_give_a_stranger_no_more_tries():
 def test_other_frames_never_let_in_a_face_that_alone_is_refused(seed):
     door, frames = home(), np.random.default_rng(seed).permutation(EVERYONE.vectors)[:25]
     frames = unit(frames + 0.8 * np.roll(frames, 1, axis=0))  # faces between two people's
-    for pooled, (alone, _) in zip(visit(door, frames), door.identify(frames), strict=True):
+    for pooled, (alone, _) in zip(visit(door, frames), identify(door, frames), strict=True):
         assert pooled == UNKNOWN or alone != UNKNOWN
 
 
@@ -192,7 +192,7 @@ def test_a_look_alike_gains_nothing_by_following_a_member_until_their_visit_is_f
 
 
 def test_an_empty_gallery_knows_nobody():
-    assert matcher(NO_FACES, crowd(20, 20, seed=2)).identify(crowd(1, 1, 1).vectors) == [
+    assert identify(matcher(NO_FACES, crowd(20, 20, seed=2)), crowd(1, 1, 1).vectors) == [
         (UNKNOWN, 0)
     ]
 

@@ -32,6 +32,7 @@ from tests.support.faces_support import (
     command,
     crowd,
     foreign_model,
+    identify,
     photo_of,
     portrait,
     saved,
@@ -139,12 +140,12 @@ def hub(tmp_path):
 
 
 WITHOUT_TORCH = """
-import dataclasses, pathlib, sys
+import pathlib, sys
 sys.modules["torch"] = None
 from muskox.cli.main import main
 from muskox.faces.models import model_files
 if digest := sys.argv.pop(1):
-    model_files.KNOWN["sface"] = dataclasses.replace(model_files.KNOWN["sface"], sha256=digest)
+    model_files._SFACE_SHA256 = digest
     model_files._CARDS = pathlib.Path()
 main()
 """
@@ -187,7 +188,7 @@ def test_dlibs_file_gives_dlibs_own_embeddings():
 
 def let_in(people, newcomers, rate=0.01, strangers=NO_FACES):
     door = Matcher(Gallery("", "", rate, people, strangers, scores=SCORES))
-    return np.mean([name != UNKNOWN for name, _ in door.identify(newcomers.vectors)])
+    return np.mean([name != UNKNOWN for name, _ in identify(door, newcomers.vectors)])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from muskox import files
 from muskox.cli.main import main
 from muskox.faces.detection import mtcnn_networks
 from muskox.faces.embeddings import unit
-from muskox.faces.gallery.faces import FaceTable
+from muskox.faces.gallery.faces import UNKNOWN, FaceTable
 from muskox.models.onnx.builder import INPUT, OnnxBuilder
 from muskox.serving import onnx_export
 from tests.support.common import TINY, blobs
@@ -105,6 +105,10 @@ def crowd(people: int, photos: int, seed: int, spread=0.7, trained=False) -> Fac
         set_aside=np.zeros(count, bool),
         pictures=np.array([f"picture {seed}-{n}".encode() for n in range(count)], object),
     )
+
+
+def identify(matcher, vectors) -> list[tuple[str, float]]:
+    return [(match.nearest or UNKNOWN, match.confidence) for match in matcher.match(vectors)]
 
 
 def called(name, faces: FaceTable) -> FaceTable:

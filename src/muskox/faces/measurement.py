@@ -19,8 +19,8 @@ MOST_PHOTOS = 30  # more photos of the same people add little
 def measure(typed: Path, folder: Path) -> tuple[Path, int]:
     source = None if model_files.is_run(typed) else model_files.read(typed)
     if source is None or source.path is None:
-        known = source.name if source and source.name in model_files.KNOWN else None
-        remedy = f"Give a copy of {model_files.download(known)}" if known else "Give one"
+        is_sface = source and source.name == model_files.SFACE
+        remedy = f"Give a copy of {model_files.download_sface()}" if is_sface else "Give one"
         raise MuskoxError(f"A card lies beside an ONNX file, and {typed} is none. {remedy}.")
     model = face_model.from_file(source, cpu.cores())
     embeddings.check_not_collapsed(model)
@@ -46,10 +46,10 @@ def measure(typed: Path, folder: Path) -> tuple[Path, int]:
     return path, scores.people
 
 
-def _add_to_card(path: Path, old: card.Card | None, **entries: object) -> None:
+def _add_to_card(path: Path, old: card.Card, **entries: object) -> None:
     """A card that has none of the entries yet is appended to, so that its comments stay."""
     if path.exists() and read_toml(path).keys().isdisjoint(entries):
         files.write(path, f"{path.read_text('utf-8-sig').rstrip()}\n{tomli_w.dumps(entries)}")
     else:
-        rest = old.model_dump(exclude_defaults=True) if old else {}
+        rest = old.model_dump(exclude_defaults=True)
         files.write(path, tomli_w.dumps({"format": card.FORMAT} | rest | entries))

@@ -11,6 +11,7 @@ from muskox import cpu
 from muskox.errors import MuskoxError
 from muskox.faces import embeddings
 from muskox.faces.gallery.contents import Gallery
+from muskox.faces.gallery.faces import UNKNOWN
 from muskox.faces.gallery.folder import Edit, GalleryFolder
 from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.models.face_model import open_face_model
@@ -65,8 +66,11 @@ class Recognizer:
     def embed(self, photo: Photo) -> Floats:
         return embeddings.embed(self.model, [face.crop for face in photo.faces])
 
+    def match(self, photo: Photo) -> list[Match]:
+        return self.matcher.match(self.embed(photo)) if photo.faces else []
+
     def recognize(self, photo: Photo) -> list[dict[str, Any]]:
-        return predictions(photo, self.matcher.match(self.embed(photo))) if photo.faces else []
+        return predictions(photo, self.match(photo))
 
     def similarity(self, first: Photo, second: Photo) -> float:
         """Of the largest faces: the second's confidence if the first were enrolled alone."""
@@ -85,6 +89,6 @@ class Recognizer:
 def predictions(photo: Photo, matches: Sequence[Match]) -> list[dict[str, Any]]:
     """The faces as DeepStack's API gives them."""
     return [
-        dict(zip(("userid", "confidence"), match.identity, strict=True)) | photo.box(face)
+        {"userid": match.nearest or UNKNOWN, "confidence": match.confidence} | photo.box(face)
         for face, match in zip(photo.faces, matches, strict=True)
     ]

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from muskox.faces.gallery.contents import Gallery
-from muskox.faces.gallery.faces import UNKNOWN, Rows
+from muskox.faces.gallery.faces import Rows
 from muskox.faces.matching import calibration
 from muskox.faces.matching.calibration import MIN_RADIUS
 from muskox.faces.matching.templates import Templates
@@ -27,13 +27,12 @@ _WARN_BELOW = 0.7  # of the calibrated radius
 
 @dataclass(frozen=True)
 class Match:
-    nearest: str  # empty where nobody is enrolled
-    confidence: float
-    is_match: bool
+    nearest: str = ""  # empty where nobody is near enough
+    confidence: float = 0.0
 
     @property
-    def identity(self) -> tuple[str, float]:
-        return (self.nearest, self.confidence) if self.is_match else (UNKNOWN, 0.0)
+    def is_match(self) -> bool:
+        return bool(self.nearest)
 
 
 class Matcher:
@@ -53,14 +52,13 @@ class Matcher:
     def match(self, vectors: Floats, distances: Floats | None = None) -> list[Match]:
         """`distances` from the templates take the place of the vectors' own."""
         if not len(self.people):
-            return [Match("", 0.0, False)] * len(vectors)
+            return [Match()] * len(vectors)
         rows = self.confidences(vectors, distances)
         names, best = self.templates.names[rows.argmax(axis=1)], rows.max(axis=1)
-        rounded = (round(value, 4) for value in best.tolist())
-        return list(map(Match, names, rounded, (best >= MATCH_CONFIDENCE).tolist()))
-
-    def identify(self, vectors: Floats) -> list[tuple[str, float]]:
-        return [match.identity for match in self.match(vectors)]
+        return [
+            Match(name, round(float(value), 4)) if value >= MATCH_CONFIDENCE else Match()
+            for name, value in zip(names, best, strict=True)
+        ]
 
     def confidences(self, vectors: Floats, distances: Floats | None = None) -> Floats:
         """A row for each vector, and a column for each person. MATCH and above is a match."""

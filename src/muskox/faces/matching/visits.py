@@ -41,7 +41,7 @@ class Visits:
                     distances[row] = self._pool(matcher, matcher.radius, vector, distances[row])
             matches = matcher.match(vectors, distances)
             for vector, match in zip(vectors, matches, strict=True):
-                self._seen.append(_Seen(now, vector, match.nearest if match.is_match else ""))
+                self._seen.append(_Seen(now, vector, match.nearest))
         return matches
 
     def forget(self, before: float) -> None:

@@ -21,6 +21,7 @@ def _per_channel(value: Any) -> Any:
 
 _Point = tuple[FiniteFloat, FiniteFloat]
 _Divisor = Annotated[FiniteFloat, Field(gt=0)]
+_Means = Annotated[tuple[FiniteFloat, FiniteFloat, FiniteFloat], BeforeValidator(_per_channel)]
 
 
 class Card(BaseModel, extra="forbid", frozen=True):
@@ -28,10 +29,7 @@ class Card(BaseModel, extra="forbid", frozen=True):
     size: Annotated[int, Field(ge=16, le=1024)] | None = None
     landmarks: tuple[_Point, _Point, _Point, _Point, _Point] | None = None
     colours: Annotated[Literal["RGB", "BGR"], BeforeValidator(lambda v: str(v).upper())] = "RGB"
-    mean: (
-        Annotated[tuple[FiniteFloat, FiniteFloat, FiniteFloat], BeforeValidator(_per_channel)]
-        | None
-    ) = None
+    mean: _Means | None = None
     std: Annotated[tuple[_Divisor, _Divisor, _Divisor], BeforeValidator(_per_channel)] | None = None
     strangers: StrangerScores | None = None
     measured_with: str | None = None  # the fingerprint of the model that gave those scores

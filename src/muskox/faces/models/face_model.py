@@ -17,8 +17,6 @@ from muskox.models.onnx.runtime import open_session
 from muskox.serving import predictor
 from muskox.serving.predictor import Floats, Predictor, open_model
 
-_EXAMPLE_CARD = "mean = 127.5 and std = 127.5"
-
 
 @dataclass(frozen=True)
 class FaceModel(Predictor):
@@ -30,9 +28,8 @@ class FaceModel(Predictor):
 
 def open_face_model(typed: Path, threads: int) -> FaceModel:
     if model_files.is_run(typed):
-        return _from_muskox(
-            open_model(typed, always_answer=True), typed.expanduser().resolve().name, Card()
-        )
+        name = typed.expanduser().resolve().name
+        return _from_muskox(open_model(typed, always_answer=True), name, Card())
     model = from_file(model_files.read(typed), threads)
     if model.card.measured_with in (None, model.fingerprint):
         return model
@@ -46,29 +43,25 @@ def open_face_model(typed: Path, threads: int) -> FaceModel:
 def from_file(source: ModelFile, threads: int) -> FaceModel:
     remedy = "Give the model first, then the photos."
     session = open_session(source.content, threads, source.name, remedy)
-    card = source.card or Card()
     if exported := predictor.from_session(session, source.path or Path()):
-        return _from_muskox(exported, source.name, card)
-    if card.mean is None or card.std is None:
-        raise MuskoxError(
-            f"{source.name} needs a card that says how its pixels are scaled from 0 to 255. Write "
-            f"{Path(source.name).stem}.card.toml beside it, with lines such as {_EXAMPLE_CARD}."
-        )
-    return _from_card(session, source, card)
+        return _from_muskox(exported, source.name, source.card)
+    return _from_card(session, source)
 
 
 def _from_muskox(model: Predictor, name: str, card: Card) -> FaceModel:
     scaling = {"mean": (0.0,) * 3, "std": (255.0,) * 3, "colours": "RGB", "landmarks": None}
-    return FaceModel(
-        **vars(model),
-        name=name,
-        layout=alignment.DEFAULT_LAYOUT,
-        card=card.model_copy(update=scaling),
-    )
+    card = card.model_copy(update=scaling)
+    return FaceModel(**vars(model), name=name, layout=alignment.DEFAULT_LAYOUT, card=card)
 
 
-def _from_card(session: Any, source: ModelFile, card: Card) -> FaceModel:
-    inputs = session.get_inputs()
+def _from_card(session: Any, source: ModelFile) -> FaceModel:
+    card, inputs = source.card, session.get_inputs()
+    if card.mean is None or card.std is None:
+        raise MuskoxError(
+            f"{source.name} needs a card that says how its pixels are scaled from 0 to 255. Write "
+            f"{Path(source.name).stem}.card.toml beside it, with lines such as mean = 127.5 and "
+            "std = 127.5."
+        )
     shape = inputs[0].shape if len(inputs) == 1 else []
     if len(shape) != 4 or 3 not in (shape[1], shape[3]):
         raise MuskoxError(

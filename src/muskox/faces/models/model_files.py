@@ -12,21 +12,9 @@ from muskox.faces.models import card, dlib_resnet
 from muskox.faces.models.card import Card
 from muskox.models.onnx.runtime import read_onnx
 
-
-@dataclass(frozen=True)
-class Published:
-    repository: str
-    file: str
-    sha256: str
-
-
-KNOWN = {
-    "sface": Published(
-        "opencv/face_recognition_sface",
-        "face_recognition_sface_2021dec.onnx",
-        "0ba9fbfa01b5270c96627c4ef784da859931e02f04419c829e83484087c34e79",
-    )
-}
+SFACE = "sface"
+_SFACE_PLACE = "opencv/face_recognition_sface", "face_recognition_sface_2021dec.onnx"
+_SFACE_SHA256 = "0ba9fbfa01b5270c96627c4ef784da859931e02f04419c829e83484087c34e79"
 _MOST_UNPACKED = 2**26
 _CARDS = Path(__file__).parent / "cards"
 
@@ -35,9 +23,9 @@ _CARDS = Path(__file__).parent / "cards"
 class ModelFile:
     name: str
     content: bytes  # in ONNX
-    card: Card | None
+    card: Card
+    sha256: str  # of the maker's file
     path: Path | None = None  # of an ONNX file of the user's, whose card lies beside it
-    sha256: str = ""  # of the maker's file
 
 
 def is_run(typed: Path) -> bool:
@@ -46,24 +34,22 @@ def is_run(typed: Path) -> bool:
 
 def read(typed: Path) -> ModelFile:
     """A file or folder comes before a known name, as it did before there were any."""
-    path, name = typed.expanduser(), str(typed).lower()
-    if name in KNOWN and not path.exists():
-        return _read_published(name, download(name), KNOWN[name].sha256)
-    if not path.exists():
+    if not (path := typed.expanduser()).exists():
+        if str(typed).lower() == SFACE:
+            return _read_published(SFACE, download_sface(), _SFACE_SHA256)
         raise MuskoxError(
             f"{path} does not exist. For dlib's model, download {dlib_resnet.URL} into that "
-            f"folder. Or give {' or '.join(KNOWN)}, an ONNX file or its folder, or a run folder."
+            f"folder. Or give {SFACE}, an ONNX file or its folder, or a run folder."
         )
     path = _find_model(path) if path.is_dir() else path
     if path.name.lower().endswith((".dat", ".dat.bz2")):
         return _read_published("dlib", path, dlib_resnet.SHA256)
     content, beside = read_onnx(path), card.card_path(path)
     digest = hashlib.sha256(content).hexdigest()
-    own = next((_CARDS / f"{n}.toml" for n, each in KNOWN.items() if each.sha256 == digest), None)
+    own = _CARDS / f"{SFACE}.toml" if digest == _SFACE_SHA256 else None
     written = beside if beside.exists() else own
-    return ModelFile(
-        path.resolve().name, content, card.read(written) if written else None, path, digest
-    )
+    found = card.read(written) if written else Card()
+    return ModelFile(path.resolve().name, content, found, digest, path)
 
 
 def _find_model(folder: Path) -> Path:
@@ -91,14 +77,14 @@ def _read_published(name: str, path: Path, sha256: str) -> ModelFile:
             "and download it again."
         )
     content = dlib_resnet.to_onnx(content) if name == "dlib" else content
-    return ModelFile(name, content, card.read(_CARDS / f"{name}.toml"), sha256=sha256)
+    return ModelFile(name, content, card.read(_CARDS / f"{name}.toml"), sha256)
 
 
-def download(name: str) -> Path:
+def download_sface() -> Path:
     """A door must start without the internet, so the cache is asked first."""
     import huggingface_hub
 
-    repository, file = KNOWN[name].repository, KNOWN[name].file
+    repository, file = _SFACE_PLACE
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
         return Path(cached)
     note(f"Downloading {repository} from huggingface.co, once.")
@@ -106,6 +92,6 @@ def download(name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the hub's errors and its HTTP library's share no other base
         raise MuskoxError(
-            f"Cannot download {name}: {first_line(error)}. Or fetch {file} "
+            f"Cannot download {SFACE}: {first_line(error)}. Or fetch {file} "
             f"from huggingface.co/{repository} yourself, and give that file as the model."
         ) from error

@@ -1,18 +1,20 @@
 """The routes of DeepStack's face API, each as a function from a form to its answer."""
 
-import math
+from contextlib import suppress
 
 from starlette.datastructures import FormData, UploadFile
 
+from muskox.errors import MuskoxError
 from muskox.faces import embeddings
 from muskox.faces.gallery import edits
-from muskox.faces.gallery.faces import UNKNOWN, check_name
+from muskox.faces.gallery.faces import check_name
 from muskox.faces.matching import doubts
+from muskox.faces.matching.matcher import Match
 from muskox.faces.photos import Photo
 from muskox.faces.recognizer import predictions
-from muskox.faces.web.door import Door, DoorRoute, userid
+from muskox.faces.web.door import Door, userid
 from muskox.serving.http import uploads
-from muskox.serving.http.server import Reply
+from muskox.serving.http.server import Reply, Route
 from muskox.serving.http.uploads import RefusedError
 
 
@@ -25,12 +27,8 @@ def detect(door: Door, form: FormData) -> Reply:
 def recognize(door: Door, form: FormData) -> Reply:
     """`min_confidence` can raise the threshold. It never lowers it, since clients send 0.45."""
     least, photo = _min_confidence(form), _read_photo(door, uploads.image(form))
-    return {
-        "predictions": [
-            face if face["confidence"] >= least else face | {"userid": UNKNOWN, "confidence": 0.0}
-            for face in predictions(photo, door.see(photo))
-        ]
-    }
+    matches = [match if match.confidence >= least else Match() for match in door.see(photo)]
+    return {"predictions": predictions(photo, matches)}
 
 
 def register(door: Door, form: FormData) -> Reply:
@@ -72,17 +70,21 @@ def compare(door: Door, form: FormData) -> Reply:
 
 
 ROUTES = {
-    "/v1/vision/face": DoorRoute(detect),
-    "/v1/vision/face/recognize": DoorRoute(recognize),
-    "/v1/vision/face/register": DoorRoute(register, writes=True),
-    "/v1/vision/face/delete": DoorRoute(delete, writes=True),
-    "/v1/vision/face/list": DoorRoute(list_faces),
-    "/v1/vision/face/match": DoorRoute(compare),
+    "/v1/vision/face": Route(detect),
+    "/v1/vision/face/recognize": Route(recognize),
+    "/v1/vision/face/register": Route(register, writes=True),
+    "/v1/vision/face/delete": Route(delete, writes=True),
+    "/v1/vision/face/list": Route(list_faces),
+    "/v1/vision/face/match": Route(compare),
 }
 
 
 def _read_photo(door: Door, file: UploadFile) -> Photo:
-    if (photo := door.read_photo(file)).error:
+    try:
+        photo = door.read_photo(file)
+    except MuskoxError as error:
+        raise RefusedError(400, str(error)) from None
+    if photo.error:
         raise RefusedError(400, f"The picture cannot be read: {photo.error}.")
     return photo
 
@@ -92,11 +94,7 @@ def _files(form: FormData) -> list[UploadFile]:
 
 
 def _min_confidence(form: FormData) -> float:
-    typed = form.get("min_confidence") or "0"
-    try:
-        value = float(typed) if isinstance(typed, str) else math.nan
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= 1:
-        raise RefusedError(400, "min_confidence must be a number from 0 to 1, such as 0.6.")
-    return value
+    with suppress(ValueError):
+        if 0 <= (value := float(str(form.get("min_confidence") or 0))) <= 1:
+            return value
+    raise RefusedError(400, "min_confidence must be a number from 0 to 1, such as 0.6.")

@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -12,7 +10,6 @@ from starlette.datastructures import FormData, UploadFile
 
 from muskox import cpu
 from muskox.data.decoders import image_files
-from muskox.errors import MuskoxError
 from muskox.events import warn
 from muskox.faces import photos
 from muskox.faces.gallery.contents import Gallery
@@ -24,15 +21,9 @@ from muskox.faces.recognizer import Recognizer
 from muskox.faces.web.kept_faces import KeptFace, KeptFaces
 from muskox.serving import memory
 from muskox.serving.http import uploads
-from muskox.serving.http.server import Reply
-from muskox.serving.http.uploads import RefusedError
 
 MOST_UPLOADED = 200
 _RECENT_SECONDS, _UPLOADED_SECONDS = 24 * 3600, 3600
-
-
-class TooLargeError(RefusedError):
-    """A picture of too many pixels."""
 
 
 class Door:
@@ -44,16 +35,12 @@ class Door:
         self._decoding, self._following = threading.Lock(), threading.Lock()
 
     def read_photo(self, file: UploadFile, preview: int = 0) -> Photo:
+        """A picture of too many pixels raises a `MuskoxError`."""
         layout = self.recognizer.model.layout
-        try:
-            with self._decoding:  # two large photos at once would double the service's memory
-                if not _is_frame(file):
-                    memory.trim()
-                return photos.read_photo(
-                    file.file, layout, image_files.UPLOADS, cpu.cores(), preview
-                )
-        except MuskoxError as error:
-            raise TooLargeError(400, str(error)) from None
+        with self._decoding:  # two large photos at once would double the service's memory
+            if not _is_frame(file):
+                memory.trim()
+            return photos.read_photo(file.file, layout, image_files.UPLOADS, cpu.cores(), preview)
 
     def see(self, photo: Photo) -> list[Match]:
         """Matches a camera's frame, as part of a visit."""
@@ -93,13 +80,6 @@ class Door:
             faces = kept.newest_first()
             likes = matcher.resembled(np.array([face.vector for face in faces]))
             kept.forget({f.id for f, like in zip(faces, likes, strict=True) if like in removed})
-
-
-@dataclass(frozen=True)
-class DoorRoute:
-    answer: Callable[[Door, FormData], Reply]
-    writes: bool = False  # to the gallery
-    is_routine: bool = False
 
 
 def _is_frame(file: UploadFile) -> bool:

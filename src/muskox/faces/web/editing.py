@@ -10,9 +10,9 @@ from muskox.faces.gallery import edits
 from muskox.faces.gallery.contents import Gallery
 from muskox.faces.gallery.faces import EditError
 from muskox.faces.matching import doubts
-from muskox.faces.web.door import Door, DoorRoute, userid
+from muskox.faces.web.door import Door, userid
 from muskox.serving.http import uploads
-from muskox.serving.http.server import Reply
+from muskox.serving.http.server import Reply, Route
 
 _MOST_PICTURES = 500  # in one answer
 
@@ -62,12 +62,12 @@ def _read_to(form: FormData) -> str:
     return uploads.text(form, "to", "the other name")
 
 
-def _route(edit: Callable[..., Gallery], *readers: Callable[[FormData], object]) -> DoorRoute:
+def _route(edit: Callable[..., Gallery], *readers: Callable[[FormData], object]) -> Route:
     def answer(door: Door, form: FormData) -> Reply:
         arguments = [read(form) for read in (userid, *readers)]
         return _describe(*door.change(lambda gallery: edit(gallery, *arguments)))
 
-    return DoorRoute(answer, writes=True)
+    return Route(answer, writes=True)
 
 
 def _describe(old: Gallery, new: Gallery) -> Reply:
@@ -75,11 +75,11 @@ def _describe(old: Gallery, new: Gallery) -> Reply:
 
 
 ROUTES = {
-    "/v1/vision/face/photos": DoorRoute(list_photos),
+    "/v1/vision/face/photos": Route(list_photos),
     "/v1/vision/face/photos/confirm": _route(edits.confirm, read_ids),
     "/v1/vision/face/photos/delete": _route(edits.delete, read_ids),
     "/v1/vision/face/photos/move": _route(edits.move, read_ids, _read_to),
     "/v1/vision/face/rename": _route(edits.rename, _read_to),
     "/v1/vision/face/merge": _route(edits.merge, _read_to),
-    "/v1/vision/face/undo": DoorRoute(undo, writes=True),
+    "/v1/vision/face/undo": Route(undo, writes=True),
 }

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.datastructures import FormData
 
+from muskox.errors import MuskoxError
 from muskox.faces import embeddings
 from muskox.faces.gallery import edits
 from muskox.faces.gallery.contents import Gallery
@@ -15,11 +16,11 @@ from muskox.faces.gallery.faces import EditError, FaceTable, check_name
 from muskox.faces.matching import doubts
 from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.photos import Photo
-from muskox.faces.web.door import MOST_UPLOADED, Door, DoorRoute, TooLargeError
+from muskox.faces.web.door import MOST_UPLOADED, Door
 from muskox.faces.web.editing import data_url, read_ids
 from muskox.faces.web.kept_faces import KeptFace
 from muskox.serving.http import uploads
-from muskox.serving.http.server import Reply
+from muskox.serving.http.server import Reply, Route
 from muskox.serving.http.uploads import RefusedError
 
 _PREVIEW = 960
@@ -39,7 +40,7 @@ _ADDITIONS: TypeAdapter[list[_Addition]] = TypeAdapter(
 def state(door: Door, form: FormData) -> Reply:
     """The field `has` lists the recent faces whose pictures the page need not be sent again."""
     matcher, has = door.follow_gallery(), set(str(form.get("has", "")).split())
-    gallery, recent = matcher.gallery, door.recent.newest_first()
+    gallery = matcher.gallery
     waiting = Counter(gallery.people.names[gallery.people.set_aside])
     people = sorted(gallery.photo_counts().items(), key=lambda person: person[0].casefold())
     return {
@@ -54,11 +55,7 @@ def state(door: Door, form: FormData) -> Reply:
         "most_bytes": uploads.MAX_BYTES,
         "may_keep": door.recent.most > 0,
         "keeps": door.recent.is_on,
-        "recent": [
-            {"id": face.id, "time": face.time, "picture": "" if face.id in has else _picture(face)}
-            | _to_json(face.match)
-            for face in recent
-        ],
+        "recent": [_describe(face, face.id not in has) for face in door.recent.newest_first()],
     }
 
 
@@ -67,8 +64,8 @@ def try_photo(door: Door, form: FormData) -> Reply:
     photo, content = _read_photo(door, form, _PREVIEW), io.BytesIO()
     assert photo.preview is not None
     photo.preview.save(content, "JPEG", quality=80)
-    matches = door.recognizer.matcher.match(door.recognizer.embed(photo)) if photo.faces else []
-    faces = [{"box": f.box} | _to_json(m) for f, m in zip(photo.faces, matches, strict=True)]
+    found = zip(photo.faces, door.recognizer.match(photo), strict=True)
+    faces = [{"box": face.box, "name": match.nearest} for face, match in found]
     return {"picture": data_url(content.getvalue()), "faces": faces}
 
 
@@ -80,7 +77,7 @@ def upload(door: Door, form: FormData) -> Reply:
     if photo.problem:
         raise EditError(f"It shows {len(photo.faces)} people. Choose a photo of one person alone.")
     vector = door.recognizer.embed(photo)[0]
-    door.uploaded.add([face := KeptFace(photo.faces[0].crop, vector, Match("", 0, False))])
+    door.uploaded.add([face := KeptFace(photo.faces[0].crop, vector, Match())])
     return {"id": face.id}
 
 
@@ -133,19 +130,19 @@ def keep_recent(door: Door, form: FormData) -> Reply:
 
 
 ROUTES = {
-    "/page/state": DoorRoute(state, is_routine=True),
-    "/page/try": DoorRoute(try_photo),
-    "/page/upload": DoorRoute(upload),
-    "/page/discard": DoorRoute(discard),
-    "/page/add": DoorRoute(add, writes=True),
-    "/page/keep": DoorRoute(keep_recent),
+    "/page/state": Route(state, is_routine=True),
+    "/page/try": Route(try_photo),
+    "/page/upload": Route(upload),
+    "/page/discard": Route(discard),
+    "/page/add": Route(add, writes=True),
+    "/page/keep": Route(keep_recent),
 }
 
 
 def _read_photo(door: Door, form: FormData, preview: int = 0) -> Photo:
     try:
         photo = door.read_photo(uploads.image(form), preview)
-    except TooLargeError:
+    except MuskoxError:
         raise EditError("It is too large. Choose a smaller copy, or a screenshot of it.") from None
     if photo.error:
         raise EditError("It is not a photo, or it is damaged.")
@@ -166,9 +163,6 @@ def _list_doubts(gallery: Gallery, faces: FaceTable, wanted: list[_Addition]) ->
     ]
 
 
-def _to_json(match: Match) -> Reply:
-    return {"name": match.nearest if match.is_match else ""}
-
-
-def _picture(face: KeptFace) -> str:
-    return data_url(embeddings.to_picture(face.crop))
+def _describe(face: KeptFace, with_picture: bool) -> Reply:
+    picture = data_url(embeddings.to_picture(face.crop)) if with_picture else ""
+    return {"id": face.id, "time": face.time, "picture": picture, "name": face.match.nearest}

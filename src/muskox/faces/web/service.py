@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +17,9 @@ from muskox.faces.detection import mtcnn_networks
 from muskox.faces.gallery.faces import EditError
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web import deepstack, editing, page
-from muskox.faces.web.door import Door, DoorRoute
+from muskox.faces.web.door import Door
 from muskox.serving.http import server
+from muskox.serving.http.server import Reply
 from muskox.serving.http.uploads import RefusedError
 
 API = deepstack.ROUTES | editing.ROUTES
@@ -28,7 +31,7 @@ def build(recognizer: Recognizer, api_key: str | None, recent: int) -> uvicorn.S
     door = Door(recognizer, recent)
     service = server.Service(
         routes={
-            path: server.Route(partial(_answer, door, route), route.writes, route.is_routine)
+            path: replace(route, answer=partial(_answer, door, route.answer))
             for path, route in (API | page.ROUTES).items()
         },
         check_health=lambda: recognizer.matcher,
@@ -41,9 +44,9 @@ def build(recognizer: Recognizer, api_key: str | None, recent: int) -> uvicorn.S
     return built
 
 
-def _answer(door: Door, route: DoorRoute, form: FormData) -> server.Reply:
+def _answer(door: Door, answer: Callable[[Door, FormData], Reply], form: FormData) -> Reply:
     try:
-        return {"success": True} | route.answer(door, form)
+        return {"success": True} | answer(door, form)
     except EditError as error:
         raise RefusedError(400, str(error)) from None
 
