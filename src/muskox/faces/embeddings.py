@@ -53,11 +53,12 @@ def embed_person(model: Predictor, name: str, crops: Sequence[Image.Image]) -> F
         return NO_FACES
     vectors = embed(model, crops)
     nudged = embed(model, [_nudge(crop) for crop in crops])
+    digests = b"".join(hashlib.sha256(crop.tobytes()).digest()[:8] for crop in crops)
     return FaceTable(
         names=np.full(len(crops), name, object),
         vectors=vectors,
         wobbles=1 - (vectors * nudged).sum(axis=1),
-        digests=np.frombuffer(b"".join(_digest(crop) for crop in crops), np.int64),
+        digests=np.frombuffer(digests, np.int64),
         trained=np.full(len(crops), name_key(name) in map(name_key, model.classes)),
         set_aside=np.zeros(len(crops), bool),
         pictures=np.array([*map(to_picture, crops)], object),
@@ -72,7 +73,3 @@ def to_picture(crop: Image.Image) -> bytes:
 
 def _nudge(crop: Image.Image) -> Image.Image:
     return crop.resize(crop.size, Image.Resampling.BICUBIC, (_NUDGE, _NUDGE, *crop.size))
-
-
-def _digest(crop: Image.Image) -> bytes:
-    return hashlib.sha256(crop.tobytes()).digest()[:8]

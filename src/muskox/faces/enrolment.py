@@ -1,7 +1,7 @@
 """`muskox faces enroll`: from people's photo files to their embeddings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
@@ -20,7 +20,7 @@ People = Mapping[str, Sequence[Path]]
 @dataclass
 class Embedded:
     faces: FaceTable
-    left_out: dict[Path, str] = field(default_factory=dict)
+    left_out: dict[Path, str]
 
 
 def people_in_folders(roots: Sequence[Path], remedy: str) -> People:

@@ -39,9 +39,8 @@ def detect(pixels: NDArray[np.uint8], smallest: int, threads: int) -> tuple[Floa
     corners, sides = boxes[:, None, :2], boxes[:, None, 2:] - boxes[:, None, :2] + 1
     landmarks = sides * marks.reshape(-1, 2, 5).transpose(0, 2, 1) + corners - 1
     boxes = _shift_boxes(boxes, shifts, 1)
-    kept = _non_max_suppression(
-        boxes + np.array([0, 0, 1, 1], np.float32), scores, 0.7, of_smaller=True
-    )
+    with_edges = boxes + np.array([0, 0, 1, 1], np.float32)
+    kept = _non_max_suppression(with_edges, scores, 0.7, of_smaller=True)
     return boxes[kept], scores[kept], landmarks[kept]
 
 

@@ -126,8 +126,9 @@ class GalleryFolder:
     def has_trace_of(self, gallery: Gallery, name: str) -> bool:
         """Someone whose last photo was deleted is still there for undo."""
         now = FaceTable.concatenate([gallery.people, gallery.strangers])
-        if now.has_name([name]).any() or (before := self._read_previous(gallery)) is None:
-            return bool(now.has_name([name]).any())
+        if now.has_name([name]).any():
+            return True
+        before = self._read_previous(gallery) or gallery
         then = FaceTable.concatenate([before.people, before.strangers])
         return bool((then.has_name([name]) & ~np.isin(then.digests, now.digests)).any())
 

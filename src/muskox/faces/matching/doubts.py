@@ -36,11 +36,9 @@ class Doubt:
 
     @property
     def reason(self) -> str:
-        return (
-            f"looks like {self.looks_like}"
-            if self.looks_like
-            else f"does not look like {self.name}"
-        )
+        if self.looks_like:
+            return f"looks like {self.looks_like}"
+        return f"does not look like {self.name}"
 
 
 def list_doubts(matcher: Matcher) -> list[Doubt]:
@@ -68,10 +66,8 @@ def _find_doubtful(matcher: Matcher, is_new: Rows) -> Rows:
     is_double = (matcher.is_double & is_earlier).any(axis=1) & (np.bincount(owners, ~is_new) == 0)
     is_rival = is_earlier[owners[is_new]] | (to_own[is_new, None] < np.inf) & ~is_double
     is_rival[np.arange(len(is_rival)), owners[is_new]] = False
-    to_rival, distances = (
-        np.full_like(to_own, np.inf),
-        templates.distances(templates.vectors[is_new]),
-    )
+    distances = templates.distances(templates.vectors[is_new])
+    to_rival = np.full_like(to_own, np.inf)
     to_rival[is_new] = distances.min(axis=1, where=is_rival, initial=np.inf)
     is_like_other = (to_rival <= radius) & (to_rival < to_own)
     digests = matcher.people.digests

@@ -1,6 +1,5 @@
 """A model's impostor scores: the cosines between different people, measured once for its card."""
 
-from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Annotated, Self
 
@@ -40,9 +39,7 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
         counts, kinds, members = np.unique(photos, return_inverse=True, return_counts=True)
         curves, shift = [self._curve(count) for count in counts], 0.0
         if people:
-            seen = [
-                curve.z_scores(own[:, kinds == kind]).ravel() for kind, curve in enumerate(curves)
-            ]
+            seen = [_z_scores(curve, own[:, kinds == n]).ravel() for n, curve in enumerate(curves)]
             # A few strangers say little about the rarest look-alikes, but much about the camera.
             excess = np.quantile(np.concatenate(seen), 1 - SHARES[1]) - _DEVIATIONS[1]
             # They only tighten: strangers unlike the household's would otherwise open the door.
@@ -50,27 +47,24 @@ class StrangerScores(BaseModel, extra="forbid", frozen=True):
         shift += margin(self.people)
 
         def share(radius: float) -> float:
-            shares = [_NORMAL.cdf(shift - float(c.z_scores(np.array(radius)))) for c in curves]
+            shares = [_NORMAL.cdf(shift - float(_z_scores(c, np.array(radius)))) for c in curves]
             return float(members @ shares)
 
         return widest_radius(share, rate)
 
-    def _curve(self, photos: int) -> "_Curve":
+    def _curve(self, photos: int) -> NDArray[np.float64]:
+        """Fisher's transformation of the cosines at SHARES."""
         places = -1 / np.array(PHOTOS)  # a mean's noise falls as 1 / photos
         scores = np.arctanh(self.cosines).T
-        return _Curve(np.array([np.interp(-1 / photos, places, each) for each in scores]))
+        return np.array([np.interp(-1 / photos, places, each) for each in scores])
 
 
-@dataclass(frozen=True)
-class _Curve:
-    scores: NDArray[np.float64]  # Fisher's transformation of the cosines at SHARES
-
-    def z_scores(self, distances: NDArray[np.floating]) -> NDArray[np.float64]:
-        """Each distance as a z-score. The tails are extrapolated linearly."""
-        slope = (self.scores[-1] - self.scores[1]) / (_DEVIATIONS[-1] - _DEVIATIONS[1])
-        known = np.r_[self.scores[0] - _FAR * slope, self.scores, self.scores[-1] + _FAR * slope]
-        deviations = np.r_[-_FAR, _DEVIATIONS, _DEVIATIONS[-1] + _FAR]
-        return np.asarray(np.interp(fisher(distances), known, deviations))
+def _z_scores(curve: NDArray[np.float64], distances: NDArray[np.floating]) -> NDArray[np.float64]:
+    """The tails are extrapolated linearly."""
+    slope = (curve[-1] - curve[1]) / (_DEVIATIONS[-1] - _DEVIATIONS[1])
+    known = np.r_[curve[0] - _FAR * slope, curve, curve[-1] + _FAR * slope]
+    deviations = np.r_[-_FAR, _DEVIATIONS, _DEVIATIONS[-1] + _FAR]
+    return np.asarray(np.interp(fisher(distances), known, deviations))
 
 
 def measure_scores(names: NDArray[np.object_], vectors: Floats) -> StrangerScores:
