@@ -57,9 +57,7 @@ def load_plugin(name: str, file: Path | None, options: dict[str, object]) -> Ext
 
     def build(x: Tensor, classes: int) -> Network:
         made, known = found, dict(zip(_FILLED, (tuple(x.shape[1:]), classes, classes), strict=True))
-        if not isinstance(found, nn.Module) and (
-            isinstance(found, type) or _is_factory(found, options)
-        ):
+        if _is_factory(found, options):
             made = make(known, 0)
         if weights is not None:
             _load_weights(made, weights, name)
@@ -87,6 +85,8 @@ def _hash(model: object) -> str:
 
 def _is_factory(function: Callable[..., object], options: dict[str, object]) -> bool:
     """A function that needs an argument which we cannot fill takes images."""
+    if isinstance(function, nn.Module | type):
+        return isinstance(function, type)
     kinds = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
     needed = {
         each.name

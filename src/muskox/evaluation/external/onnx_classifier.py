@@ -75,10 +75,8 @@ def read(path: Path, *, is_attacked: bool = True) -> ExternalModel:
     def build(x: Tensor, classes: int) -> nn.Module:
         noise = torch.rand(x[:1].shape, generator=rng.generator(0, "onnx"))
         x = torch.cat([x[:2], x.min() + noise * (x.max() - x.min())])
-        x, reference = (
-            x.round() if dtype == torch.uint8 else x,
-            _InputAdapter(run_session, batch, layout),
-        )
+        x = x.round() if dtype == torch.uint8 else x
+        reference = _InputAdapter(run_session, batch, layout)
         try:
             expected = reference(x)
         except Exception as error:
@@ -157,17 +155,14 @@ def _simplify(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _to_float32(graph: onnx.GraphProto) -> None:
-    others, options = (
-        {TensorProto.FLOAT16, TensorProto.DOUBLE},
-        [a for n in graph.node for a in n.attribute],
-    )
+    others = {TensorProto.FLOAT16, TensorProto.DOUBLE}
+    options = [each for node in graph.node for each in node.attribute]
     for tensor in (*graph.initializer, *(each.t for each in options)):
         if tensor.data_type in others:
             values = numpy_helper.to_array(tensor).astype("float32")
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for kind in (
-        each.type.tensor_type for each in (*graph.input, *graph.output, *graph.value_info)
-    ):
-        kind.elem_type = TensorProto.FLOAT if kind.elem_type in others else kind.elem_type
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type in others:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
     for cast in (each for each in options if each.name == "to" and each.i in others):
         cast.i = TensorProto.FLOAT

@@ -112,10 +112,10 @@ class Scorer:
     def score_final(self, rounds: int, trade: float = 0) -> Evaluation:
         """`trade` is the one that the model was mixed for."""
         held, options = self._held, self._settings.evaluation
-        found = self.evaluate(self._model, rounds).changed(trade=trade)
-        if not self._folder.seen():
-            found = found.changed(warnings=[*found.warnings, _OVERLAP_UNKNOWN])
-        found = found.changed(warnings=[*found.warnings, *warn_if_lowered(self._folder.record())])
+        found = self.evaluate(self._model, rounds)
+        overlap = [] if self._folder.seen() else [_OVERLAP_UNKNOWN]
+        warnings = [*found.warnings, *overlap, *warn_if_lowered(self._folder.record())]
+        found = found.changed(trade=trade, warnings=warnings)
         asked = options.asked() | {"surrogate": found.surrogate or "none"}
         asked |= {"trade": trade} if trade else {}
         other_data = None if held.name == options.on else held.name
