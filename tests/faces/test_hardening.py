@@ -71,12 +71,10 @@ def test_a_hardened_model_is_a_model_like_any_other(call):
 
 
 def test_hardening_brings_attacked_embeddings_nearer_to_the_originals(call, train):
-    start, eps, x = (
-        hardening.prepare_start(Path("mine"), classifies=False),
-        16 / 255,
-        batch([*map(crop, range(100, 164))]),
-    )
+    start, eps = hardening.prepare_start(Path("mine"), classifies=False), 16 / 255
+    x = batch([crop(number).resize((32, 32)) for number in range(100, 164)])
     settings = SHORT | {"rounds": 6, "training.steps": 15, "training.batch_size": 12}
+    settings["image_size"] = 32  # which is the model's own
     for number in range(24, 96):
         saved(crop(number), f"crops/{number}.png")
     changes = {"model.start": start, "model.enlarge": 1, "attack.eps": eps, "training.lr": 0.03}

@@ -2,9 +2,7 @@
 
 import csv
 import shutil
-import subprocess
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -17,9 +15,9 @@ from muskox.federation.protocol import messages
 from muskox.plugins import Server, Update
 from muskox.state import strip_prefix
 from muskox.store.run_folder import RunFolder
-from tests.support.common import MUSKOX, TINY, blobs, flags, make_job, metrics, same, weights
+from tests.support.common import TINY, blobs, flags, make_job, metrics, same, weights
 from tests.support.faces_support import command
-from tests.support.federation_processes import Federation
+from tests.support.federation_processes import Command, Federation, wait_until
 from tests.support.federation_sites import (
     CLASSES,
     SETTINGS,
@@ -143,12 +141,10 @@ def test_what_clients_keep_survives_a_kill(train):
     x, y = blobs(300)
     np.savez("data.npz", x_train=x, y_train=y)
     changes = SCAFFOLD | MEDIAN | {"rounds": 40, "schedule.sampled": 2, "threads": 1}
-    arguments = [*MUSKOX, "train", "--data", "data.npz", "--out", "run", *flags(TINY | changes)]
-    folder = RunFolder(Path("run"))
-    with subprocess.Popen(arguments) as process:
-        while len(folder.metrics()) < 4 and process.poll() is None:
-            time.sleep(0.002)
-        process.kill()
+    arguments = ["train", "--data", "data.npz", "--out", "run", *flags(TINY | changes)]
+    folder, training = RunFolder(Path("run")), Command(arguments, Path("log").resolve())
+    wait_until(lambda: len(folder.metrics()) >= 4 or not training.process.is_alive(), pause=0.002)
+    training.kill()
     assert 3 <= folder.checkpoint().round < 40
     resumed = train(changes, data="data.npz", out="run")
     assert same(weights(resumed), weights(train(changes, data="data.npz")))

@@ -4,12 +4,12 @@ import io
 import sys
 import warnings
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from matplotlib import cbook
 from PIL import Image
 
@@ -50,8 +50,10 @@ def tiny_onnx(factory: pytest.TempPathFactory) -> Path:
 
 
 def cache_detector_weights() -> None:
-    """Saves a command in another process the seconds that converting them takes."""
-    files.write(mtcnn_networks.cache_file(), safetensors.numpy.save(mtcnn_networks.load_weights()))
+    """Converts them here, where PyTorch is loaded. A process of their own takes seconds."""
+    folder = Path(find_spec("facenet_pytorch").origin).with_name("data")
+    converted = mtcnn_networks._to_safetensors([folder / name for name in mtcnn_networks._STAGES])
+    files.write(mtcnn_networks.cache_file(), converted)
 
 
 def command(capsys, *arguments, status=0):
