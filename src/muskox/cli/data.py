@@ -5,19 +5,17 @@ import warnings
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from muskox.cli.flags import Changes
+from muskox.cli.flags import Changes, argument, option, switch
 from muskox.errors import MuskoxWarning
 
 
 def data(
-    source: Annotated[str, typer.Argument(metavar="PATH", help="Whatever `train --data` takes.")],
+    source: Annotated[str, argument("PATH", "Whatever `train --data` takes.")],
     changes: Changes = None,
-    out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The page with the contact sheet.")
-    ] = Path("contact-sheet.html"),
-    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.")] = False,
+    out: Annotated[Path, option("FILE", "The page with the contact sheet.")] = Path(
+        "contact-sheet.html"
+    ),
+    as_json: Annotated[bool, switch("--json", "Print it all as JSON.")] = False,
 ) -> None:
     """Show how data will be read: classes, sites, groups and pixels. It trains nothing."""
     from muskox.config import recipes

@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from muskox import extras
-from muskox.cli.flags import Changes, Plugins, Trade
+from muskox.cli.flags import Changes, Plugins, Trade, argument, option, switch
 from muskox.errors import MuskoxError
 
 if TYPE_CHECKING:
@@ -24,52 +22,32 @@ _OUTSIDE_KEYS = (  # what may be set for a model that is only scored
 def evaluate(
     run: Annotated[
         str,
-        typer.Argument(
-            metavar="RUN | MODEL",
-            help="A run folder; or an ONNX file, a transformers folder, MODULE:ATTRIBUTE, or a "
+        argument(
+            "RUN | MODEL",
+            "A run folder; or an ONNX file, a transformers folder, MODULE:ATTRIBUTE, or a "
             "timm name with --weights.",
         ),
     ],
     data: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME_OR_PATH", help="Images to score. The default is the run's test set."
-        ),
+        str | None, option("NAME_OR_PATH", "Images to score. The default is the run's test set.")
     ] = None,
-    suite: Annotated[
-        str | None, typer.Option(metavar="NAME", help="quick, standard, fatcc, flats or none.")
-    ] = None,
+    suite: Annotated[str | None, option("NAME", "quick, standard, fatcc, flats or none.")] = None,
     eps: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE,...", help="Such as 8/255, or 4/255,8/255. The default is the run's."
-        ),
+        str | None, option("SIZE,...", "Such as 8/255, or 4/255,8/255. The default is the run's.")
     ] = None,
-    samples: Annotated[
-        str | None, typer.Option(metavar="N", help="How many images to attack.")
-    ] = None,
-    weights: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A safetensors file, for a MODEL.")
-    ] = None,
+    samples: Annotated[str | None, option("N", "How many images to attack.")] = None,
+    weights: Annotated[Path | None, option("FILE", "A safetensors file, for a MODEL.")] = None,
     out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Where a MODEL's report goes. The default is under runs/."
-        ),
+        Path | None, option("DIR", "Where a MODEL's report goes. The default is under runs/.")
     ] = None,
     crop: Annotated[
-        str,
-        typer.Option(
-            metavar="SHARE",
-            help="For a MODEL: the middle of each picture, such as 224/256, or none.",
-        ),
+        str, option("SHARE", "For a MODEL: the middle of each picture, such as 224/256, or none.")
     ] = "auto",
-    bgr: Annotated[bool, typer.Option("--bgr", help="The MODEL takes blue first.")] = False,
+    bgr: Annotated[bool, switch("--bgr", "The MODEL takes blue first.")] = False,
     trade: Trade = "0",
     changes: Changes = None,
     as_json: Annotated[
-        bool,
-        typer.Option("--json", help="Print the whole result as JSON: a list, for several eps."),
+        bool, switch("--json", "Print the whole result as JSON: a list, for several eps.")
     ] = False,
     _plugins: Plugins = None,
 ) -> None:
@@ -104,12 +82,11 @@ def evaluate(
             folder, found = _evaluate_external(run, weights, data, settings, sizes, out, crop, bgr)
     for message in dict.fromkeys(warning.message for each in found for warning in each.warnings):
         events.warn(message)
-    plain = [each.plain() for each in found]
-    print(
-        json.dumps(plain if len(plain) > 1 else plain[0], indent=2)
-        if as_json
-        else terminal.format_evaluations(folder, found)
-    )
+    if as_json:
+        plain = [each.plain() for each in found]
+        print(json.dumps(plain if plain[1:] else plain[0], indent=2))
+    else:
+        print(terminal.format_evaluations(folder, found))
 
 
 def _parse_sizes(typed: str | None, *, is_linf: bool) -> list[float]:
@@ -142,9 +119,8 @@ def _is_run(typed: str, weights: Path | None) -> bool:
             f"{typed} holds weights alone. Name the network, as MODULE:ATTRIBUTE or by its timm "
             "name, and give a safetensors file with --weights."
         )
-    if (path / "config.json").exists():
-        return False
-    if weights or path.suffix.lower() == ".onnx" or (_plugin_path(typed) and not path.exists()):
+    is_model = weights or (path / "config.json").exists() or path.suffix.lower() == ".onnx"
+    if is_model or (_plugin_path(typed) and not path.exists()):
         return False
     if path.exists() or len(path.parts) > 1:
         return True

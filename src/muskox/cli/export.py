@@ -8,28 +8,22 @@ from typing import Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.flags import ApiKey, Host, Plugins, Port, Trade
+from muskox.cli.flags import ApiKey, AsJson, Host, Plugins, Port, Trade, argument, option, switch
 from muskox.errors import MuskoxError, one_line, printable
 
-ModelPath = Annotated[
-    Path, typer.Argument(metavar="RUN_OR_ONNX", help="A run folder, or its exported file.")
-]
-Pictures = Annotated[
-    list[Path], typer.Argument(metavar="IMAGE...", help="Pictures, or folders of them.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+ModelPath = Annotated[Path, argument("RUN_OR_ONNX", "A run folder, or its exported file.")]
+Pictures = Annotated[list[Path], argument("IMAGE...", "Pictures, or folders of them.")]
 AlwaysAnswer = Annotated[
-    bool, typer.Option("--always-answer", help="Give a class even to a picture unlike all of them.")
+    bool, switch("--always-answer", "Give a class even to a picture unlike all of them.")
 ]
 Abstain = Annotated[
-    str | None,
-    typer.Option(metavar="SHARE", help="Give no answer below this probability, such as 80%."),
+    str | None, option("SHARE", "Give no answer below this probability, such as 80%.")
 ]
 Prevalence = Annotated[
     str | None,
-    typer.Option(
-        metavar="CLASS=SHARE,...",
-        help="How common classes are among these pictures, such as tumour=2%, or training. By "
+    option(
+        "CLASS=SHARE,...",
+        "How common classes are among these pictures, such as tumour=2%, or training. By "
         "default they are weighed alike.",
     ),
 ]
@@ -37,19 +31,12 @@ Prevalence = Annotated[
 
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path, typer.Option(metavar="MODEL.onnx", help="The file to write.")] = Path(
-        "model.onnx"
-    ),
+    out: Annotated[Path, option("MODEL.onnx", "The file to write.")] = Path("model.onnx"),
     trade: Trade = "0",
     always_answer: AlwaysAnswer = False,
-    int8: Annotated[
-        bool, typer.Option("--int8", help="Write a smaller file, and score it.")
-    ] = False,
+    int8: Annotated[bool, switch("--int8", "Write a smaller file, and score it.")] = False,
     data: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME_OR_PATH", help="With --int8: images to score, if not the run's."
-        ),
+        str | None, option("NAME_OR_PATH", "With --int8: images to score, if not the run's.")
     ] = None,
     _plugins: Plugins = None,
 ) -> None:
@@ -119,12 +106,10 @@ def serve(
         from muskox.serving.http import server
         from muskox.serving.predictor import open_model
 
-        opened = open_model(
-            model, cpu.cores() - service.WORKERS + 1, trade, always_answer=always_answer
-        )
-        built = service.build(
-            opened, predictions.parse_options(opened, prevalence, abstain), api_key
-        )
+        threads = cpu.cores() - service.WORKERS + 1
+        opened = open_model(model, threads, trade, always_answer=always_answer)
+        options = predictions.parse_options(opened, prevalence, abstain)
+        built = service.build(opened, options, api_key)
         aside = "" if opened.checks_unknown else ". It gives a class to any picture"
         print(printable(f"Serving {model} on {sockets.url(listener)}{aside}"), flush=True)
         server.run(built, listener)
@@ -147,15 +132,14 @@ def print_results(
 
     kept, readable = [], False
     for result in results:
-        if "error" in result:
-            events.warn(f"Skipped {result['path']}: {result['error']}.")
-        else:
-            readable = True
         if as_json:
             kept.append(result)
-        elif "error" not in result:
-            for row in rows(result):
-                print(format_row(result["path"], *row))
+        if "error" in result:
+            events.warn(f"Skipped {result['path']}: {result['error']}.")
+            continue
+        readable = True
+        for row in [] if as_json else rows(result):
+            print(format_row(result["path"], *row))
     if not readable:
         raise MuskoxError("No picture could be read. Give JPEG, PNG or other picture files.")
     if as_json:

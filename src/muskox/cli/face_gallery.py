@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from muskox.cli.export import AsJson, format_row
+from muskox.cli.export import format_row
+from muskox.cli.flags import AsJson, argument, option
 from muskox.errors import MuskoxError, counted, printable, suggestion
 
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
     from muskox.faces.gallery.folder import Edit, GalleryFolder
     from muskox.faces.matching.matcher import Matcher
 
-GalleryPath = Annotated[Path, typer.Option(metavar="DIR", help="The gallery's folder.")]
+GalleryPath = Annotated[Path, option("DIR", "The gallery's folder.")]
 GALLERY = Path("gallery")
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="An enrolled person.")]
-_Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="From `muskox faces photos`.")]
+_Name = Annotated[str, argument("NAME", "An enrolled person.")]
+_Ids = Annotated[list[str], argument("ID...", "From `muskox faces photos`.")]
 _MOST_DOUBTS = 20  # that are printed
 
 
@@ -73,7 +74,7 @@ def delete(name: _Name, ids: _Ids, gallery: GalleryPath = GALLERY) -> None:
 def move(
     name: _Name,
     ids: _Ids,
-    to: Annotated[str, typer.Option(metavar="NAME", help="Whose they are. It may be a new name.")],
+    to: Annotated[str, option("NAME", "Whose they are. It may be a new name.")],
     gallery: GalleryPath = GALLERY,
 ) -> None:
     """Give some of a person's photos to another."""
@@ -110,7 +111,7 @@ def undo(gallery: GalleryPath = GALLERY) -> None:
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The people to remove.")],
+    names: Annotated[list[str], argument("NAME...", "The people to remove.")],
     gallery: GalleryPath = GALLERY,
 ) -> None:
     """Delete all that a gallery holds of people. It cannot be undone."""
@@ -129,10 +130,7 @@ def remove(
     print_warnings(Matcher(saved))  # too few may be left to set the threshold
 
 
-COMMANDS = {"list": list_people} | {
-    command.__name__: command
-    for command in (photos, confirm, delete, move, rename, merge, undo, remove)
-}
+COMMANDS = (photos, confirm, delete, move, rename, merge, undo, remove)
 
 
 def open_folder(path: Path) -> "GalleryFolder":

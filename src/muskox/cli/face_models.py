@@ -7,28 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from muskox import extras
-from muskox.cli.flags import Changes, Plugins
+from muskox.cli.flags import Changes, Plugins, argument, option
 from muskox.errors import MuskoxError, printable
 
 if TYPE_CHECKING:
     from muskox.training.result import Run
 
 ModelName = Annotated[
-    Path,
-    typer.Argument(
-        metavar="MODEL", help="dlib's folder, sface, an ONNX file or its folder, or a run folder."
-    ),
+    Path, argument("MODEL", "dlib's folder, sface, an ONNX file or its folder, or a run folder.")
 ]
 Crops = Annotated[
-    str | None,
-    typer.Option("--data", metavar="CROPS", help="A folder from `muskox faces prepare`."),
+    str | None, option("CROPS", "A folder from `muskox faces prepare`.", name="--data")
 ]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.")]
+Out = Annotated[Path | None, option("DIR", "The run folder.")]
 Federation = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", help="In place of --data: a coordinator's folder, whose sites train."
-    ),
+    Path | None, option("DIR", "In place of --data: a coordinator's folder, whose sites train.")
 ]
 
 
@@ -96,7 +89,7 @@ def _fine_tune(
 
 
 def measure(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or its folder.")],
+    model: Annotated[Path, argument("MODEL", "An ONNX file, or its folder.")],
     people: Annotated[
         Path, typer.Argument(help="People whom it never trained on, a subfolder for each.")
     ],

@@ -1,7 +1,7 @@
 """The `muskox faces` commands."""
 
-import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,10 +10,10 @@ import typer
 
 from muskox import extras
 from muskox.cli import face_gallery
-from muskox.cli.export import AsJson, Pictures, format_row, print_results
+from muskox.cli.export import Pictures, format_row, print_results
 from muskox.cli.face_gallery import GALLERY, GalleryPath, open_folder, print_gallery, print_warnings
 from muskox.cli.face_models import ModelName, harden, measure, train
-from muskox.cli.flags import ApiKey, Host, Plugins, Port
+from muskox.cli.flags import ApiKey, AsJson, Host, Plugins, Port, argument, option
 from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, counted, printable
 
@@ -29,7 +29,7 @@ _LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.1
 @app.command()
 def prepare(
     photos: Annotated[Path, typer.Argument(help="A folder with a subfolder for each person.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the crops.")],
+    out: Annotated[Path, option("DIR", "The folder for the crops.")],
 ) -> None:
     """Find, align and crop the faces in photos, ready for training."""
     extras.require("faces")
@@ -49,31 +49,29 @@ def enroll(
     model: ModelName,
     photos: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="[PHOTOS]...",
-            help="A folder with a subfolder for each person; or, with --name, one person's photos.",
+        argument(
+            "[PHOTOS]...",
+            "A folder with a subfolder for each person; or, with --name, one person's photos.",
         ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="Whose photos they are.")] = None,
     strangers: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="Photos of people whom the model never trained on, a subfolder for each. They set "
+        option(
+            "DIR",
+            "Photos of people whom the model never trained on, a subfolder for each. They set "
             "the threshold, and replace the gallery's earlier strangers.",
         ),
     ] = None,
     false_accepts: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N%", help="The share of strangers' visits let in. A new gallery has 1%."
-        ),
+        str | None, option("N%", "The share of strangers' visits let in. A new gallery has 1%.")
     ] = None,
     gallery: GalleryPath = GALLERY,
     _plugins: Plugins = None,
 ) -> None:
     """Add people to a gallery. Nothing is trained."""
     rate = None if false_accepts is None else _parse_rate(false_accepts)
+    photos = photos or []
     if not photos and (name is not None or not (strangers or rate)):
         raise MuskoxError("Give the photos to enrol, after the model.")
     extras.require("faces")
@@ -88,19 +86,14 @@ def enroll(
 
     with events.shown(True):
         if name is None:
-            people = enrolment.people_in_folders(
-                photos or [], "For one person's photos, add --name."
-            )
+            people = enrolment.people_in_folders(photos, "For one person's photos, add --name.")
         else:
-            people = {check_name(name): find_pictures(photos or [])}
-        others = enrolment.people_in_folders(
-            [strangers] if strangers else [], "Sort them by person."
-        )
+            people = {check_name(name): find_pictures(photos)}
+        others = enrolment.people_in_folders([*filter(None, [strangers])], "Sort them by person.")
         recognizer = Recognizer(model, open_folder(gallery))
         others = enrolment.drop_trained_people(recognizer.model, others)
-        found, unknown = (
-            enrolment.embed_people(recognizer.model, group) for group in (people, others)
-        )
+        found = enrolment.embed_people(recognizer.model, people)
+        unknown = enrolment.embed_people(recognizer.model, others)
 
     def change(old: "Gallery") -> "Gallery":
         new = replace(old, rate=rate or old.rate, last_change="Set the threshold.", is_undone=False)
@@ -142,12 +135,11 @@ def recognize(
 
     recognizer = Recognizer(model, folder)
     print_warnings(recognizer.matcher)
+    read = photos.read_photos(paths, recognizer.model.layout)
     results = (
         {"path": str(path)}
         | ({"error": photo.error} if photo.error else {"faces": recognizer.recognize(photo)})
-        for path, photo in zip(
-            paths, photos.read_photos(paths, recognizer.model.layout), strict=True
-        )
+        for path, photo in zip(paths, read, strict=True)
     )
     print_results(results, as_json, _face_rows)
 
@@ -160,13 +152,7 @@ def serve(
     port: Port = 5000,
     api_key: ApiKey = None,
     recent: Annotated[
-        int,
-        typer.Option(
-            metavar="N",
-            min=0,
-            max=500,
-            help="Recent faces that the page keeps in memory. 0 for none.",
-        ),
+        int, option("N", "Recent faces that the page keeps in memory. 0 for none.", min=0, max=500)
     ] = 48,
     _plugins: Plugins = None,
 ) -> None:
@@ -192,26 +178,21 @@ def serve(
         server.run(service.build(recognizer, api_key, recent), listener)
 
 
-for name, command in face_gallery.COMMANDS.items():
-    app.command(name)(command)
-app.command()(harden)
-app.command()(train)
-app.command()(measure)
+app.command("list")(face_gallery.list_people)
+for command in (*face_gallery.COMMANDS, harden, train, measure):
+    app.command()(command)
 
 
 def _parse_rate(typed: str) -> float:
     """The % is required: a bare 0.1, read as a share, would let in 100 times what 0.1% does."""
-    number = typed.strip().removesuffix("%")
-    try:
-        rate = float(number.replace(",", ".")) / 100
-    except ValueError:
-        rate = math.nan
-    if "%" not in typed or not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
-        raise MuskoxError(
-            f"--false-accepts is '{typed}'. Give a percentage from {_LOWEST_RATE:.2%} to "
-            f"{_HIGHEST_RATE:.0%}, with its % sign, such as 1%."
-        )
-    return rate
+    with suppress(ValueError):
+        rate = float(typed.strip().removesuffix("%").replace(",", ".")) / 100
+        if "%" in typed and _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+            return rate
+    raise MuskoxError(
+        f"--false-accepts is '{typed}'. Give a percentage from {_LOWEST_RATE:.2%} to "
+        f"{_HIGHEST_RATE:.0%}, with its % sign, such as 1%."
+    )
 
 
 def _face_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:

@@ -10,39 +10,24 @@ import typer
 
 from muskox import extras, files
 from muskox.cli import federation_site
-from muskox.cli.flags import Changes, Plugins
+from muskox.cli.flags import Changes, Plugins, RecipeName, argument, option, switch
 from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, printable
 
 if TYPE_CHECKING:
     from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 
-app = PlainApp(
-    help="Train across machines. Each site's images stay at the site.",
-)
+app = PlainApp(help="Train across machines. Each site's images stay at the site.")
 
 _DEFAULT_DIR = Path("federation")
-CoordinatorDir = Annotated[
-    Path, typer.Option("--dir", metavar="DIR", help="The coordinator's folder.")
-]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
-RecipeName = Annotated[
-    str | None,
-    typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
-]
+CoordinatorDir = Annotated[Path, option("DIR", "The coordinator's folder.", name="--dir")]
+Name = Annotated[str, argument("NAME", "The site's name.")]
 Quorum = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N", help="The fewest replies that make a round. The default is a majority."
-    ),
+    int | None, option("N", "The fewest replies that make a round. The default is a majority.")
 ]
-Deadline = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", help="How long a round with a quorum waits for the rest."),
-]
+Deadline = Annotated[float, option("SECONDS", "How long a round with a quorum waits for the rest.")]
 TestImages = Annotated[
-    str | None,
-    typer.Option(metavar="NAME_OR_PATH", help="Test images of the coordinator's own, if any."),
+    str | None, option("NAME_OR_PATH", "Test images of the coordinator's own, if any.")
 ]
 _FLOWER_APP = """\
 # Written by `muskox federation flower-app`. It holds no code: every machine runs its own muskox.
@@ -87,19 +72,18 @@ def _open_folder(directory: Path) -> "CoordinatorFolder":
 def init(
     address: Annotated[
         str | None,
-        typer.Option(
-            metavar="HOST[:PORT]",
-            help="Where sites reach this machine. The default is its host name, and port 9092.",
+        option(
+            "HOST[:PORT]",
+            "Where sites reach this machine. The default is its host name, and port 9092.",
         ),
     ] = None,
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST[:PORT]", help="Where to listen, behind a reverse proxy."),
+        str | None, option("HOST[:PORT]", "Where to listen, behind a reverse proxy.")
     ] = None,
     certificate: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Your own TLS certificate, with its chain.")
+        str | None, option("FILE", "Your own TLS certificate, with its chain.")
     ] = None,
-    key: Annotated[str | None, typer.Option(metavar="FILE", help="That certificate's key.")] = None,
+    key: Annotated[str | None, option("FILE", "That certificate's key.")] = None,
     ca: federation_site.Authority = None,
     directory: CoordinatorDir = _DEFAULT_DIR,
 ) -> None:
@@ -110,26 +94,21 @@ def init(
     folder = CoordinatorFolder.create(
         directory.expanduser(), address, listen, certificate=certificate, key=key, ca=ca
     )
-    option = "" if directory == _DEFAULT_DIR else f" --dir {shlex.quote(str(directory))}"
-    print(
-        printable(
-            f"Made {folder.path}. Sites will connect to {folder.address}; {folder.config} can "
-            f"change that.\nNext, for each site: muskox federation invite NAME{option}"
-        )
-    )
+    where = "" if directory == _DEFAULT_DIR else f" --dir {shlex.quote(str(directory))}"
+    made = f"Made {folder.path}. Sites will connect to {folder.address}"
+    print(printable(f"{made}; {folder.config} can change that."))
+    print(printable(f"Next, for each site: muskox federation invite NAME{where}"))
 
 
 @app.command()
 def invite(
     name: Name,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The default is NAME.invitation.")
-    ] = None,
+    out: Annotated[Path | None, option("FILE", "The default is NAME.invitation.")] = None,
     expires: Annotated[
         str | None,
-        typer.Option(
-            metavar="WHEN",
-            help="Shut the site out after this, such as 30d or 2027-06-30. Without it, a site "
+        option(
+            "WHEN",
+            "Shut the site out after this, such as 30d or 2027-06-30. Without it, a site "
             "that joins within 14 days stays.",
         ),
     ] = None,
@@ -139,16 +118,12 @@ def invite(
     folder = _open_folder(directory)
     from muskox.federation.enrolment.invitation import expiry, read
 
-    path = folder.invite(
-        name, out and out.expanduser(), None if expires is None else expiry(expires)
-    )
-    print(
-        printable(
-            f"Wrote {path}. It works once, until {read(path).expires:%Y-%m-%d %H:%M} UTC. Hand it "
-            "over as you would a password.\nThe site runs: muskox federation join "
-            f"{shlex.quote(path.name)} --data FOLDER"
-        )
-    )
+    end = None if expires is None else expiry(expires)
+    path = folder.invite(name, out and out.expanduser(), end)
+    works = f"It works once, until {read(path).expires:%Y-%m-%d %H:%M} UTC"
+    print(printable(f"Wrote {path}. {works}. Hand it over as you would a password."))
+    command = f"muskox federation join {shlex.quote(path.name)} --data FOLDER"
+    print(printable(f"The site runs: {command}"))
 
 
 @app.command()
@@ -165,8 +140,7 @@ def serve(
     deadline: Deadline = 600,
     data: TestImages = None,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. The default is under DIR/runs/."),
+        Path | None, option("DIR", "The run folder. The default is under DIR/runs/.")
     ] = None,
     directory: CoordinatorDir = _DEFAULT_DIR,
     _plugins: Plugins = None,
@@ -174,8 +148,7 @@ def serve(
     """Run the training with the invited sites. The same command again resumes it."""
     from muskox.config import recipes
 
-    asked = recipes.parse_assignments(changes or [])
-    given = recipes.read(recipe, asked)
+    given = recipes.read(recipe, recipes.parse_assignments(changes or []))
     check_waiting(quorum, deadline)
     folder = _open_folder(directory)
 
@@ -194,7 +167,7 @@ def serve(
 
 @app.command()
 def flower_app(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the app.")],
+    out: Annotated[Path, option("DIR", "A new folder for the app.")],
     recipe: RecipeName = None,
     changes: Changes = None,
     quorum: Quorum = None,
@@ -228,7 +201,7 @@ def status(
     ] = None,
     directory: CoordinatorDir = _DEFAULT_DIR,
     state: federation_site.State = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    as_json: Annotated[bool, switch("--json", "Print it as JSON.")] = False,
 ) -> None:
     """Show the round, each site's state, and the privacy budget that is spent."""
     if invitation:
@@ -242,23 +215,20 @@ def status(
 
 
 def _status_lines(found: dict[str, Any]) -> list[str]:
-    stopped = ", and `serve` is not running" * (
-        not found["serving"] and found["stage"] != "Finished"
-    )
-    lines = [f"{found['stage']}{stopped}."]
+    is_stopped = not found["serving"] and found["stage"] != "Finished"
+    lines = [found["stage"] + (", and `serve` is not running." if is_stopped else ".")]
     if found["run"]:
+        done = f"{found['round']:,} of {found['rounds']:,} rounds done"
         masked = "masked" if found["secure_aggregation"] else "not masked"
-        lines.append(
-            f"{found['run']}: {found['round']:,} of {found['rounds']:,} rounds done, {masked}."
-        )
+        lines.append(f"{found['run']}: {done}, {masked}.")
     width = max(map(len, found["sites"]), default=0)
     for name, site in found["sites"].items():
-        facts = [
-            site["state"],
-            *[f"last in round {site['last_round']:,}"] * bool(site["last_round"]),
-        ]
+        facts = [site["state"]]
+        if site["last_round"]:
+            facts.append(f"last in round {site['last_round']:,}")
         if found["budget"]:
             facts.append(f"epsilon {site['epsilon'] or 0:.3g} of {found['budget']:g}")
-        facts += [f"until {site['expires'][:16]} UTC"] if site["expires"] else []
+        if site["expires"]:
+            facts.append(f"until {site['expires'][:16]} UTC")
         lines.append(f"  {name:<{width}}  {'; '.join(facts)}")
     return lines

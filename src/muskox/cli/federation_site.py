@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from muskox import extras
-from muskox.cli.flags import Plugins
+from muskox.cli.flags import Plugins, option, switch
 from muskox.errors import MuskoxError, printable, some
 
 if TYPE_CHECKING:
@@ -18,52 +18,43 @@ if TYPE_CHECKING:
 InvitationFile = Annotated[Path, typer.Argument(help="The file that the coordinator sent.")]
 Authority = Annotated[
     str | None,
-    typer.Option(
-        "--ca",
-        metavar="FILE",
-        help="The CA that signed the certificate which sites are shown, or 'system'.",
+    option(
+        "FILE",
+        "The CA that signed the certificate which sites are shown, or 'system'.",
+        name="--ca",
     ),
 ]
 State = Annotated[
     Path | None,
-    typer.Option(
-        metavar="DIR", help="Where the site keeps its key, budget and audit log, from run to run."
-    ),
+    option("DIR", "Where the site keeps its key, budget and audit log, from run to run."),
 ]
 
 
 def join(
     invitation: InvitationFile,
-    data: Annotated[
-        str,
-        typer.Option(metavar="FOLDER", help="This site's images: a folder, or an .npz file."),
-    ],
+    data: Annotated[str, option("FOLDER", "This site's images: a folder, or an .npz file.")],
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where the final model goes. The default is under runs/."),
+        Path | None, option("DIR", "Where the final model goes. The default is under runs/.")
     ] = None,
     changes: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="What is this site's to choose, such as device, data.group or evaluation.alone.",
+        option(
+            "KEY=VALUE",
+            "What is this site's to choose, such as device, data.group or evaluation.alone.",
+            name="--set",
         ),
     ] = None,
     policy: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The limits that a run must keep to, in TOML."),
+        Path | None, option("FILE", "The limits that a run must keep to, in TOML.")
     ] = None,
     dry_run: Annotated[
-        bool,
-        typer.Option("--dry-run", help="Show what would leave this site, and send none of it."),
+        bool, switch("--dry-run", "Show what would leave this site, and send none of it.")
     ] = False,
     new_run: Annotated[
-        bool, typer.Option("--new-run", help="Agree to another run, or to changed settings.")
+        bool, switch("--new-run", "Agree to another run, or to changed settings.")
     ] = False,
     unmasked: Annotated[
-        bool,
-        typer.Option("--unmasked", help="Agree to a run whose coordinator reads each update."),
+        bool, switch("--unmasked", "Agree to a run whose coordinator reads each update.")
     ] = False,
     state: State = None,
     ca: Authority = None,
@@ -103,11 +94,10 @@ def join(
         options = SiteOptions(settings=own, policy=limits, new_run=new_run, unmasked=unmasked)
         with plugin_loader.permit(limits.plugins or []):
             place = None if dry_run else out and out.expanduser()
-            home = (
-                SiteFolder.invited(invited, state)
-                if invited
-                else SiteFolder.named(name, state, "flower")
-            )
+            if invited:
+                home = SiteFolder.invited(invited, state)
+            else:
+                home = SiteFolder.named(name, state, "flower")
             site = Site(name, source, place, home, options)
             if invited and dry_run:
                 with closing(site):
@@ -150,10 +140,8 @@ def status(invitation: Path, state: Path | None) -> tuple[dict[str, Any], list[s
     }
     lines = ["This site has joined no run."]
     if consent:
-        stage = (
-            "has ended" if consent.has_ended else f"round {consent.round:,} of {consent.rounds:,}"
-        )
-        lines = [f"{consent.folder}: {stage}."]
+        stage = f"round {consent.round:,} of {consent.rounds:,}"
+        lines = [f"{consent.folder}: {'has ended' if consent.has_ended else stage}."]
         lines += [f"Spent in this run: epsilon {found['epsilon']:.3g}."] * bool(found["epsilon"])
     lines.append(f"Spent in all: {accountant.summary(folder.ledger, delta)}.")
     return found, [*lines, f"Audit log: {folder.path / 'audit.jsonl'}"]

@@ -1,10 +1,24 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from muskox.errors import MuskoxError
+
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
+
+def option(metavar: str, text: str, *, name: str | None = None, **more: Any) -> Any:
+    """Without a `name`, it is called after its parameter."""
+    return typer.Option(*([name] if name else []), metavar=metavar, help=text, **more)
+
+
+def switch(name: str, text: str) -> Any:
+    """A flag that has no --no- form."""
+    return typer.Option(name, help=text)
 
 
 def _permit(context: typer.Context, named: list[str] | None) -> list[str] | None:
@@ -21,33 +35,33 @@ def _refuse_blank(key: str | None) -> str | None:
     return key
 
 
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")]
-Port = Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port.")]
+Host = Annotated[str, option("ADDRESS", "Any but loopback needs an API key.")]
+Port = Annotated[int, option("N", "The port.", min=0, max=65535)]
 ApiKey = Annotated[
     str | None,
-    typer.Option(
-        metavar="KEY",
+    option(
+        "KEY",
+        "Callers must send it. The variable keeps it out of the list of processes.",
         envvar="MUSKOX_API_KEY",
         callback=_refuse_blank,
-        help="Callers must send it. The variable keeps it out of the list of processes.",
     ),
 ]
+RecipeName = Annotated[
+    str | None, argument("[PRESET | FILE.toml]", "Without one, tuned defaults apply.")
+]
+AsJson = Annotated[bool, switch("--json", "Print the results as JSON.")]
 Changes = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in attack.eps=8/255."),
+    list[str] | None, option("KEY=VALUE", "Change a setting, as in attack.eps=8/255.", name="--set")
 ]
 Trade = Annotated[
-    str,
-    typer.Option(
-        metavar="POINTS", help="Give up at most so many points of robust accuracy, for clean."
-    ),
+    str, option("POINTS", "Give up at most so many points of robust accuracy, for clean.")
 ]
 Plugins = Annotated[
     list[str] | None,
-    typer.Option(
-        "--plugin",
-        metavar="MODULE:ATTRIBUTE",
+    option(
+        "MODULE:ATTRIBUTE",
+        "Let a run folder or a coordinator use this plug-in. Repeat it for each.",
+        name="--plugin",
         callback=_permit,
-        help="Let a run folder or a coordinator use this plug-in. Repeat it for each.",
     ),
 ]

@@ -39,20 +39,15 @@ def _coordinate(grid: Grid, config: dict[str, str]) -> None:
 
     try:
         typed, changes = tomllib.loads(config["settings"]), shlex.split(config["set"])
-        count, quorum, deadline = (
-            int(config["sites"]),
-            int(config["quorum"]) or None,
-            float(config["deadline"]),
-        )
+        count, quorum = int(config["sites"]), int(config["quorum"]) or None
+        deadline = float(config["deadline"])
     except ValueError as error:
         raise MuskoxError(f"The app's config cannot be read: {error}. Correct it.") from None
     federation.check_waiting(quorum, deadline)
     recipe = recipes.read(typed.pop("preset", None), typed | recipes.parse_assignments(changes))
+    data = config["data"] or None
     options = serve.ServeOptions(
-        quorum=quorum,
-        deadline=deadline,
-        data=config["data"] or None,
-        is_default_out=not config["out"],
+        quorum=quorum, deadline=deadline, data=data, is_default_out=not config["out"]
     )
     with events.shown(True), plugin_loader.permit(plugin_loader.list_plugins(recipe.settings)):
         (home := Path(config["dir"]).expanduser().absolute()).mkdir(0o700, True, exist_ok=True)

@@ -3,34 +3,27 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from muskox.cli.flags import option, switch
 from muskox.cli.sweep import MOST_JOBS
 from muskox.errors import MuskoxError, counted, printable
 
 
 def leaderboard(
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A sweep's folder, for your rows and the picture."),
+        Path | None, option("DIR", "A sweep's folder, for your rows and the picture.")
     ] = None,
     name: Annotated[
-        str | None,
-        typer.Option("--add", metavar="NAME", help="Tune and train one row of your own."),
+        str | None, option("NAME", "Tune and train one row of your own.", name="--add")
     ] = None,
     changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="What makes that row's method."),
+        list[str] | None, option("KEY=VALUE", "What makes that row's method.", name="--set")
     ] = None,
     again: Annotated[
-        bool, typer.Option("--again", help="Tune and train every built-in row on this machine.")
+        bool, switch("--again", "Tune and train every built-in row on this machine.")
     ] = False,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=MOST_JOBS, help="Runs at once.")
-    ] = None,
+    jobs: Annotated[int | None, option("N", "Runs at once.", min=1, max=MOST_JOBS)] = None,
     data: Annotated[
-        Path | None,
-        typer.Option(metavar="PATH", help="TrashNet's folder, for the task of photos."),
+        Path | None, option("PATH", "TrashNet's folder, for the task of photos.")
     ] = None,
 ) -> None:
     """Show every method on equal terms, or add your own without training the others."""

@@ -5,13 +5,13 @@ import sys
 import warnings
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from muskox.cli import data as data_command
 from muskox.cli import evaluate, export, faces, federation, leaderboard, sweep
-from muskox.cli.flags import Changes, Plugins
+from muskox.cli.flags import Changes, Plugins, RecipeName, argument, option
 from muskox.cli.plain_app import PlainApp
 from muskox.errors import MuskoxError, MuskoxWarning, printable
 
@@ -42,20 +42,17 @@ def _options(
 
 @app.command()
 def train(
-    recipe: Annotated[
-        str | None,
-        typer.Argument(metavar="[PRESET | FILE.toml]", help="Without one, tuned defaults apply."),
-    ] = None,
+    recipe: RecipeName = None,
     data: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME_OR_PATH",
-            help="A folder of images, an .npz file, a CSV, or a name such as cifar10. "
+        option(
+            "NAME_OR_PATH",
+            "A folder of images, an .npz file, a CSV, or a name such as cifar10. "
             "The default is an embedded sample of Fashion-MNIST.",
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder. The default is under runs/.")
+        Path | None, option("DIR", "The run folder. The default is under runs/.")
     ] = None,
     changes: Changes = None,
     _plugins: Plugins = None,
@@ -80,19 +77,16 @@ app.command()(evaluate.evaluate)
 
 @app.command()
 def report(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    runs: Annotated[list[Path], argument("DIR...", "Run folders, or folders of them.")],
+    out: Annotated[Path, option("FILE", "The page to write.")] = Path("report.html"),
     images: Annotated[bool, typer.Option(help="Include the runs' example test images.")] = True,
 ) -> None:
     """Write one self-contained HTML page that compares runs."""
     from muskox.report import writer
 
-    writer.write_report(writer.find_runs(runs), writer.check_target(out), images=images)
-    print(out)
+    folders, target = writer.find_runs(runs), writer.check_target(out)
+    writer.write_report(folders, target, images=images)
+    print(target)
 
 
 @app.command()
@@ -124,10 +118,9 @@ def _show_warning(
     print(f"{label}: {message}", file=sys.stderr)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    from muskox import machine
-
-    return machine.is_out_of_memory(error)
+def _refuse(message: str) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)
 
 
 def main() -> None:
@@ -139,15 +132,14 @@ def main() -> None:
     try:
         app(prog_name="muskox")
     except MuskoxError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(str(error))
     except Exception as error:
-        if "torch" not in sys.modules or not _is_out_of_memory(error):
-            raise
-        print(
-            "Error: There is not enough memory. Use a smaller model or image_size.", file=sys.stderr
-        )
-        sys.exit(2)
+        if "torch" in sys.modules:
+            from muskox import machine
+
+            if machine.is_out_of_memory(error):
+                _refuse("There is not enough memory. Use a smaller model or image_size.")
+        raise
     except SystemExit as end:
         if end.code == 130:
             print("Interrupted. Run the same command again to carry on.", file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from muskox.cli.flags import argument, option, switch
 from muskox.errors import MuskoxError, printable
 
 MOST_JOBS = 1000
@@ -14,73 +15,62 @@ MOST_JOBS = 1000
 
 def sweep(
     study: Annotated[
-        str | None,
-        typer.Argument(metavar="STUDY | FILE.toml", help="Such as fatcc, flats or fatcc-table4."),
+        str | None, argument("STUDY | FILE.toml", "Such as fatcc, flats or fatcc-table4.")
     ] = None,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The sweep's folder. Sweeps in one folder share runs."),
+        Path | None, option("DIR", "The sweep's folder. Sweeps in one folder share runs.")
     ] = None,
     changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting in every run."),
+        list[str] | None, option("KEY=VALUE", "Change a setting in every run.", name="--set")
     ] = None,
     only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="AXIS=VALUE,...", help="Run only these rows, as in data=mnist."),
+        list[str] | None, option("AXIS=VALUE,...", "Run only these rows, as in data=mnist.")
     ] = None,
-    seeds: Annotated[
-        str | None, typer.Option(metavar="N", help="A count, or the seeds, as 10-12 or 0,5,7.")
-    ] = None,
+    seeds: Annotated[str | None, option("N", "A count, or the seeds, as 10-12 or 0,5,7.")] = None,
     data: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="[NAME=]PATH",
-            help="The images. With a name, as in cifar10=FILE.npz, all of the file takes the "
+        option(
+            "[NAME=]PATH",
+            "The images. With a name, as in cifar10=FILE.npz, all of the file takes the "
             "place of the study's share of that data set.",
         ),
     ] = None,
     small: Annotated[
-        bool, typer.Option("--small", help="Run the scaled-down form, on the embedded sample.")
+        bool, switch("--small", "Run the scaled-down form, on the embedded sample.")
     ] = False,
     jobs: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
+        option(
+            "N",
+            "Runs at once. The default is one for each GPU, or else each core. 0 only "
+            "writes the results so far.",
             min=0,
             max=MOST_JOBS,
-            help="Runs at once. The default is one for each GPU, or else each core. 0 only "
-            "writes the results so far.",
         ),
     ] = None,
     sbatch: Annotated[
         list[str] | None,
-        typer.Option(
-            "--slurm", metavar="KEY=VALUE", help="Run on Slurm with this sbatch option. Give time."
-        ),
+        option("KEY=VALUE", "Run on Slurm with this sbatch option. Give time.", name="--slurm"),
     ] = None,
     listed: Annotated[
-        bool, typer.Option("--list", help="List the runs and start none. Alone, list the studies.")
+        bool, switch("--list", "List the runs and start none. Alone, list the studies.")
     ] = False,
 ) -> None:
     """Run a grid of settings and seeds, or a paper's study. The same command again resumes it."""
     from muskox.config import recipes
 
-    settings = recipes.parse_assignments(
-        changes or []
-    )  # refuses a misspelt key before more is loaded
+    # A misspelt key is refused before more is loaded.
+    settings = recipes.parse_assignments(changes or [])
 
     from muskox.sweep.spec import study_file
 
+    if study is None and not listed:
+        raise MuskoxError("Name a study or a .toml file. muskox sweep --list shows the studies.")
     if study is None:
-        if not listed:
-            raise MuskoxError(
-                "Name a study or a .toml file. muskox sweep --list shows the studies."
-            )
         for name, title in study_file.list_studies().items():
             print(f"{name:<20}{title}")
         return
-    loaded = study_file.load(study)  # and this one before PyTorch is
+    loaded = study_file.load(study)  # and a mistake in the file before PyTorch is
 
     from muskox import events
     from muskox.sweep import runner

@@ -17,15 +17,13 @@ _MOST_SITES, _MOST_CLASSES = 20, 30
 
 
 def format_run(path: Path, summary: Summary) -> str:
-    evaluation = summary.evaluation
+    evaluation, folder = summary.evaluation, RunFolder(path)
     lines = _format_headline(evaluation) if evaluation else ["Not scored: no images were held out."]
-    if adviser := phrases.describe_adviser(RunFolder(path).trade()):
-        lines.append(f"Adviser          {adviser}")
-    if evaluation and (record := RunFolder(path).record()):
-        lines.append(f"The model sees   {phrases.describe_size(record.settings)}")
+    lines += _label("Adviser", phrases.describe_adviser(folder.trade()))
+    if evaluation and (record := folder.record()):
+        lines += _label("The model sees", phrases.describe_size(record.settings))
     lines += _format_by_site(summary.by_site) + (_format_by_class(evaluation) if evaluation else [])
-    if privacy := phrases.describe_privacy(summary.privacy):
-        lines.append(f"Privacy          {privacy}")
+    lines += _label("Privacy", phrases.describe_privacy(summary.privacy))
     lines += [phrases.describe_schedule_change(change) for change in summary.schedule_changes]
     if summary.skipped:
         lines.append(f"Skipped {counted(summary.skipped, 'unreadable picture')}; see run.json.")
@@ -58,6 +56,11 @@ def format_evaluations(path: Path, evaluations: list[Evaluation]) -> str:
     return _join_with_report(lines, path)
 
 
+def _label(name: str, text: str | None) -> list[str]:
+    """A line, or none where there is nothing to say."""
+    return [f"{name:<17}{text}"] if text else []
+
+
 def _join_with_report(lines: list[str], path: Path) -> str:
     return "\n".join(map(one_line, [*lines, f"Report           {path / 'report.html'}"]))
 
@@ -70,16 +73,9 @@ def _format_by_attack(evaluation: Evaluation) -> list[str]:
         lines.append(f"  {'' if row.alone else '+ ':>2}{row.name:<24}{row.accuracy:6.1%}")
     if evaluation.suite == "fatcc":
         lines.append(f"    {'Mean, as in FatCC':<24}{phrases.fatcc_mean(evaluation):6.1%}")
-    corrupted = (
-        f"{phrases.CORRUPTIONS[k][0]} {v:.1%}" for k, v in evaluation.by_corruption.items()
-    )
-    return [
-        *lines,
-        "",
-        f"Worst class      {worst.name}: {percent(worst.robust)} robust, "
-        f"on {worst.samples:,} images",
-        f"Corrupted        {', '.join(corrupted)}",
-    ]
+    robust = f"{worst.name}: {percent(worst.robust)} robust, on {worst.samples:,} images"
+    faults = (f"{phrases.CORRUPTIONS[k][0]} {v:.1%}" for k, v in evaluation.by_corruption.items())
+    return [*lines, "", *_label("Worst class", robust), *_label("Corrupted", ", ".join(faults))]
 
 
 def _format_by_site(rows: list[SiteRow]) -> list[str]:
@@ -90,11 +86,8 @@ def _format_by_site(rows: list[SiteRow]) -> list[str]:
     ]
     if len(rows) > _MOST_SITES:
         lines.append(f"  and {len(rows) - _MOST_SITES:,} more sites")
-    remarks = {
-        "Worst site": phrases.describe_worst_site(rows),
-        "Joining": phrases.describe_joining(rows),
-    }
-    return lines + [f"{name:<17}{text}" for name, text in remarks.items() if text]
+    lines += _label("Worst site", phrases.describe_worst_site(rows))
+    return lines + _label("Joining", phrases.describe_joining(rows))
 
 
 def _format_by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[str]:
@@ -112,11 +105,9 @@ def _format_by_class(evaluation: Evaluation, *, attacked: bool = True) -> list[s
                     f"{row.images:,}), specificity {percent(row.specificity)}{auc}"
                 )
     if clean and len(clean.classes) > 2 and not clean.missed:
-        lines.append(f"Weakest class    {phrases.describe_weakest(evaluation)}")
-    if backdoor := phrases.describe_backdoor(evaluation):
-        lines.append(f"Backdoor         {backdoor}")
-    if missed := phrases.describe_missed(evaluation):
-        lines.append(f"Mostly missed    {missed}")
+        lines += _label("Weakest class", phrases.describe_weakest(evaluation))
+    lines += _label("Backdoor", phrases.describe_backdoor(evaluation))
+    lines += _label("Mostly missed", phrases.describe_missed(evaluation))
     remarks = phrases.describe_unscored(evaluation), phrases.describe_left_out(evaluation)
     return [*lines, *filter(None, remarks)]
 
