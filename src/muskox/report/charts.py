@@ -43,9 +43,9 @@ def draw_chart(
         return None
     form = ".1%" if up == "accuracy" else ".3g"
     ends = (f"{n.label} from {n.points[0][1]:{form}} to {n.points[-1][1]:{form}}" for n in lines)
-    with style.new_figure(font_size=10) as figure:
+    with style.new_figure(is_whole=False) as figure:
         _draw(figure, lines, across, up)
-        encoded = base64.b64encode(style.as_svg(figure)).decode()
+        encoded = base64.b64encode(style.encode(figure, "svg")).decode()
     alt = f"{title}: {'; '.join(ends)}."
     return Chart(title, lines, alt, f"data:image/svg+xml;base64,{encoded}")
 
@@ -54,7 +54,6 @@ def _draw(figure: "Figure", lines: Sequence[Line], across: str, up: str) -> None
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     figure.set_size_inches(_INCHES)
-    figure.set_layout_engine("none")
     axes = figure.add_axes((0.15, 0.19, 0.81, 0.77))
     for line in lines:
         stride = -(-len(line.points) // _MOST_POINTS)

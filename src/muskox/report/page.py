@@ -14,17 +14,18 @@ from muskox.report.reported_run import ReportedRun
 
 
 def render(runs: Sequence[ReportedRun]) -> str:
-    return _load_template("run.html" if len(runs) == 1 else "comparison.html").render(runs=runs)
+    return load_template("run.html" if len(runs) == 1 else "comparison.html").render(runs=runs)
 
 
 def render_data(sheet: DataSheet, warnings: Sequence[str]) -> str:
-    return _load_template("data.html").render(sheet=sheet, warnings=warnings)
+    return load_template("data.html").render(sheet=sheet, warnings=warnings)
 
 
 @cache
-def _load_template(name: str) -> jinja2.Template:
+def load_template(name: str, *packages: str) -> jinja2.Template:
+    """The templates of other `packages` can build on the report's."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("muskox.report"),
+        loader=jinja2.ChoiceLoader([*map(jinja2.PackageLoader, (*packages, "muskox.report"))]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_make_printable,

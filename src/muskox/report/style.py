@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,24 +44,19 @@ def line(number: int) -> dict[str, Any]:
 
 
 @contextmanager
-def new_figure(font_size: int, *, any_script: bool = False) -> Iterator["Figure"]:
-    """With `any_script`, text is left to the viewer's fonts."""
+def new_figure(*, is_whole: bool) -> Iterator["Figure"]:
+    """A whole figure has its own legend, whose names are left to the viewer's fonts."""
     import matplotlib  # it is slow to load, and most commands draw nothing
     from matplotlib.figure import Figure
 
-    own: dict[Any, Any] = {"font.size": font_size, "svg.fonttype": "none" if any_script else "path"}
+    size, fonts = (9, "none") if is_whole else (10, "path")
+    own: dict[Any, Any] = {"font.size": size, "svg.fonttype": fonts}
     with matplotlib.rc_context(_STYLE | own), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield Figure()
+        yield Figure(layout="constrained" if is_whole else "none")
 
 
-def as_svg(figure: "Figure") -> bytes:
-    drawn = io.BytesIO()
-    figure.savefig(drawn, format="svg", facecolor="white", metadata={"Date": None})
-    return drawn.getvalue()
-
-
-def as_pdf(figure: "Figure") -> bytes:
-    drawn = io.BytesIO()
-    figure.savefig(drawn, format="pdf", facecolor="white", metadata={"CreationDate": None})
+def encode(figure: "Figure", kind: Literal["svg", "pdf"]) -> bytes:
+    drawn, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
+    figure.savefig(drawn, format=kind, facecolor="white", metadata={date: None})
     return drawn.getvalue()

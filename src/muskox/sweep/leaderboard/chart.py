@@ -23,12 +23,10 @@ def draw(board: Board) -> tuple[bytes, bytes]:
     """As SVG and as PDF."""
     entries, tasks = board.entries, board.tasks
     line = "its range over the seeds" if entries[0].on(tasks[0])[1:] else "its 95% interval"
-    with style.new_figure(font_size=9, any_script=True) as figure:
-        figure.set_layout_engine("constrained")
+    with style.new_figure(is_whole=True) as figure:
         figure.set_size_inches(_WIDTH, _MARGINS + _ROW * len(entries))
-        panels = figure.subplots(
-            1, len(tasks) + 1, sharey=True, width_ratios=[*[1] * len(tasks), 1.5]
-        )
+        widths = [*[1] * len(tasks), 1.5]
+        panels = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
         for task, axes in zip(tasks, panels, strict=False):
             _draw_task(axes, [each.on(task) for each in entries])
         _draw_means(panels[-1], entries)
@@ -40,7 +38,7 @@ def draw(board: Board) -> tuple[bytes, bytes]:
             "Clean": Line2D([], [], ls="", marker="o", ms=5, c=_CLEAN),
         }
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
-        return style.as_svg(figure), style.as_pdf(figure)
+        return style.encode(figure, "svg"), style.encode(figure, "pdf")
 
 
 def _label(entry: Entry) -> str:

@@ -98,7 +98,7 @@ def _make_trial(task: Table, outcome: SeedResult) -> Trial:
     diverged = Trial(
         **dict(_make_try(task, outcome)),
         dirichlet=settings.data.dirichlet,
-        seed=outcome.seed,
+        seed=outcome.spec.seed,
         suite=settings.evaluation.suite,
         interval=(0, 0),
         samples=samples,

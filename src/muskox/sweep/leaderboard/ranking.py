@@ -54,22 +54,16 @@ def _lay_out(board: Board, label: str = "leaderboard") -> dict[str, TextTable]:
     ]
     rows = [*map(list, zip(names, *by_task, strict=True))]
     each_heads = ["Method", *heads * len(board.tasks)]
-    others = {
-        "tasks": TextTable(f"{title}: each task", each_heads, 1, rows, notes, (*board.tasks,))
-    }
+    tasks = TextTable(f"{title}: each task", each_heads, 1, rows, notes, (*board.tasks,))
+    others = {f"{label}:tasks": tasks}
     if (wins := significance.compare(board)) is not None:
         spans = [(1 + sum(row < 0), len(row) - sum(row > 0)) for row in wins]
         columns["Rank"] = [Cell(f"{a} to {b}" if a < b else str(a)) for a, b in spans]
         own.append(f"Rank spans the places that a row may have under attack, by {_TEST}.")
-        others["pairs"] = _lay_out_pairs(board, wins.tolist(), title)
-    means = TextTable(
-        f"{title}: the mean over {counted(len(board.tasks), 'task')}",
-        [*columns],
-        1,
-        [*map(list, zip(*columns.values(), strict=True))],
-        [*notes, *own],
-    )
-    return {label: means} | {f"{label}:{name}": table for name, table in others.items()}
+        others[f"{label}:pairs"] = _lay_out_pairs(board, wins.tolist(), title)
+    title += f": the mean over {counted(len(board.tasks), 'task')}"
+    rows = [*map(list, zip(*columns.values(), strict=True))]
+    return {label: TextTable(title, [*columns], 1, rows, [*notes, *own])} | others
 
 
 def _lay_out_pairs(board: Board, wins: list[list[int]], title: str) -> TextTable:

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -15,17 +16,15 @@ from muskox.sweep.tables.plots import Plot
 
 _WIDTH, _LINE_OF_TEXT = 4.4, 0.19  # inches
 _MOST_TICKS = 8
+_DIAMOND: dict[str, Any] = {"ls": "", "marker": "D", "ms": 5, "mfc": "white"}
 
 
 def draw(plot: Plot) -> tuple[bytes, bytes]:
-    with style.new_figure(font_size=9, any_script=True) as figure:
-        figure.set_layout_engine("constrained")
+    with style.new_figure(is_whole=True) as figure:
         axes = figure.add_subplot()
         legend = _draw_bars(axes, plot) if plot.across is None else _draw_lines(axes, plot)
         if any(series.published for series in plot.series):
-            legend["Published"] = Line2D(
-                [], [], ls="", marker="D", ms=5, mfc="white", mec=style.INK
-            )
+            legend["Published"] = Line2D([], [], mec=style.INK, **_DIAMOND)
         labels = [_wrap(label, 60) for label in legend]
         columns = max(1, min(4, 56 // (max(map(len, labels)) + 7)))
         title = _wrap(plot.title + (f" ({plot.more:,} rows left out)" if plot.more else ""), 48)
@@ -36,7 +35,7 @@ def draw(plot: Plot) -> tuple[bytes, bytes]:
         figure.legend(
             legend.values(), labels, loc="outside lower center", ncols=columns, frameon=False
         )
-        return style.as_svg(figure), style.as_pdf(figure)
+        return style.encode(figure, "svg"), style.encode(figure, "pdf")
 
 
 def _wrap(text: str, width: int) -> str:
@@ -70,8 +69,7 @@ def _draw_lines(axes: Axes, plot: Plot) -> dict[str, Artist]:
     elif not plot.ticks:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.set_xlim(left=0)
-    low, high = _range(plot)
-    axes.set(ylim=(low, high), ylabel="Accuracy (%)", xlabel=_wrap(plot.across or "", 48))
+    axes.set(ylim=_range(plot), ylabel="Accuracy (%)", xlabel=_wrap(plot.across or "", 48))
     axes.grid(axis="y")
     return legend
 
@@ -86,13 +84,8 @@ def _draw_bars(axes: Axes, plot: Plot) -> dict[str, Artist]:
         _draw_published(axes, [(value, row + offset) for row, value in series.published], colour)
         legend[series.label] = Patch(color=colour)
     finished = {row for series in plot.series for row, _ in series.points}
-    axes.set_yticks(
-        [*plot.ticks],
-        [
-            _wrap(name + " (no result)" * (row not in finished), 28)
-            for row, name in plot.ticks.items()
-        ],
-    )
+    names = [name + " (no result)" * (row not in finished) for row, name in plot.ticks.items()]
+    axes.set_yticks([*plot.ticks], [_wrap(name, 28) for name in names])
     # A bar's length means nothing unless it starts at zero.
     axes.set(xlim=(0, _range(plot)[1]), ylim=(len(plot.ticks) - 0.5, -0.5), xlabel="Accuracy (%)")
     axes.grid(axis="x")
@@ -101,4 +94,4 @@ def _draw_bars(axes: Axes, plot: Plot) -> dict[str, Artist]:
 
 def _draw_published(axes: Axes, points: list[tuple[float, float]], colour: str) -> None:
     for x, y in points:
-        axes.plot(x, y, "D", ms=5, mfc="white", mec=colour, mew=1.2, clip_on=False, zorder=3)
+        axes.plot(x, y, mec=colour, mew=1.2, clip_on=False, zorder=3, **_DIAMOND)

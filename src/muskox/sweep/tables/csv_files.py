@@ -3,12 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from muskox.sweep.spec import measures
 from muskox.sweep.tables import layout
 from muskox.sweep.tables.markup import one_line
-from muskox.sweep.tables.results import RowResult, SeedResult, TableResult
+from muskox.sweep.tables.results import TableResult
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> str:
@@ -27,21 +27,16 @@ def _csv(rows: Iterable[Sequence[object]]) -> str:
 def table_csv(result: TableResult) -> str:
     parts = ("mean", "deviation", "published")
     heads = [f"{measure} {part}" for measure in result.measures for part in parts]
-
-    def fields(row: RowResult) -> Iterator[object]:
-        yield from row.labels
-        yield from (
-            "done" if row.done else layout.explain_absence(row),
-            len(row.done),
-            len(row.failed),
-        )
+    records: list[Sequence[object]] = [[*result.table.columns, "status", "seeds", "failed", *heads]]
+    for row in result.rows:
+        status = "done" if row.done else layout.explain_absence(row)
+        fields: list[object] = [*row.labels, status, len(row.done), len(row.failed)]
         for measure in result.measures:
             figure = row.estimate(measure)
-            yield from (figure.mean, figure.deviation) if figure else (None, None)
-            yield row.published.get(measure)
-
-    head = [*result.table.columns, "status", "seeds", "failed", *heads]
-    return _csv([head, *([*fields(row)] for row in result.rows)])
+            fields += figure and figure.mean, figure and figure.deviation
+            fields.append(row.published.get(measure))
+        records.append(fields)
+    return _csv(records)
 
 
 def runs_csv(results: Sequence[TableResult], changes: Sequence[str]) -> str:
@@ -49,29 +44,20 @@ def runs_csv(results: Sequence[TableResult], changes: Sequence[str]) -> str:
     every = [f for result in results for each in result.done for f in each.figures.values()]
     names = measures.sort_names(name for figures in every for name in figures)
     terms = ("on", "images", "samples", "suite", "eps", "norm")
-    facts = ("trained_on", "fingerprint", "seconds", "warnings", "changes")
+    scored = ("round", *names, *terms, "trained_on", "fingerprint", "seconds", "warnings")
     axes = list(dict.fromkeys(name for result in results for name in result.table.columns))
-    head = ["table", "row", "seed", "run", "status", "round", *names, *terms, *facts]
+    head = ["table", "row", "seed", "run", "status", *scored, "changes"]
     records: list[Sequence[object]] = [[*head, *(f"axis: {name}" for name in axes)]]
-
-    def entries(outcome: SeedResult) -> Iterator[list[object]]:
-        if outcome.failure:
-            yield [layout.FAILED, *[None] * (1 + len(names) + len(terms) + len(facts))]
-        for round_, score in outcome.scores.items():
-            stored = outcome.stored
-            yield [
-                "done",
-                round_,
-                *map(outcome.figures[round_].get, names),
-                *(getattr(score, term) for term in terms),
-                *(stored.trained_on, stored.fingerprint[:12], stored.seconds),
-                " ".join(score.codes),
-                "; ".join(change.removeprefix("--").removeprefix("set ") for change in changes),
-            ]
-
+    changed = "; ".join(change.removeprefix("--").removeprefix("set ") for change in changes)
     for row in (row for result in results for row in result.rows):
-        own = dict(zip(row.table.columns, row.labels, strict=True))
-        for outcome in row.outcomes:
-            start = [row.table.name, " / ".join(row.labels), outcome.seed, outcome.run.path.name]
-            records += ([*start, *entry, *map(own.get, axes)] for entry in entries(outcome))
+        labels = [*map(dict(zip(row.table.columns, row.labels, strict=True)).get, axes)]
+        for each in row.outcomes:
+            start = [row.table.name, " / ".join(row.labels), each.spec.seed, each.run.path.name]
+            if each.failure:
+                records.append([*start, layout.FAILED, *[None] * len(scored), None, *labels])
+            facts = each.stored.trained_on, each.stored.fingerprint[:12], each.stored.seconds
+            for round_, score in each.scores.items():
+                measured = [round_, *map(each.figures[round_].get, names)]
+                how = [*(getattr(score, term) for term in terms), *facts, " ".join(score.codes)]
+                records.append([*start, "done", *measured, *how, changed, *labels])
     return _csv(records)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from muskox.sweep.spec import measures
 from muskox.sweep.spec.plans import Plan
 from muskox.sweep.spec.study import Labels
-from muskox.sweep.tables import axis_names, results
+from muskox.sweep.tables import axis_names
 from muskox.sweep.tables.markup import Cell, TextTable
 from muskox.sweep.tables.notes import make_notes, show_range
 from muskox.sweep.tables.results import Estimate, RowResult, TableResult
@@ -19,11 +19,7 @@ def lay_out(result: TableResult, plan: Plan) -> list[TextTable]:
     """The table, then the gaps between its rows, where it names any."""
     table = result.table
     body = [
-        [
-            *map(Cell, row.labels),
-            *(_cell(row, measure) for measure in result.measures),
-            Cell(_seeds(row)),
-        ]
+        [*map(Cell, row.labels), *(_cell(row, name) for name in result.measures), _seeds(row)]
         for row in result.rows
     ]
     heads = [*table.columns, *result.measures, "Seeds"]
@@ -47,9 +43,7 @@ def lay_out_wide(result: TableResult, plan: Plan) -> TextTable | None:
     columns = [_column(rows, labels, name) for rows in groups.values() for name in names]
     body = [[*map(Cell, own), *cells] for own, *cells in zip(labels, *columns, strict=True)]
     heads = [*map(axis_names.name_axis, table.columns[split:]), *names * len(groups)]
-    titles = tuple(
-        axis_names.name_values(table.columns[:split], group) for group in groups if group
-    )
+    titles = tuple(axis_names.name_values(table.columns[:split], each) for each in groups if each)
     notes = [*make_notes(result, plan), "The best mean in each column is bold."]
     counts = {len(row.done) for row in result.rows} - {0}
     notes += [f"Rows have {show_range(counts)} finished seeds."] * (counts != {len(plan.seeds)})
@@ -98,13 +92,12 @@ def _show_published(figure: float, row: RowResult) -> str:
     """With as many decimals as the paper's table has."""
     every = [value for each in row.table.published.values() for value in each.values()]
     fine = sum(round(value, 1) != value for value in every)
-    return (
-        f"{figure:.2f}" if 2 * fine > len(every) or round(figure, 1) != figure else f"{figure:.1f}"
-    )
+    has_two = 2 * fine > len(every) or round(figure, 1) != figure
+    return f"{figure:.2f}" if has_two else f"{figure:.1f}"
 
 
-def _seeds(row: RowResult) -> str:
-    return f"{len(row.done)}" + (f", {len(row.failed)} failed" if row.failed else "")
+def _seeds(row: RowResult) -> Cell:
+    return Cell(f"{len(row.done)}" + (f", {len(row.failed)} failed" if row.failed else ""))
 
 
 def _gaps(result: TableResult) -> TextTable:
@@ -113,8 +106,11 @@ def _gaps(result: TableResult) -> TextTable:
     for gap, row, other in result.gaps:
         cells, seeds = [], 0
         for name in names:
-            figure, count = results.subtract(row, other, name)
-            published, seeds = gap.published.get(name, math.nan), max(seeds, count)
+            # Seed by seed, since the two runs of a seed share their split.
+            upper, lower = row.by_seed(name), other.by_seed(name)
+            differences = [upper[seed] - lower[seed] for seed in upper if seed in lower]
+            figure, seeds = Estimate.from_values(differences), max(seeds, len(differences))
+            published = gap.published.get(name, math.nan)
             text = _show(figure, "+") if figure else explain_absence(row, other)
             cells.append(Cell(text, "" if math.isnan(published) else f"{published:+g}"))
         body.append([*map(Cell, (*gap.row, gap.over[-1])), *cells, Cell(str(seeds))])

@@ -12,13 +12,11 @@ from muskox.sweep.tables.results import Estimate, RowResult, TableResult
 
 MOST_PLOTS, _MOST_MEASURES, _MOST_SERIES = 24, 4, 48
 
-Points = list[tuple[float, Estimate]]
-
 
 @dataclass(frozen=True)
 class Series:
     label: str
-    points: Points
+    points: list[tuple[float, Estimate]]
     published: list[tuple[float, float]]
 
 
@@ -52,28 +50,16 @@ def _plots(result: TableResult) -> Iterator[Plot]:
         if across is None and not result.table.by_round:
             bars = {float(n): group[0] for n, group in enumerate(groups.values())}
             series = [_series_along(measure, bars, measure) for measure in shown]
-            yield Plot(
-                panel or "Accuracy", None, series, dict(zip(bars, groups, strict=True)), more
-            )
+            ticks = dict(zip(bars, groups, strict=True))
+            yield Plot(panel or "Accuracy", None, series, ticks, more)
             continue
+        axis, ticks = "Round", {}
+        if across is not None:
+            axis = axis_names.name_axis(result.table.columns[across])
+            ticks = {number(row.labels[across]): row.labels[across] for row in rows}
         for measure in shown:
-            title = f"{panel}: {measure}" if panel else measure
-            if across is None:
-                series = [
-                    _series_by_round(name, group[0], measure) for name, group in groups.items()
-                ]
-                yield Plot(title, "Round", series, {}, more)
-            else:
-                series = [
-                    _series_along(
-                        name, {number(each.labels[across]): each for each in group}, measure
-                    )
-                    for name, group in groups.items()
-                ]
-                ticks = {number(row.labels[across]): row.labels[across] for row in rows}
-                yield Plot(
-                    title, axis_names.name_axis(result.table.columns[across]), series, ticks, more
-                )
+            series = [_line(name or "Ours", own, measure, across) for name, own in groups.items()]
+            yield Plot(f"{panel}: {measure}" if panel else measure, axis, series, ticks, more)
 
 
 def _spans(result: TableResult) -> list[list[int]]:
@@ -106,13 +92,16 @@ def _group_by(
 def _series_along(label: str, rows: dict[float, RowResult], measure: str) -> Series:
     placed = sorted(rows.items())
     return Series(
-        label or "Ours",
+        label,
         [(x, figure) for x, row in placed if (figure := row.estimate(measure))],
         [(x, row.published[measure]) for x, row in placed if measure in row.published],
     )
 
 
-def _series_by_round(label: str, row: RowResult, measure: str) -> Series:
-    end = row.outcomes[0].spec.rounds[-1]
-    published = [(float(end), row.published[measure])] if measure in row.published else []
-    return Series(label or "Ours", row.curve(measure), published)
+def _line(label: str, rows: list[RowResult], measure: str, across: int | None) -> Series:
+    """Along the column `across`, or else by round."""
+    if across is not None:
+        return _series_along(label, {number(row.labels[across]): row for row in rows}, measure)
+    end, figures = rows[0].outcomes[0].spec.rounds[-1], rows[0].published
+    published = [(float(end), figures[measure])] if measure in figures else []
+    return Series(label, rows[0].curve(measure), published)

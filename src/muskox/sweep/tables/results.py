@@ -8,7 +8,7 @@ from functools import cached_property
 from muskox.store.evaluations import Evaluation
 from muskox.sweep.folder import Scores, SharedRun, SweepFolder
 from muskox.sweep.spec import measures
-from muskox.sweep.spec.plans import Plan
+from muskox.sweep.spec.plans import Plan, Row
 from muskox.sweep.spec.run_specs import RunSpec
 from muskox.sweep.spec.study import Gap, Labels, Table
 
@@ -47,10 +47,6 @@ class SeedResult:
     @cached_property
     def figures(self) -> dict[int, dict[str, float]]:
         return {round_: measures.extract(each) for round_, each in self.scores.items()}
-
-    @property
-    def seed(self) -> int:
-        return self.spec.seed
 
     @property
     def final(self) -> Evaluation:
@@ -92,7 +88,7 @@ class RowResult:
         for outcome in self.done:
             scored = [*outcome.figures.values()][-1 if self.table.by_round else 0 :]
             if values := [each[measure] for each in scored if measure in each]:
-                found[outcome.seed] = statistics.fmean(values)
+                found[outcome.spec.seed] = statistics.fmean(values)
         return found
 
     def estimate(self, measure: str) -> Estimate | None:
@@ -123,34 +119,19 @@ class TableResult:
         own = self.table.measures or (found - {measures.MEAN}) or {measures.CLEAN, measures.ROBUST}
         return measures.sort_names([*own, *(name for each in self.rows for name in each.published)])
 
-    @cached_property
+    @property
     def gaps(self) -> list[tuple[Gap, RowResult, RowResult]]:
         rows = {row.labels: row for row in self.rows}
         present = (gap for gap in self.table.gaps if gap.row in rows and gap.over in rows)
         return [(gap, rows[gap.row], rows[gap.over]) for gap in present]
 
 
-def subtract(row: RowResult, other: RowResult, measure: str) -> tuple[Estimate | None, int]:
-    """Seed by seed, since the two runs of a seed share their split. With the number of seeds."""
-    upper, lower = row.by_seed(measure), other.by_seed(measure)
-    values = [upper[seed] - lower[seed] for seed in upper if seed in lower]
-    return Estimate.from_values(values), len(values)
-
-
 def gather(plan: Plan, folder: SweepFolder) -> list[TableResult]:
     """Everything that the folder holds counts, whichever command made it."""
 
-    def outcome(spec: RunSpec) -> SeedResult:
-        run = folder.find_run(spec)
-        return SeedResult(spec, run, run.read_scores(spec))
+    def read(table: Table, row: Row) -> RowResult:
+        runs = ((spec, folder.find_run(spec)) for spec in row.specs)
+        outcomes = [SeedResult(spec, run, run.read_scores(spec)) for spec, run in runs]
+        return RowResult(table, row.labels, outcomes, row.selected)
 
-    return [
-        TableResult(
-            table,
-            [
-                RowResult(table, row.labels, [*map(outcome, row.specs)], row.selected)
-                for row in rows
-            ],
-        )
-        for table, rows in plan.tables
-    ]
+    return [TableResult(table, [read(table, row) for row in rows]) for table, rows in plan.tables]
