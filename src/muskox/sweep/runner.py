@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muskox.config import recipes
+from muskox.data import sources
 from muskox.errors import MuskoxError, some
 from muskox.events import note
 from muskox.store.run_folder import RunFolder
@@ -88,8 +89,6 @@ def _keep_with_data(pending: Sequence[SweepJob], *, any_done: bool) -> list[Swee
     for job in pending:
         source = job.specs[0].settings.data.source
         if Path(source).is_absolute() and not Path(source).exists():
-            from muskox.data import sources  # only now, since its readers are slow to import
-
             sources.check_exists(Path(source))
         if source != recipes.NO_DATA:
             ready.append(job)
@@ -105,11 +104,10 @@ def _execute(
     pending: list[SweepJob], at_once: int | None, sbatch: dict[str, str] | None, folder: SweepFolder
 ) -> None:
     note(f"Each run's progress is in {folder.path / 'logs'}.")
-    ended = (
-        local.run(pending, at_once)
-        if sbatch is None
-        else slurm.run(pending, at_once, sbatch, folder.path / "slurm")
-    )
+    if sbatch is None:
+        ended = local.run(pending, at_once)
+    else:
+        ended = slurm.run(pending, at_once, sbatch, folder.path / "slurm")
     with closing(ended):
         for count, job in enumerate(ended, 1):
             outcome = f"FAILED. {reason}" if (reason := job.failure()) else "done"

@@ -4,6 +4,7 @@ submitit is handed a command line and nothing else. Results come back through th
 """
 
 import math
+import operator
 import os
 import re
 import shutil
@@ -67,9 +68,7 @@ def parse_minutes(limit: str) -> int:
     if parts := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7}(?::\d{1,2}){0,2})", limit):
         counts = [int(count) for count in parts[2].split(":")]
         units = (3600, 60, 1) if parts[1] or len(counts) == 3 else (60, 1)
-        seconds = 86_400 * int(parts[1] or 0) + sum(
-            map(math.prod, zip(counts, units, strict=False))
-        )
+        seconds = 86_400 * int(parts[1] or 0) + sum(map(operator.mul, counts, units))
         # submitit ends a job 90 seconds before its limit.
         if seconds > 120:
             return math.ceil(seconds / 60)

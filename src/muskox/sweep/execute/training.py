@@ -93,7 +93,6 @@ def _train_surrogate(run: SharedRun, settings: Settings) -> str:
     with filelock.FileLock(out.with_name(f".{out.name}.lock")):
         if not RunFolder(out).summary():
             events.note(f"Training {name} on the run's training images, as the surrogate.")
-            simulation.train_other(
-                out, keys.build(registry.drop_defaults(run.snapshot.defaults) | given)
-            )
+            began_with = registry.drop_defaults(run.snapshot.defaults)
+            simulation.train_other(out, keys.build(began_with | given))
     return str(out)

@@ -49,14 +49,14 @@ def normalise(values: Mapping[str, Any]) -> keys.Flat:
 
 
 def read_named_axes(values: Any, folder: Path) -> NamedAxes:
+    axes = require_table(values, "axes")
+    return {name: _read_named_axis(name, choices, folder) for name, choices in axes.items()}
+
+
+def _read_named_axis(name: str, choices: Any, folder: Path) -> dict[str, keys.Flat]:
     return {
-        name: {
-            make_label(choice): read_settings(
-                require_table(changes, f"{name}'s choice '{choice}'"), folder
-            )
-            for choice, changes in require_table(choices, f"The axis '{name}'").items()
-        }
-        for name, choices in require_table(values, "axes").items()
+        make_label(choice): read_settings(require_table(own, f"{name}'s choice '{choice}'"), folder)
+        for choice, own in require_table(choices, f"The axis '{name}'").items()
     }
 
 
@@ -75,9 +75,8 @@ def _read_axes(grid: dict[str, Any], named: NamedAxes, folder: Path) -> Iterator
         elif "options" not in value and all(isinstance(each, Mapping) for each in value.values()):
             yield _read_axis(key, list(value), read_named_axes({key: value}, folder), folder)
         else:  # TOML reads objective.name = [...] as a table
-            yield from _read_axes(
-                {f"{key}.{inner}": each for inner, each in value.items()}, {}, folder
-            )
+            dotted = {f"{key}.{inner}": each for inner, each in value.items()}
+            yield from _read_axes(dotted, {}, folder)
 
 
 def _read_axis(key: str, values: Any, named: NamedAxes, folder: Path) -> Axis:

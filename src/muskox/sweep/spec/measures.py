@@ -26,10 +26,8 @@ NAMES = (CLEAN, *(name + end for name in ATTACKS for end in ("", TRANSFER)), MEA
 
 def extract(evaluation: Evaluation) -> dict[str, float]:
     """In percent. An attack that met only another's survivors has no figure of its own."""
-    figures, outside = (
-        {CLEAN: evaluation.clean},
-        [r.name for r in evaluation.attacks if r.kind == PLUGIN],
-    )
+    figures = {CLEAN: evaluation.clean}
+    outside = [row.name for row in evaluation.attacks if row.kind == PLUGIN]
     for row in evaluation.attacks:
         name = row.name.replace(f",{TRANSFER}", TRANSFER)
         if row.alone and name.removesuffix(TRANSFER) in (*ATTACKS, *outside):

@@ -70,10 +70,8 @@ def plan(study: Study, request: SweepRequest, out: Path | None = None) -> Plan:
         )
     for table in study.tables:
         _refuse_merged_rows(table, tidy)
-    tables = [
-        small_study.shrink_table(each) if request.small else each
-        for each in (*study.tables, *study.others)
-    ]
+    every = (*study.tables, *study.others)
+    tables = [small_study.shrink_table(each) if request.small else each for each in every]
     shown = tables[: len(study.tables)]
     selects = selection.make_filter(request.only, shown)
     resolver = _Resolver(shown, request, changes, out)
@@ -82,8 +80,8 @@ def plan(study: Study, request: SweepRequest, out: Path | None = None) -> Plan:
         return Row(row.labels, resolver.resolve(table, row, seeds), selects(table, row.labels))
 
     planned = [(table, [plan_row(table, row) for row in table.rows()]) for table in tables]
-    if unknown := [key for key, is_taken in resolver.options_taken.items() if not is_taken]:
-        raise MuskoxError(f"No row's method has the option {unknown[0]}. Check its spelling.")
+    if unknown := resolver.options - resolver.taken:
+        raise MuskoxError(f"No row's method has the option {min(unknown)}. Check its spelling.")
     kept: dict[str, set[int]] = {}
     for spec in (spec for _, rows in planned for row in rows for spec in row.specs):
         kept.setdefault(spec.run_key, set()).update(spec.rounds)
@@ -139,7 +137,7 @@ class _Resolver:
         self, tables: list[Table], request: SweepRequest, changes: Flat, out: Path | None
     ) -> None:
         self._small, self._changes = request.small, changes
-        self.options_taken: dict[str, bool] = {}  # by any row's method
+        self.options, self.taken = set[str](), set[str]()  # given, and known to some row's method
         self._scored_on = grids.normalise(changes).get("evaluation.on")
         self._snapshot, today = snapshot.load(out), snapshot.current()
         self._expand, self._surveys = cache(self._snapshot.expand), dict[str, Survey | None]()
@@ -179,15 +177,13 @@ class _Resolver:
                 left = {k: v for k, v in filling.items() if k not in chosen or flat[k] == AUTO}
                 settings = recipes.load(None, flat | left)
             # An option is for the rows whose methods have it, as objective.alpha is for FatCC's.
-            untaken = {
-                k for k in filter(keys.is_option, flat) if not registry.has_option(settings, k)
-            }
-            for key in filter(keys.is_option, flat):
-                self.options_taken[key] = self.options_taken.get(key, False) or key not in untaken
-            if untaken:
-                settings = keys.build(
-                    {k: v for k, v in keys.table(settings).items() if k not in untaken}
-                )
+            options = set(filter(keys.is_option, flat))
+            taken = {key for key in options if registry.has_option(settings, key)}
+            self.options |= options
+            self.taken |= taken
+            if untaken := options - taken:
+                own = keys.table(settings)
+                settings = keys.build({k: v for k, v in own.items() if k not in untaken})
             spec = make_spec(settings, table.by_round)
         return tuple(replace(spec, training=spec.training | {"seed": seed}) for seed in seeds)
 
@@ -199,7 +195,6 @@ class _Resolver:
 
     def _fill_for_photos(self, settings: Settings, *, has_preset: bool) -> Flat:
         """As a run of its own would. A row's rounds must be known before it trains."""
-
         if (key := settings.data.model_dump_json()) not in self._surveys:
             self._surveys[key] = _survey(settings)
         if not ((survey := self._surveys[key]) and photos.are_photos(settings, survey)):

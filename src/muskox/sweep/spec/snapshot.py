@@ -28,9 +28,8 @@ class Snapshot(SweepFile):
     defaults: Flat  # of every setting, and of every built-in method's options
     presets: dict[str, Flat]
     for_photos: Flat = Field(default={})  # the preset that rows on photos get unasked
-    for_colour: Flat = Field(
-        default={}
-    )  # what fills their `auto` once a run has seen its images, in format 1
+    # In format 1: what fills their `auto`, once a run has seen its images.
+    for_colour: Flat = Field(default={})
 
     migrated = staticmethod(migrations.sweep_folder)
 

@@ -11,13 +11,14 @@ from pydantic import BaseModel, Field, ValidationError
 
 from muskox import migrations
 from muskox.config import keys, recipes, toml_file
-from muskox.config.values import Whole, letters, one_of, read
+from muskox.config.values import Whole, letters, one_of, read, reason
 from muskox.errors import MuskoxError, suggestion
 from muskox.sweep.spec import grids, measures
 from muskox.sweep.spec.study import MAX_RUNS, PRESET, Gap, Labels, Study, Table
 
 _STUDIES = Path(__file__).parent / "studies"
 _STUDY_KEYS = ("seeds", "axes", "table")
+_TABLE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 _NUMERALS = ("i", "ii", "iii", "iv", "v", "vi", "vii")
 
 _Measure = Annotated[str, read(one_of(*measures.NAMES))]
@@ -59,13 +60,9 @@ def load(typed: str) -> Study:
     path = Path(typed).expanduser()
     if path.suffix.lower() == ".toml" or path.is_file():
         return _read(path)
-    wanted = _normalise_name(typed)
     # Panels are tables of their own: figure2 stands for figure2a, figure2b and figure2c.
-    names = [
-        n
-        for n in list_studies()
-        if re.fullmatch(re.escape(wanted) + r"((?<=\d)[a-z])?", letters(n))
-    ]
+    wanted = re.escape(_normalise_name(typed)) + r"((?<=\d)[a-z])?"
+    names = [name for name in list_studies() if re.fullmatch(wanted, letters(name))]
     if not names:
         raise MuskoxError(
             f"'{typed}' is neither a .toml file nor a study. {suggestion(typed, list_studies())} "
@@ -93,10 +90,8 @@ def _read(path: Path) -> Study:
     try:
         study = _read_study(values, path)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        where = ".".join(str(part) for part in error["loc"] if isinstance(part, str))
-        reason = error.get("ctx", {}).get("error") or f"{error['msg']}, not {error['input']!r}."
-        raise MuskoxError(f"In {path}: {where or 'table'}: {str(reason)[:300]}") from None
+        where = ".".join(part for part in invalid.errors()[0]["loc"] if isinstance(part, str))
+        raise MuskoxError(f"In {path}: {where or 'table'}: {reason(invalid)[:300]}") from None
     except MuskoxError as error:
         raise MuskoxError(f"In {path}: {error}") from None
     for row in (row for table in study.tables for row in table.rows()):
@@ -120,20 +115,16 @@ def _read_study(values: dict[str, Any], path: Path) -> Study:
     common = _read_settings(values, path.parent)
     tables: dict[str, Table] = {}
     for number, given in enumerate(entries, 1):
-        entry = _TableEntry.model_validate(
-            {"name": f"table{number}"} | grids.require_table(given, "Each table")
-        )
-        table = _read_table(entry, common, named, path.parent)
+        entry = {"name": f"table{number}"} | grids.require_table(given, "Each table")
+        table = _read_table(_TableEntry.model_validate(entry), common, named, path.parent)
         if tables.setdefault(letters(table.name), table) is not table:
             raise MuskoxError(f"Two tables have the name '{table.name}'. Rename one.")
     return Study(name=path.stem, title=title, seeds=seeds, tables=tuple(tables.values()))
 
 
 def _read_settings(values: dict[str, Any], folder: Path) -> keys.Flat:
-    known, own = (
-        {key.partition(".")[0] for key in keys.fields()},
-        [*_STUDY_KEYS, *_TableEntry.model_fields],
-    )
+    known = {key.partition(".")[0] for key in keys.fields()}
+    own = [*_STUDY_KEYS, *_TableEntry.model_fields]
     for key in values:
         if key in _STUDY_KEYS:
             raise MuskoxError(f"'{key}' is for the whole file. Move it above the first table.")
@@ -146,10 +137,7 @@ def _read_settings(values: dict[str, Any], folder: Path) -> keys.Flat:
 def _read_table(
     entry: _TableEntry, common: keys.Flat, named: grids.NamedAxes, folder: Path
 ) -> Table:
-    if (
-        not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", entry.name)
-        or entry.name.lower() == "runs"
-    ):
+    if not _TABLE_NAME.fullmatch(entry.name) or entry.name.lower() == "runs":
         raise MuskoxError(
             f"A table's name goes into file names, so '{entry.name}' will not do. Use up to 40 "
             "letters, digits and hyphens, other than 'runs', and put the rest in its title."
@@ -168,16 +156,14 @@ def _read_table(
     if table.size > MAX_RUNS:
         raise MuskoxError(f"The grid has {table.size:,} rows, past the limit of {MAX_RUNS:,} runs.")
     rows = {row.labels for row in table.rows()}
-    gaps = [
-        Gap(
-            _read_row(gap.row, rows),
-            _read_row([*gap.row[:-1], gap.over], rows),
-            _read_figures(gap.model_extra),
-        )
-        for gap in entry.gaps
-    ]
+    gaps = tuple(_read_gap(each, rows) for each in entry.gaps)
     published = dict(_read_published(entry.published, rows)) if entry.published else {}
-    return replace(table, published=published, gaps=tuple(gaps))
+    return replace(table, published=published, gaps=gaps)
+
+
+def _read_gap(given: _GapEntry, rows: set[Labels]) -> Gap:
+    row, over = _read_row(given.row, rows), _read_row([*given.row[:-1], given.over], rows)
+    return Gap(row, over, _read_figures(given.model_extra or {}))
 
 
 def _read_published(
@@ -200,8 +186,8 @@ def _read_row(values: list[Any], rows: set[Labels]) -> Labels:
     return labels
 
 
-def _read_figures(given: dict[str, Any] | None) -> dict[str, float]:
-    for value in (given := given or {}).values():
+def _read_figures(given: dict[str, Any]) -> dict[str, float]:
+    for value in given.values():
         if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > 100:
             raise MuskoxError(f"{value!r} is not a figure in percent. Write it like 96.74, or nan.")
     return {one_of(*measures.NAMES)(name): float(value) for name, value in given.items()}
