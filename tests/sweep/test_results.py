@@ -276,6 +276,12 @@ def test_a_label_that_looks_like_a_number_or_a_rule_stays_as_it_is():
     assert all(text in latex for text in (r"\textbackslash{}hline", "{[}1]"))
 
 
+def test_both_marks_are_superscripts_in_latex():
+    table = TextTable("Title", ["Clean"], 0, [[Cell("1.0†")], [Cell("2.0‡")]], [])
+    latex = markup.to_latex(table, "t")
+    assert all(text in latex for text in (r"1.0$^\dagger$", r"2.0$^\ddagger$"))
+
+
 def test_a_folder_of_other_files_is_left_alone():
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")

@@ -21,6 +21,7 @@ _LATEX = {
     "*": "{*}",
     "±": r"$\pm$",
     "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
 } | {character: "\\" + character for character in "&%$#_{}"}
 
 
