@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from muskox.cli.main import app, main
 from muskox.config import recipes
 from tests.support.common import MUSKOX, TINY, flags, write_folder
+from tests.support.report_runs import write_run
 
 pytestmark = pytest.mark.filterwarnings("always::muskox.MuskoxWarning")
 
@@ -61,6 +63,11 @@ def test_train_evaluate_and_report(muskox, tmp_path):
     assert "Robust" in (tmp_path / "both.html").read_text()
 
 
+def test_a_report_into_a_folder_names_the_page(muskox, tmp_path):
+    write_run(tmp_path / "a", trained=0)
+    assert muskox("report", "a", "--out", "a").out == f"{Path('a', 'report.html')}\n"
+
+
 def test_presets_are_listed_and_printed(muskox):
     assert [line.split()[0] for line in muskox("presets").out.splitlines()] == list(
         recipes.presets()
@@ -107,8 +114,8 @@ def test_help_and_refusals_do_not_import_torch(arguments):
 
 
 @pytest.mark.parametrize("command", ["data", "report"])
-def test_looking_at_data_or_a_run_does_not_import_torch(run, command):
-    given = run if command == "report" else write_folder("photos", NAMES)
+def test_looking_at_data_or_a_run_does_not_import_torch(request, command):
+    given = request.getfixturevalue("run") if command == "report" else write_folder("photos", NAMES)
     done = subprocess.run(
         [MUSKOX[0], "-X", "importtime", *MUSKOX[1:], command, given], capture_output=True, text=True
     )
