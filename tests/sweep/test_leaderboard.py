@@ -24,10 +24,11 @@ from muskox.errors import MuskoxError, MuskoxWarning
 from muskox.methods import registry
 from muskox.store.evaluations import ClassRow
 from muskox.store.run_folder import RunFolder
-from muskox.sweep.leaderboard import boards, entries, measurement, ranking, terms
+from muskox.sweep.leaderboard import boards, chart, entries, measurement, ranking, terms
 from tests.support.sweeps import OUT, read_csv, read_histories, run_in_process, shrink_sample
 
 ROOT = Path(__file__).parents[2]
+DRAW = chart.draw
 METHOD = """
 from torch.nn.functional import cross_entropy
 
@@ -62,7 +63,13 @@ def forget():
 
 
 @pytest.fixture
-def tiny(monkeypatch):
+def blank_chart(monkeypatch):
+    """The shipped rows take seconds to draw."""
+    monkeypatch.setattr(chart, "draw", lambda _: (b"", b""))
+
+
+@pytest.fixture
+def tiny(monkeypatch, blank_chart):
     """The real terms, for two rounds, rates and seeds, on the embedded sample."""
     text = terms._TERMS.read_text()
     for old, new in {
@@ -123,7 +130,7 @@ def test_showing_it_trains_and_writes_nothing(capsys):
     assert not list(Path().iterdir())
 
 
-def test_a_row_of_ones_own_trains_alone_and_stays(tiny, capsys):
+def test_a_row_of_ones_own_trains_alone_and_stays(tiny, capsys, monkeypatch):
     name, changes = "Mine | <b>&$x_1", ["objective.name=board_methods:blend"]
     leaderboard(OUT, name, changes)
     assert len(before := read_histories()) == 6  # the best try is the first seed
@@ -143,6 +150,7 @@ def test_a_row_of_ones_own_trains_alone_and_stays(tiny, capsys):
             assert trial.megabytes == pytest.approx(2 * 5 * 2 * 54_290 * 4 / 1e6, rel=0.01)
     assert "Unpack data/dataset-resized.zip" in capsys.readouterr().err
 
+    monkeypatch.setattr(chart, "draw", DRAW)
     leaderboard(OUT)
     shown = capsys.readouterr().out
     assert r"| Mine \| \<b\>\&\$x_1" in shown
@@ -247,7 +255,7 @@ def test_a_task_counts_once_every_row_has_it():
     assert "not every row has it: x, Dirichlet" in show(a, make_entry("B", y=[1, 2]))
 
 
-def test_ranks_overlap_where_a_difference_is_within_the_noise():
+def test_ranks_overlap_where_a_difference_is_within_the_noise(blank_chart):
     counts = {"A": [62, 60, 58], "B": [57, 61, 59], "C": [20, 21, 22]}
     rows = [make_entry(name, x=each, y=each[::-1]) for name, each in counts.items()]
     lines = show(*rows).splitlines()[4:7]
@@ -257,7 +265,7 @@ def test_ranks_overlap_where_a_difference_is_within_the_noise():
     assert "Rank" not in show(make_entry("A", x=[60]), make_entry("B", x=[20]))
 
 
-def test_a_row_on_other_terms_is_kept_but_not_ranked(capsys):
+def test_a_row_on_other_terms_is_kept_but_not_ranked(blank_chart, capsys):
     leaderboard(OUT)
     old = entries.Entries(entries=[shipped()[0].changed(name="Older", terms="other")])
     old.write(OUT / entries.FILE)

@@ -11,7 +11,7 @@ from muskox.documents import digest
 from muskox.sweep import runner
 from muskox.sweep.execute import jobs
 from muskox.sweep.folder import SweepFolder
-from muskox.sweep.spec import plans, study_file
+from muskox.sweep.spec import plans, small_study, study_file
 from tests.support.sweeps import run_in_process, shrink_sample
 
 STUDIES = ["fatcc", "flats", "controls", "peers", "robust", "hostile"]
@@ -180,7 +180,11 @@ def test_a_table_alone_keeps_the_rounds_for_the_papers_curves():
 def test_the_small_form_runs(name, monkeypatch):
     run_in_process(monkeypatch)
     shrink_sample(monkeypatch, train=2400, test=40)
-    planned = plans.plan(study_file.load(name), plans.SweepRequest(small=True))
+    changes = {}
+    if name in {"fatcc", "flats"}:  # they have many runs, and scoring each round takes longest
+        monkeypatch.setitem(small_study._SETTINGS, "rounds", 2)
+        changes = {"evaluation.last": 1}
+    planned = plans.plan(study_file.load(name), plans.SweepRequest(small=True, changes=changes))
     result = runner.run(planned, Path("out"))
     assert [job.failure() for job in result.failed] == []
     assert "not run" not in result.tables
