@@ -112,13 +112,15 @@ def test_hardening_begins_where_the_released_run_did_so_that_it_resumes():
     start = hardening.prepare_start(released / "face-model", classifies=False)
     assert start.name in (released / "hardened" / "run.json").read_text()
     assert not load_file(start)["network.centre"].any()
-    assert load_file(hardening.prepare_start(released / "face-model"))["network.centre"].any()
+    assert load_file(hardening.prepare_start(released / "face-model", classifies=True))[
+        "network.centre"
+    ].any()
 
 
 def test_the_first_weights_are_kept_since_another_machine_would_round_them_otherwise(monkeypatch):
-    first = hardening.prepare_start(foreign_model()).read_bytes()
+    first = hardening.prepare_start(foreign_model(), classifies=True).read_bytes()
     monkeypatch.setattr(hardening, "_guess_centre", lambda network: network.centre.fill_(1))
-    assert hardening.prepare_start(Path("mine")).read_bytes() == first
+    assert hardening.prepare_start(Path("mine"), classifies=True).read_bytes() == first
 
 
 def test_homes_harden_together_and_no_name_leaves(call, network):
@@ -191,6 +193,9 @@ def test_mistakes_are_named(call):
     saved(portrait(), "photos/ann.png")
     assert "faces prepare" in refusal("mine", "--data", "photos")
     assert "--data" in refusal("mine")
+    assert "leave model.start out" in refusal("mine", "--data", "crops", "--set", "model.start=a")
+    unnamed = "faces", "train", "mine", "--data", "crops", "--set", "data.labelled=false"
+    assert "needs names" in call(*unnamed, status=2).err
     fare = flags({"objective.name": "fare", "objective.prior": False})
     graph = OnnxBuilder(1, 3, 32, 32)
     Path("mine/net.onnx").write_bytes(graph.serialise(graph.add("Erf", INPUT)))

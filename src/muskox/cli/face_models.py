@@ -66,7 +66,11 @@ def _fine_tune(
     from muskox.config import recipes
 
     settings = recipes.parse_assignments(changes)
-    recipes.load(preset, settings)
+    classifies, asked = preset != "harden", recipes.load(preset, settings)
+    if asked.model.start != recipes.load(preset, {}).model.start:
+        raise MuskoxError("MODEL gives the first weights, so leave model.start out.")
+    if classifies and not asked.data.labelled:
+        raise MuskoxError("A classifier needs names. To train without them, use `faces harden`.")
     if (data is None) == (federation is None):
         raise MuskoxError("Give --data with a folder of crops, or else --federation.")
     extras.require("faces")
@@ -80,7 +84,7 @@ def _fine_tune(
     with events.shown(True):
         if data is not None:
             crop_folder.require_crops(Path(data).expanduser())
-        start = hardening.prepare_start(model)
+        start = hardening.prepare_start(model, classifies=classifies)
     if federation is not None:
         changes = [*changes, f"model.start={start}"]
         federation_commands.serve(preset, changes, out=out, directory=federation)

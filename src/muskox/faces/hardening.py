@@ -27,7 +27,7 @@ from muskox.store.run_folder import RunFolder
 _SHAPE = (3, alignment.SIDE, alignment.SIDE)
 
 
-def prepare_start(typed: Path, *, classifies: bool = True) -> Path:
+def prepare_start(typed: Path, *, classifies: bool) -> Path:
     """The run's first weights, cached by the model's fingerprint so that the command resumes."""
     if model_files.is_run(typed):
         _refuse_classifier(typed)
