@@ -142,11 +142,13 @@ def sum_tallies(tallies: Iterable[Tally], names: Sequence[str]) -> Figures:
 def _auc(
     is_positive: NDArray[Any], scores: NDArray[Any], counts: NDArray[Any] | None = None
 ) -> float | None:
-    from sklearn.metrics import roc_auc_score  # it is slow to load
-
+    """The chance that a positive outscores a negative. A tie counts as half."""
     if is_positive.all() or not is_positive.any():
         return None
-    return min(1.0, float(roc_auc_score(is_positive, scores, sample_weight=counts)))
+    ranks, weights = np.unique(scores, return_inverse=True)[1], 1 if counts is None else counts
+    positives, negatives = (np.bincount(ranks, weights * (is_positive == k)) for k in (1, 0))
+    wins = positives @ (negatives.cumsum() - negatives / 2)
+    return min(1.0, float(wins / (positives.sum() * negatives.sum())))
 
 
 def _figures(
