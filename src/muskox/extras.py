@@ -1,8 +1,11 @@
 """Optional dependencies, and the line that installs a missing one."""
 
 import json
+from functools import cache
+from importlib import import_module
 from importlib.metadata import distribution
 from importlib.util import find_spec
+from typing import Any
 
 from muskox.errors import MuskoxError
 
@@ -30,6 +33,15 @@ def require(extra: str) -> None:
             f"This needs the '{extra}' extra, and {missing[0]} is not installed. Install it "
             f"with: {install_line(extra)}"
         )
+
+
+@cache
+def import_kernels(module: str) -> Any:
+    """A module that needs Numba, or None where that cannot run. It takes a while, so ask late."""
+    try:
+        return import_module(module)
+    except (ImportError, RuntimeError):  # the second, where Numba has no folder for its cache
+        return None
 
 
 def install_line(extra: str) -> str:

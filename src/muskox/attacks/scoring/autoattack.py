@@ -14,7 +14,7 @@ from pyautoattack import autopgd_base, fab_base, square
 from torch import Tensor
 from torch.nn import functional
 
-from muskox import rng
+from muskox import extras, rng
 from muskox.attacks.gradient.loop import Network
 from muskox.attacks.scoring.threat import Threat
 
@@ -65,11 +65,8 @@ def attack(
 
 
 def _faster_fab() -> AbstractContextManager[object]:
-    try:
-        from muskox.attacks.scoring.fab_projection import project
-    except (ImportError, RuntimeError):  # the second, where Numba has no folder for its cache
-        return nullcontext()
-    return patch.object(fab_base, "projection_linf", project)
+    kernel = extras.import_kernels(f"{__package__}.fab_projection")
+    return patch.object(fab_base, "projection_linf", kernel.project) if kernel else nullcontext()
 
 
 class _OneDeviceTorch:

@@ -6,14 +6,14 @@ their input on. Whatever a kernel does not fit goes to PyTorch.
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from muskox import extras
 from muskox.models.kernels import fixed, reshaped
 
 # Layers that a block calls one after another. Blocks go by name, since timm is slow to import.
@@ -99,13 +99,8 @@ def _pass_on(x: Tensor) -> Tensor:
     return x
 
 
-@cache
 def _load(name: str) -> Any:
-    """A module of Numba's kernels, or None. It is imported late, since that takes a while."""
-    try:
-        return import_module(f"muskox.models.kernels.{name}")
-    except (ImportError, RuntimeError):  # the second, where it has no folder for its cache
-        return None
+    return extras.import_kernels(f"{__package__}.{name}")
 
 
 def _cast(x: Tensor) -> Tensor:
