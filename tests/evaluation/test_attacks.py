@@ -122,7 +122,7 @@ def batches(monkeypatch):
 
 def test_broken_images_are_not_attacked_again(batches):
     model, x, y = problem()
-    score = muskox.evaluate(model, x, y, eps=0.012)
+    score = muskox.evaluate(model, x, y, eps=0.012, suite="standard")
     left = [
         round(60 * share) for share in (score.clean, *(row["accuracy"] for row in score.attacks))
     ]
@@ -218,7 +218,7 @@ def test_finished_attacks_outlive_an_interruption(batches, tmp_path, monkeypatch
     for other, eps in ((problem(3, seed=1)[0], 0.012), (model, 0.013)):
         batches.clear()
         muskox.evaluate(other, x, y, eps=eps, cache=tmp_path)
-        assert batches[0][0] == "PGD-10"
+        assert batches[0][0] == "Margin, with restarts"
 
 
 def test_transfer_attacks_are_made_on_the_surrogate_and_scored_on_the_model():

@@ -1,4 +1,4 @@
-"""The quick suite on a large model, which gives APGD only the images nearest to a wrong answer."""
+"""The quick suite, which gives APGD only the images nearest to a wrong answer."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch import nn
 import muskox
 from muskox import rng
 from muskox.attacks.scoring import autoattack, rivals
+from muskox.attacks.scoring.threat import Threat
 
 pytestmark = pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
 EPS, IMAGES = 0.015, 120
@@ -44,3 +45,23 @@ def test_apgd_goes_on_for_as_long_as_it_breaks_what_the_short_attack_missed(case
     model, data, robust = case
     monkeypatch.setattr(rivals, "attack", lambda model, x, *_: x)
     assert muskox.evaluate(model, *data, eps=EPS, progress=False).robust == robust / IMAGES
+
+
+def test_a_small_model_gets_restarts(case, monkeypatch):
+    model, data, robust = case
+    monkeypatch.setattr("muskox.evaluation.target._LARGE", 10**6)
+    found = muskox.evaluate(model, *data, eps=EPS, progress=False)
+    assert found.robust == robust / IMAGES
+    assert found.attacks[0]["name"] == "Margin, with restarts"
+
+
+def test_restarts_break_images_whose_own_gradient_is_zero():
+    def model(x):
+        return torch.cat([torch.ones_like(x[:, 0, 0]), 20 * (x[:, 0, 0] - 0.52).relu()], 1)
+
+    x, y, threat = torch.full((50, 1, 1, 1), 0.5), torch.zeros(50).long(), Threat(0.1)
+    with rng.fork(0):
+        assert not model(rivals.attack(model, x, y, threat, None)).argmax(1).any()
+        attacked = rivals.attack(model, x, y, threat, 14)
+    assert model(attacked).argmax(1).sum() >= 45
+    assert (attacked - x).abs().max() <= 0.1 + 1e-6

@@ -23,7 +23,7 @@ from muskox.events import note
 from muskox.store.evaluations import AttackRow, EpsRow, Evaluation, Finding
 
 _EPS_BELOW, _EPS_ABOVE = (0.25, 0.5, 0.75), (1.5, 2.0)
-_PATIENCE, _MORE_PATIENCE = 8, 4  # images
+_MORE_PATIENCE = 4  # images, for each success
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +85,9 @@ class SuiteRunner:
         )
         x, y = self._sample.batch(slice(min(PROBED, target.batch_size)), target.device)
         self._flat = diagnostics.measure_flat_share(target, x, y)
-        # Small models are cheap to attack in full, and their gradients are often rough.
         self._is_quick = plan.is_quick and not plan.threat.is_sparse
-        self._is_triaged = self._is_quick and target.is_large and self._flat <= FLAT_SHARE
+        self._is_triaged = self._is_quick and self._flat <= FLAT_SHARE
+        self._triage = suites.FOR_LARGE if target.is_large else suites.FOR_SMALL
         self._runner = AttackRunner(
             target, surrogate, self._sample, plan.seed, cache, may_round=plan.may_round
         )
@@ -156,24 +156,24 @@ class SuiteRunner:
 
     def _run_triaged(self) -> None:
         """A short attack on every image, then APGD on those left nearest to a wrong answer."""
-        threat, labels = self._plan.threat, self._sample.labels
-        self._worst_odds = odds = self._runner.find_worst_odds(suites.RIVALS, threat)
+        threat, labels, first = self._plan.threat, self._sample.labels, self._triage.first
+        self._worst_odds = odds = self._runner.find_worst_odds(first, threat)
         self._runner.wrong_classes(threat).copy_(odds.argmax(1).where(odds.argmax(1) != labels, -1))
         survivors = self._correct & (odds.argmax(1) == labels)
-        self._add_row(suites.RIVALS.label, suites.RIVALS, survivors, alone=True)
-        for attack in suites.FOR_THE_NEAREST:
+        self._add_row(first.label, first, survivors, alone=True)
+        for attack in self._triage.on_the_nearest:
             survivors = self._attack_nearest(attack, survivors, odds)
             self._add_row(f"{attack.label}, on the nearest", attack, survivors, alone=False)
 
     def _attack_nearest(self, attack: SuiteAttack, survivors: Tensor, odds: Tensor) -> Tensor:
         """It stops once it has failed on so many in a row. Each success makes it more patient."""
         nearest = margins(odds, self._sample.labels).argsort(descending=True, stable=True)
-        queue, done, due = nearest[survivors[nearest]], 0, _PATIENCE
-        while len(rows := queue[done:due]):
+        queue, done, due = nearest[survivors[nearest]], 0, self._triage.patience
+        while done < due and len(rows := queue[done : max(due, done + self._triage.at_once)]):
             tried = torch.zeros_like(survivors).index_fill_(0, rows, True)
             survivors = survivors & ~tried | self._attack(attack, tried)
             done, fallen = done + len(rows), (~survivors[queue]).nonzero()[:, 0].tolist()
-            due = max(fallen, default=-1) + 1 + _PATIENCE + _MORE_PATIENCE * len(fallen)
+            due = max(fallen, default=-1) + 1 + self._triage.patience + _MORE_PATIENCE * len(fallen)
         return survivors
 
     def _go_without_gradients(self) -> None:
@@ -213,7 +213,7 @@ class SuiteRunner:
             return
         self._probe(suites.FGSM, self._robust.clone())
         if self._plan.suite == "quick":
-            count = _PATIENCE if self._is_triaged else PROBED
+            count = self._triage.probed if self._is_triaged else PROBED
             self._probe(suites.SHORT_SQUARE, _keep_first(self._robust, count))
 
     def _probe(self, attack: SuiteAttack, tried: Tensor) -> None:
@@ -271,7 +271,7 @@ class SuiteRunner:
         """Balls are nested, so each point attacks only the images that the others leave open."""
         threat, survivors = self._plan.threat, self._robust
         curve, broken = {0.0: accuracy(self._correct)}, self._correct & ~self._robust
-        attack = suites.SHORT_MARGIN if self._is_triaged else suites.MARGIN
+        attack = self._triage.for_other_eps if self._is_triaged else suites.MARGIN
         for eps in threat.multiples(_EPS_BELOW):
             broken = self._attack(attack, broken, replace(threat, eps=eps))
             curve[eps] = accuracy(broken | self._robust)

@@ -19,7 +19,7 @@ from muskox.attacks.scoring import (
 from muskox.attacks.scoring.threat import SPARSE, Threat, pgd
 from muskox.config.names import SCORING, is_plugin
 from muskox.errors import MuskoxError, some
-from muskox.evaluation.target import Target
+from muskox.evaluation.target import PROBED, Target
 
 _LOSSES = {
     "bim": losses.cross_entropy,
@@ -52,7 +52,7 @@ class SuiteAttack:
             case "differences":
                 return finite_differences.attack(model, threat.around(x), y, model.batch_size)
             case "rivals":
-                return rivals.attack(model, x, y, threat)
+                return rivals.attack(model, x, y, threat, self.steps)
             case "deepfool":
                 return deepfool.attack(model, threat.around(x), y)
             case "patch-search":
@@ -86,6 +86,18 @@ class Chain:
     label: str | None = None  # reported as one attack, where there is a label
 
 
+@dataclass(frozen=True)
+class Triage:
+    """The quick suite: one attack on every image, then others on those nearest to a wrong one."""
+
+    first: SuiteAttack
+    on_the_nearest: tuple[SuiteAttack, ...]
+    patience: int  # failures in a row, after which each of those stops
+    at_once: int  # the fewest images that are worth the overhead of a call
+    probed: int  # survivors that a short Square checks
+    for_other_eps: SuiteAttack
+
+
 FGSM = SuiteAttack("FGSM", "bim", Kind.ONE_STEP, 1, stride=1)
 FFGSM = SuiteAttack("FFGSM", "pgd", Kind.ONE_STEP, 1, stride=1.25)
 # Most images that can be broken fall in a few steps. APGD would spend 100 on each.
@@ -95,6 +107,7 @@ SHORT_MARGIN = SuiteAttack("PGD-3 on the margin", "pgd-margin", Kind.ITERATED, 3
 # AUC goes by the scores, which an attack that stops at the first wrong answer leaves too good.
 FOR_AUC = SuiteAttack("PGD-20, for the AUC", "pgd-ranks", Kind.ITERATED, 20)
 RIVALS = SuiteAttack("Margin, at 3 rivals", "rivals", Kind.ITERATED)
+RESTARTS = SuiteAttack("Margin, with restarts", "rivals", Kind.ITERATED, 14)
 SHORT_SQUARE = SuiteAttack("Square, 200 queries", "square", Kind.BLACK_BOX, 200)
 LONG_SQUARE = SuiteAttack("Square, 5,000 queries", "square", Kind.BLACK_BOX)
 DIFFERENCES = SuiteAttack("Finite differences", "differences", Kind.BLACK_BOX)
@@ -106,7 +119,10 @@ AUTOATTACK = (
     SuiteAttack("Square", "square", Kind.BLACK_BOX),
 )
 QUICK = AUTOATTACK[:3]
-FOR_THE_NEAREST = (AUTOATTACK[1], SuiteAttack("APGD-T at 3 rivals", "apgd-t", Kind.ITERATED, 3))
+_SHORT_APGD_T = SuiteAttack("APGD-T at 3 rivals", "apgd-t", Kind.ITERATED, 3)
+FOR_LARGE = Triage(RIVALS, (AUTOATTACK[1], _SHORT_APGD_T), 8, 1, 8, SHORT_MARGIN)
+# A small model is cheap to attack, and its gradients are often rough.
+FOR_SMALL = Triage(RESTARTS, QUICK[1:], 16, 32, PROBED, MARGIN)
 # Rows that are there only for some models or images.
 PROBES = {FGSM.label, SHORT_SQUARE.label, DIFFERENCES.label, LONG_SQUARE.label}
 ONE_PIXEL = SuiteAttack("One-Pixel", "one-pixel", Kind.BLACK_BOX)

@@ -5,6 +5,9 @@ The idea is the MM attack's (Gao et al., 2022). It does not stop at the first wr
 also shows how near the other images are to one.
 """
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -15,31 +18,41 @@ from muskox.attacks.scoring.threat import Threat
 _RIVALS = 3
 # In eps. A step of two takes a pixel from one side of the ball to the other.
 _STRIDES = (2, 1.5, 1, 0.5, 0.25)
+_RESTARTS = (0, 0, 0, 1, 1, 2, 3)  # the rival that each aims at, from the likeliest
 
 
-def attack(model: Network, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def attack(model: Network, x: Tensor, y: Tensor, threat: Threat, steps: int | None) -> Tensor:
+    """With `steps`, the images that are left get restarts of that length, from random points."""
     logits, region, every = model(x), threat.around(x), torch.arange(len(x), device=x.device)
     best, worst = x.clone(), margins(logits, y)
-    others = logits.scatter(1, y[:, None], -torch.inf)
-    rivals = others.topk(min(_RIVALS, logits.shape[1] - 1)).indices.T
+    rivals = logits.scatter(1, y[:, None], -torch.inf).argsort(descending=True).T[:-1]
 
-    def move(point: Tensor, rival: Tensor, stride: float) -> Tensor:
-        gradient, found = input_gradient(model, point, torch.stack([rival, y], 1), _sum_leads)
-        keep_if_worse(point, found.detach())
-        return region.move(point, gradient, x.new_tensor(stride * threat.eps))
-
-    def keep_if_worse(point: Tensor, found: Tensor) -> Tensor:
-        is_worse = (margin := margins(found, y)) > worst
-        best[is_worse], worst[is_worse] = point[is_worse], margin[is_worse]
+    def keep_if_worse(rows: Tensor, point: Tensor, found: Tensor) -> Tensor:
+        is_worse = (margin := margins(found, y[rows])) > worst[rows]
+        best[rows[is_worse]], worst[rows[is_worse]] = point[is_worse], margin[is_worse]
         return found
 
-    starts = torch.stack([move(x, rival, 1) for rival in rivals])
-    reached = torch.stack([keep_if_worse(point, model(point)) for point in starts])
-    nearest = (reached.gather(2, rivals[..., None])[..., 0] - reached[:, every, y]).argmax(0)
-    point = starts[nearest, every]
-    for stride in _STRIDES:
-        point = move(point, rivals[nearest, every], stride)
-    keep_if_worse(point, model(point))
+    def walk(rows: Tensor, point: Tensor, rival: Tensor, strides: Iterable[float]) -> Tensor:
+        ball, pairs = region.take(rows), torch.stack([rival, y[rows]], 1)
+        for stride in strides:
+            gradient, found = input_gradient(model, point, pairs, _sum_leads)
+            keep_if_worse(rows, point, found.detach())
+            point = ball.move(point, gradient, x.new_tensor(stride * threat.eps))
+        return point
+
+    likeliest = rivals[:_RIVALS]
+    starts = torch.stack([walk(every, x, rival, [1]) for rival in likeliest])
+    reached = torch.stack([keep_if_worse(every, point, model(point)) for point in starts])
+    nearest = (reached.gather(2, likeliest[..., None])[..., 0] - reached[:, every, y]).argmax(0)
+    point = walk(every, starts[nearest, every], likeliest[nearest, every], _STRIDES)
+    keep_if_worse(every, point, model(point))
+    for rank in _RESTARTS:
+        if not steps or not len(left := every[worst <= 0]):
+            break
+        strides = (1 + math.cos(math.pi * step / steps) for step in range(steps))
+        start, rival = region.take(left).random_start(), rivals[rank % len(rivals), left]
+        point = walk(left, start, rival, strides)
+        keep_if_worse(left, point, model(point))
     return best
 
 
