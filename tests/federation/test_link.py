@@ -155,6 +155,23 @@ def test_a_broken_transfer_goes_on_and_no_model_comes_twice(coordinator, join):
     assert max(moved.values()) < 1.1 * len(model)
 
 
+def test_a_request_and_its_reply_take_one_round_trip(coordinator, join, monkeypatch):
+    coordinator.request("brisk", site := join(coordinator.invite("brisk")))
+    paths, stream = [], site._client.stream
+    monkeypatch.setattr(site._client, "stream", lambda *a, **k: paths.append(a[1]) or stream(*a, **k))
+    with ThreadPoolExecutor(1) as pool:
+        for reply in (HELLO, Packet(b"long", os.urandom(wire.CHUNK)), HELLO):
+            received = pool.submit(site.receive, reply=reply)
+            assert coordinator.outcome("brisk") == reply
+            coordinator.network.send({"brisk": b"next"}, b"model", 2 * wire.CHUNK)
+            assert received.result(60) == Packet(b"next", b"model")
+    assert [each for each in paths if each != "/heartbeat"] == ["/poll", "/reply", "/poll", "/poll"]
+
+    coordinator.network.send({"brisk": b"instead"}, b"", 0)
+    assert site.receive(reply=Packet(b"late", bytes(wire.CHUNK - 4))) == Packet(b"instead")
+    assert "brisk" not in coordinator.network.receive(0)
+
+
 def test_an_upload_may_take_longer_than_the_timeout(coordinator, join, monkeypatch):
     invited, reply = coordinator.invite("slow"), Packet(b"reply", os.urandom(wire.CHUNK - 5))
 

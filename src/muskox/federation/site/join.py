@@ -62,8 +62,9 @@ def take_part(node: SiteEnd, site: "Site") -> RunFolder:
     """Returns once the site has the final model, and the coordinator its score."""
     with closing(site), closing(node):
         note(f"This site's audit log and budget are in {site.state.path}.")
+        reply: Packet | None = None
         while not site.finished:
-            packet = node.receive(math.inf if site.consent.ended is None else PATIENCE_SECONDS)
+            packet = node.receive(PATIENCE_SECONDS if site.consent.ended else math.inf, reply)
             if packet is None:
                 assert site.consent.ended is not None
                 note("The run has ended, and its coordinator is gone. --new-run waits for another.")
@@ -73,8 +74,6 @@ def take_part(node: SiteEnd, site: "Site") -> RunFolder:
             except Exception as error:
                 node.reply(site.report_failure(packet, error))
                 raise
-            if reply:
-                node.reply(reply)
         return site.finished
 
 

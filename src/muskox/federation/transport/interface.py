@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-PROTOCOL = 6  # of the messages and their transport. Any two versions that share it work together
+PROTOCOL = 7  # of the messages and their transport. Any two versions that share it work together
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,13 @@ class Link(Protocol):
 
 
 class SiteEnd(Protocol):
-    def receive(self, patience: float) -> Packet | None:
-        """The next request. None where the coordinator was out of reach for `patience` seconds."""
+    def receive(self, patience: float, reply: Packet | None) -> Packet | None:
+        """Sends the reply to the last request, and gives the next one.
 
-    def reply(self, packet: Packet) -> None: ...
+        None where the coordinator was then out of reach for `patience` seconds.
+        """
+
+    def reply(self, packet: Packet) -> None:
+        """A site's last words."""
 
     def close(self) -> None: ...

@@ -5,7 +5,6 @@ and the site keeps its images and its model in memory.
 """
 
 import json
-import math
 import os
 import secrets
 import select
@@ -85,8 +84,8 @@ class RelayNode:
         self._connection: Connection | None = None
         threading.Thread(target=self._follow, args=[psutil.Process(parent)], daemon=True).start()
 
-    def receive(self, patience: float = math.inf) -> Packet | None:
-        self.reply(content.NOTHING)
+    def receive(self, patience: float, reply: Packet | None) -> Packet | None:
+        self.reply(reply or content.NOTHING)
         while select.select([self._listener], [], [], _IDLE_SECONDS)[0]:
             self._connection = Connection(self._listener.accept()[0].detach())
             with suppress(EOFError, ConnectionError):

@@ -76,14 +76,10 @@ class HttpsLink:
         self._news: queue.SimpleQueue[str] = queue.SimpleQueue()  # each wakes `receive`
         self._offer, self._lock = b"", RLock()
         self._follow_roster()
-        routes = (self._poll, self._reply, self._heartbeat, self._leave, self._give_offer)
-        paths = ("/poll", "/reply", "/heartbeat", "/leave", "/offer")
-        self.app = Starlette(
-            routes=[
-                Route(path, partial(self._respond, route), methods=["POST"])
-                for path, route in zip(paths, routes, strict=True)
-            ]
-        )
+        answers = self._poll, self._reply, self._heartbeat, self._leave, self._give_offer
+        paths = zip(("/poll", "/reply", "/heartbeat", "/leave", "/offer"), answers, strict=True)
+        routes = [Route(p, partial(self._respond, answer), methods=["POST"]) for p, answer in paths]
+        self.app = Starlette(routes=routes)
 
     def sites(self) -> dict[str, Presence]:
         silences = {name: time.monotonic() - site.heard for name, site in self._sites.items()}
@@ -190,10 +186,11 @@ class HttpsLink:
         self._news.put("")
 
     async def _poll(self, site: _Site, request: Request) -> Response:
-        held = _read_part(request)
+        if (last := _read_part(request)).header:
+            await self._reply(site, request)
         site.has_news.clear()
         with self._lock:
-            if site.exchange and site.exchange.name == held.request:  # it has given that up
+            if site.exchange and site.exchange.name == last.request:  # it has given that up
                 self._end(site, Lost())
         if not site.exchange:
             with suppress(TimeoutError):
@@ -206,12 +203,12 @@ class HttpsLink:
             header=len(header),
             tensors=len(tensors),
             digest=exchange.digest,
-            at=held.at if held.digest == exchange.digest else 0,
+            held=last.held if last.digest == exchange.digest else 0,
         )
 
         async def pieces() -> AsyncIterator[bytes | memoryview]:
             yield header
-            for at in range(part.at, len(tensors), _PIECE):
+            for at in range(part.held, len(tensors), _PIECE):
                 yield tensors[at : at + _PIECE]
 
         return StreamingResponse(pieces(), headers={wire.PART_HEADER: part.model_dump_json()})

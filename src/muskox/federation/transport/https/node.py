@@ -40,6 +40,7 @@ class Node:
         self._challenge = self._notice = ""
         self._request, self._digest = "", ""
         self._held: bytes | bytearray = b""  # the model that was scored is the next to be trained
+        self._unsent: tuple[wire.Part, bytes] | None = None  # the last chunk of a reply
         self._is_connected: bool | None = None
         self._closed = threading.Event()
         self._heart = threading.Thread(target=copy_context().run, args=[self._beat], daemon=True)
@@ -63,9 +64,11 @@ class Node:
                 "Cannot use the proxy that is set. Set HTTPS_PROXY to http://HOST:PORT."
             ) from None
 
-    def receive(self, patience: float = math.inf) -> Packet | None:
+    def receive(self, patience: float = math.inf, reply: Packet | None = None) -> Packet | None:
         if not self._heart.ident:
             self._heart.start()
+        if reply:  # it is never given up, so it cannot go with a poll that may be
+            self.reply(reply, polls=patience == math.inf)
         with suppress(TimeoutError):
             while not (packet := self._retry(self._poll, patience)):
                 pass
@@ -78,14 +81,17 @@ class Node:
             return self._retry(partial(self._post, "/offer"), patience)
         return None
 
-    def reply(self, packet: Packet) -> None:
+    def reply(self, packet: Packet, *, polls: bool = False) -> None:
+        """If it `polls` next, the last chunk goes with that."""
         whole = packet.header + packet.tensors
         part = wire.Part(
             request=self._request, header=len(packet.header), tensors=len(packet.tensors)
         )
         for part.at in range(0, len(whole), wire.CHUNK):
             chunk = whole[part.at : part.at + wire.CHUNK]
-            if self._retry(partial(self._post, "/reply", part, chunk)) is None:
+            if polls and part.at + len(chunk) == len(whole):
+                self._unsent = part, chunk
+            elif self._retry(partial(self._post, "/reply", part, chunk)) is None:
                 return  # if the coordinator still needs the work, it will ask again
 
     def close(self) -> None:
@@ -96,15 +102,19 @@ class Node:
         self._client.close()
 
     def _poll(self) -> Packet | None:
-        held = wire.Part(request=self._request, digest=self._digest, at=len(self._held))
-        with self._open("/poll", held) as response:
+        last, chunk = self._unsent or (wire.Part(request=self._request), b"")
+        last.digest, last.held = self._digest, len(self._held)
+        with self._open("/poll", last, chunk) as response:
+            self._unsent = None
+            if response.status_code == HTTPStatus.NO_CONTENT:
+                response.read()  # or its connection would be closed
             if response.status_code != HTTPStatus.OK:
                 return None
             part = wire.Part.model_validate_json(response.headers[wire.PART_HEADER])
             header, is_new = bytearray(), part.digest != self._digest
             if is_new and part.tensors:
                 self._digest, self._held = part.digest, bytearray()
-            for piece in _read(response, part.header + part.tensors - part.at):
+            for piece in _read(response, part.header + part.tensors - part.held):
                 cut = part.header - len(header)
                 header += piece[:cut]
                 self._held += piece[cut:]  # kept if the link breaks, and the rest is asked for

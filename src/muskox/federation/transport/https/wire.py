@@ -1,7 +1,8 @@
 """What the two ends say in HTTP. Each request is a signed POST, from a site.
 
-/poll       waits for a request, and brings its header and the tensors that the site lacks
 /reply      carries one chunk of the reply
+/poll       waits for a request, and brings its header and the tensors that the site lacks. It may
+            carry the reply's last chunk, so that a request and its reply take one round trip
 /heartbeat  shows that a busy site is alive
 /leave      ends the site's session
 /offer      brings the run that is on offer, and neither joins nor uses up the invitation
@@ -43,13 +44,14 @@ class Proof(BaseModel):
 
 
 class Part(BaseModel):
-    """Where a body belongs. In a poll, it is what the site holds already."""
+    """Where a body belongs."""
 
     request: str = ""
     header: NonNegativeInt = 0  # the packet's sizes, in bytes
     tensors: NonNegativeInt = 0
-    digest: str = ""  # of the tensors
     at: NonNegativeInt = 0
+    digest: str = ""  # of a request's tensors
+    held: NonNegativeInt = 0  # the bytes of those that the site has already
 
 
 def signed_text(challenge: str, session: str) -> bytes:
