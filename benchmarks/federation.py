@@ -4,16 +4,19 @@
 
 `slow` is masked, through `benchmarks.slow_link`. `flower` is a ResNet-18 under Flower's SecAgg+.
 Without --photos the sites hold 20 images each, so that training does not hide the difference.
+With --whole it times the whole job instead, until the last process has scored the model and ended.
 """
 
 import argparse
+import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +30,8 @@ Commands = list[list[str]]  # the coordinator's comes first
 _MUSKOX = [sys.executable, "-m", "muskox"]
 _SITES = ("a", "b", "c")
 _SMALL_WORK = ["model.pretrained=false", "model.small_stem=false", "objective.name=fatcc"]
+_OF_A_ROUND = ["Seconds a round", "CPU seconds, of all", "Of the coordinator", "Its peak MiB"]
+_OF_A_JOB = ["Seconds in all", "Of those, in rounds", "Clean", "Robust"]
 _FLOWER_APP = """
 project = { name = "peer", version = "1.0.0" }
 [tool.flwr.app]
@@ -46,7 +51,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6, help="timed rounds")
     parser.add_argument("--warm-up", type=int, default=2, help="rounds before those")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--whole", action="store_true", help="time the job from start to end")
     options, rows = parser.parse_args(), []
+    if options.whole and "flower" in options.ways:
+        parser.error("Flower's processes never end, so --whole cannot time them")
     small = [f"model.name={options.model}", "training.epochs=1", "evaluation.every=0", *_SMALL_WORK]
     settings = ["device=cpu", "threads=1", *([] if options.photos else small), *options.set]
     flags = ["--out", "run", *(part for each in settings for part in ("--set", each))]
@@ -56,9 +64,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="muskox-benchmark-") as scratch:
             _write_sites(root := Path(scratch), options.photos)
             commands = _prepare_flower(root) if way == "flower" else _prepare(root, way, flags)
-            rows.append([way, *_measure(root, commands, options.warm_up, options.rounds)])
-    header = ["", "Seconds a round", "CPU seconds, of all", "Of the coordinator", "Its peak MiB"]
-    print(markdown.table(header, rows))
+            with _start(root, commands) as processes:
+                if options.whole:
+                    rows.append([way, *_time_job(root, processes)])
+                else:
+                    rows.append([way, *_time_rounds(root, processes, options)])
+    print(markdown.table(["", *(_OF_A_JOB if options.whole else _OF_A_ROUND)], rows))
 
 
 def _write_sites(root: Path, photos: Path | None) -> None:
@@ -112,23 +123,44 @@ def _prepare_flower(root: Path) -> Commands:
     return [["flower-superlink", *listen, port], *nodes, run]
 
 
-def _measure(root: Path, commands: Commands, warm_up: int, rounds: int) -> list[str]:
-    """Saving is included. The run is ended once those rounds are over."""
-    metrics, log = root / "run" / "metrics.jsonl", root / "log"
+@contextmanager
+def _start(root: Path, commands: Commands) -> Iterator[list[psutil.Popen]]:
     with ExitStack() as stack:
-        file, processes, clocks, peak = stack.enter_context(log.open("wb")), [], [], 0
+        log, processes = stack.enter_context((root / "log").open("wb")), []
         for command in commands:
-            processes.append(psutil.Popen(command, cwd=root, stdout=file, stderr=file))
+            processes.append(psutil.Popen(command, cwd=root, stdout=log, stderr=log))
             stack.callback(_end, processes[-1])
-        for due in (warm_up, warm_up + rounds):
-            watched = _list_family(processes[0]) if clocks else []
-            while not metrics.exists() or (done := metrics.read_bytes().count(b"\n")) < due:
-                if any(each.poll() for each in processes):
-                    raise SystemExit(f"A command failed:\n{log.read_text()}")
-                peak = max(peak, sum(each.memory_info().rss for each in watched))
-                time.sleep(0.03)
-            used = [sum(sum(p.cpu_times()[:4]) for p in _list_family(each)) for each in processes]
-            clocks.append(np.array([done, time.monotonic(), sum(used), used[0]]))
+        yield processes
+
+
+def _check(root: Path, processes: list[psutil.Popen]) -> None:
+    if any(each.poll() for each in processes):
+        raise SystemExit(f"A command failed:\n{(root / 'log').read_text()}")
+
+
+def _time_job(root: Path, processes: list[psutil.Popen]) -> list[str]:
+    started, ending = time.monotonic(), processes[: 1 + len(_SITES)]  # a slow link comes last
+    while None in [each.poll() for each in ending]:
+        _check(root, processes)
+        time.sleep(0.2)
+    seconds = time.monotonic() - started
+    _check(root, processes)
+    summary = json.loads((root / "run" / "summary.json").read_text())
+    shares = ("" if summary[name] is None else f"{summary[name]:.1%}" for name in ("clean", "robust"))
+    return [f"{seconds:.0f}", f"{summary['training_seconds']:.0f}", *shares]
+
+
+def _time_rounds(root: Path, processes: list[psutil.Popen], options: argparse.Namespace) -> list[str]:
+    """Saving is included."""
+    metrics, clocks, peak = root / "run" / "metrics.jsonl", [], 0
+    for due in (options.warm_up, options.warm_up + options.rounds):
+        watched = _list_family(processes[0]) if clocks else []
+        while not metrics.exists() or (done := metrics.read_bytes().count(b"\n")) < due:
+            _check(root, processes)
+            peak = max(peak, sum(each.memory_info().rss for each in watched))
+            time.sleep(0.03)
+        used = [sum(sum(p.cpu_times()[:4]) for p in _list_family(each)) for each in processes]
+        clocks.append(np.array([done, time.monotonic(), sum(used), used[0]]))
     timed, *spent = clocks[1] - clocks[0]
     return [*(f"{each / timed:.2f}" for each in spent), markdown.mebibytes(peak)]
 

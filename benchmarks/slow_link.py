@@ -1,6 +1,8 @@
 """A proxy on loopback that gives each connection 20 Mbit/s and 50 ms, in each direction.
 
-python -m benchmarks.slow_link OWN_PORT TARGET_PORT
+    python -m benchmarks.slow_link OWN_PORT TARGET_PORT
+
+A site moves its data over one connection at a time. The link loses no packet, and has no slow start.
 """
 
 import asyncio
@@ -32,6 +34,7 @@ async def _carry(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> 
 async def _serve(own: int, target: int) -> None:
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError):
+            await asyncio.sleep(2 * _DELAY)  # TCP's handshake
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", target)
             await asyncio.gather(_carry(reader, far_writer), _carry(far_reader, writer))
 
