@@ -54,7 +54,7 @@ class Delivery:
             sites=lambda: sorted({*self._undelivered(), *sites.online()} - summed),
             request=lambda site: messages.Finish(round=state.round, counted=counted.get(site, 0)),
             read=self._read_score,
-            tensors=messages.pack_state(final, self._clients.rounds.steps),
+            tensors=self._clients.rounds.sender.pack(final),
         )
         if self._undelivered():
             note("Sending the final model to the sites, which score it on their held-out images.")

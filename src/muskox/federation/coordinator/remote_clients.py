@@ -107,7 +107,7 @@ class RemoteClients:
             read=lambda _, packet: reply_checks.read_of_round(
                 packet, messages.EvaluateReply, round_
             ),
-            tensors=messages.pack_state(scored, self.rounds.steps),
+            tensors=self.rounds.sender.pack(scored),
         )
         replies = self.sites.gather(scoring, lambda so: not so.working or so.seconds >= deadline)
         if not (self.sums and replies):

@@ -13,7 +13,7 @@ from muskox.events import note, warn
 from muskox.federation.coordinator.masked_sums import MaskedSum, MaskedSums, PanelLostError
 from muskox.federation.coordinator.reply_checks import UpdateReader
 from muskox.federation.coordinator.site_pool import Broadcast, SitePool, majority
-from muskox.federation.protocol import messages
+from muskox.federation.protocol import downloads, messages
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation.rules import Label
 from muskox.state import State, Task, Tensors, Update
@@ -46,7 +46,7 @@ class TrainingRounds:
         self._reader, self._path = UpdateReader(run.job), run.folder.path / SAVED_SUM
         self._failed, self._has_warned = 0, False
         self.planned: set[str] = set()  # the sites that the round's tasks were drawn from
-        self.steps: Tensors = {}  # of the last round
+        self.sender = downloads.Sender()
 
     def run(
         self, state: State, tasks: Mapping[str, Task], counted: Mapping[str, int]
@@ -63,7 +63,7 @@ class TrainingRounds:
             read=self._read_header,
             quorum=lambda asked: self._quorum or (0 if self._sums else majority(asked)),
             stalled=self._check_stall,
-            tensors=messages.pack_state(state, self.steps),
+            tensors=self.sender.pack(state),
         )
         try:
             chain, changes = self._sum(training, self._sums) if self._sums else self._list(training)
@@ -72,7 +72,8 @@ class TrainingRounds:
         except VoidError as cause:
             return server_step.skip(state, str(cause)), {}
         result = server_step.aggregate(self._job, state, chain, changes)
-        self._failed, self.steps = 0, result.steps or self.steps
+        self._failed = 0
+        self.sender.follow(state, result.steps)
         if self._sums:  # its one change stands for each site's
             result = replace(result, by_client={}, bytes_up=result.bytes_up * len(self._replies))
         return result, self._replies

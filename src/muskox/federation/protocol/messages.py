@@ -4,20 +4,16 @@ Nothing else leaves a site. Any change here needs a new `PROTOCOL` in `transport
 A request's `do` is its name in the audit log.
 """
 
-import hashlib
 import re
-from collections.abc import Callable
-from functools import cache
 from typing import Annotated, Any, Literal
 
 import safetensors.torch
-import torch
 from pydantic import Field, TypeAdapter
 
 from muskox.config.settings import MOST_MASKED
 from muskox.data.readers.folder.file_tree import MAX_FILES
 from muskox.privacy.secure_aggregation.rules import Advert, ByPeer, Cohort, Hex, Label, Peers, Sent
-from muskox.state import State, Task, Tensors, Update, join_groups, split_groups
+from muskox.state import Task, Tensors, Update, join_groups, split_groups
 from muskox.store.evaluations import Evaluation, Finding, Share
 from muskox.store.tensor_files import storable
 from muskox.store.trade_curves import TradeCurves
@@ -238,29 +234,6 @@ def shareable(evaluation: Evaluation) -> Evaluation:
 
 def pack(**groups: Tensors) -> bytes:
     return safetensors.torch.save(storable(join_groups(groups)))
-
-
-def pack_state(state: State, steps: Tensors) -> Callable[[bool], bytes]:
-    """What a site needs of it: whole, or with `steps` in place of the weights that they give."""
-
-    @cache
-    def pack_as(is_whole: bool) -> bytes:
-        groups = {"weights": state.weights, "shared": state.shared, "pooled": state.pooled}
-        if steps and not is_whole:
-            result = hash_tensors({name: state.weights[name] for name in steps})
-            groups["weights"] = {k: v for k, v in state.weights.items() if k not in steps}
-            groups |= {"steps": steps, "result": {"sha256": torch.tensor([*bytes.fromhex(result)])}}
-        return pack(**groups)
-
-    return pack_as
-
-
-def hash_tensors(tensors: Tensors) -> str:
-    total = hashlib.sha256()
-    for name, value in sorted(tensors.items()):
-        total.update(repr((name, value.dtype, [*value.shape])).encode())
-        total.update(value.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return total.hexdigest()
 
 
 def select_tensors(update: Update) -> dict[str, Tensors]:

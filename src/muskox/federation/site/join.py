@@ -15,7 +15,7 @@ from muskox.config.settings import PrivacySettings, Settings
 from muskox.errors import MuskoxError, first_line, some
 from muskox.events import note
 from muskox.federation import audit
-from muskox.federation.protocol import messages, run_config
+from muskox.federation.protocol import downloads, messages, run_config
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site import request_checks, stages
 from muskox.federation.site.consent import ConsentGuard
@@ -119,7 +119,7 @@ class Site:
             raise RefusedSettingsError("Refused a request that is not one of muskox's.") from None
         try:
             reply = self._dispatch(request, packet)
-        except request_checks.LackingError:
+        except downloads.LackingError:
             reply = Packet(messages.Failure(failed="lacking").encode())
         except (StaleError, SignedError, OverBudgetError) as error:
             if isinstance(request, messages.Prepare):

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from muskox.config.resolved import Resolved
 from muskox.config.settings import MAX_CLIENTS
 from muskox.documents import digest
-from muskox.federation.protocol import messages
+from muskox.federation.protocol import downloads, messages
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.methods import schedules
 from muskox.state import BOUND, EPS_SHARE, State, Task, Tensors, layout
@@ -18,33 +18,29 @@ from muskox.training import loop, measurements
 from muskox.training.codecs import compress, steps
 from muskox.training.job import Job
 
-
-class LackingError(Exception):
-    """This site does not hold the weights that a step starts from."""
+_DAMAGED = "Refused a request whose tensors are damaged."
 
 
 class RequestReader:
     def __init__(self, job: Job, first: State) -> None:
         self._job, self._weights = job, layout(first.weights)
-        self._steps = layout(steps.make_zeros(job))
+        self._receiver = downloads.Receiver(steps.make_zeros(job))
         self._pooled = measurements.list_conclusions(job) | compress.make_pooled(job)
         self._pooled |= {BOUND: torch.ones(2)} if job.is_clipped else {}
-        self._held, self._hash = Tensors(), ""  # the last weights that travel as steps
 
     def read(self, request: messages.ModelRequest, tensors: bytes) -> tuple[State, str]:
         """What came with it, and a hash of that, which is the same however the weights came."""
         if fault := _find_fault(request, self._job.settings):
             raise RefusedSettingsError(f"Refused a request {fault}.")
-        sent = defaultdict(Tensors, unpack(tensors))
-        if sent["steps"] and layout(sent["steps"]) == self._steps:
-            self._take_steps(sent["steps"], sent["result"].get("sha256", torch.zeros(0)).tolist())
-        weights = sent["weights"] | (self._held if sent["steps"] else {})
+        sent, held = defaultdict(Tensors, unpack(tensors)), self._receiver
+        try:
+            weights, pooled = held.complete(sent)
+        except ValueError:
+            raise RefusedSettingsError(_DAMAGED) from None
         if layout(weights) != self._weights:
             raise RefusedSettingsError("Refused weights that are not the agreed model's.")
-        if not sent["steps"]:
-            self._hold({name: weights[name] for name in self._steps})
         # A run that was cut short may have figures that one of this length would not.
-        pooled = {k: v for k, v in sent["pooled"].items() if k in self._pooled}
+        pooled = {k: v for k, v in pooled.items() if k in self._pooled}
         if not (
             layout(pooled).items() <= layout(self._pooled).items()
             and all(value.isfinite().all() for value in pooled.values())
@@ -52,26 +48,17 @@ class RequestReader:
             and (pooled.get(BOUND, torch.ones(())) > 0).all()
         ):
             raise RefusedSettingsError("Refused figures that the agreed run's sums cannot give.")
-        rest = {k: v for k, v in weights.items() if k not in self._held}, sent["shared"], pooled
+        rest = {k: v for k, v in weights.items() if k not in held.stepped}, sent["shared"], pooled
         done = request.task.round - 1 if isinstance(request, messages.Train) else request.round
         state = State(done, weights, sent["shared"], pooled=pooled)
-        return state, digest([self._hash, *map(messages.hash_tensors, rest)])
-
-    def _take_steps(self, sent: Tensors, result: list[int]) -> None:
-        if self._held and [*bytes.fromhex(self._hash)] != result:
-            self._hold({name: steps.apply(start, sent[name]) for name, start in self._held.items()})
-        if not self._held or [*bytes.fromhex(self._hash)] != result:
-            raise LackingError
-
-    def _hold(self, weights: Tensors) -> None:
-        self._held, self._hash = weights, messages.hash_tensors(weights)
+        return state, digest([held.hash, *map(downloads.hash_tensors, rest)])
 
 
 def unpack(tensors: bytes) -> dict[str, Tensors]:
     try:
         return messages.unpack(tensors)
     except SafetensorError:
-        raise RefusedSettingsError("Refused a request whose tensors are damaged.") from None
+        raise RefusedSettingsError(_DAMAGED) from None
 
 
 def _find_fault(request: messages.ModelRequest, settings: Resolved) -> str | None:

@@ -46,6 +46,7 @@ class Clip:
         # Nobody can see whether a masked change was cut.
         self._uncut = job.hostile if settings.privacy.masks else frozenset()
         self._bound = state.pooled[BOUND].cpu() if BOUND in state.pooled else None
+        self.longest = None if self._bound is None else float(self._bound[0] * self._units[0])
         self.learnt: Tensors = {}  # for `State.pooled`, once a sum is decoded
         self.excess: dict[int, float] = {}  # each client's length, over the bound
 

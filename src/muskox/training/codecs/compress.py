@@ -51,7 +51,8 @@ def _choose_rank(job: Job) -> int:
 
 def count_bytes(job: Job) -> int:
     strong = _choose_rank(job) * sum(rows for rows, _ in job.compressed.values())
-    return 8 * (_BLOCK * sum(_count_blocks(job)) // _count_fields(job.settings.clients) + strong)
+    words = _BLOCK * sum(_count_blocks(job)) // _count_fields(job.settings.clients)
+    return 8 * words + (4 if job.is_clipped else 8) * strong
 
 
 def make_pooled(job: Job) -> Tensors:

@@ -1,7 +1,8 @@
 """Turns a change into whole numbers, which masks can hide exactly. Their sums wrap around.
 
-Parameters that are not compressed take 32 bits ("narrow"). What can be large, as BatchNorm's
-variances and counts are, takes 64 or more ("wide").
+Parameters that are not compressed take 32 bits ("narrow"), and so do the strong directions of those
+that are, if a bound holds them. What can be large, as BatchNorm's variances and counts are, takes 64
+or more ("wide").
 """
 
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from muskox.privacy.secure_aggregation import ROWS
 from muskox.state import Tensors, join_groups, strip_prefix
 from muskox.training.codecs.change import ABSURD, OBJECTIVE, Change, Scales, VoidError
-from muskox.training.codecs.compress import PACKED
+from muskox.training.codecs.compress import PACKED, STRONG
 from muskox.training.job import Job
 
 _UNIT = 2.0**24
@@ -29,7 +30,9 @@ class OutOfRangeError(Exception):
 class FixedPoint:
     """It decodes a sum in the shapes of the last change that it encoded."""
 
-    def __init__(self, job: Job, scales: Scales) -> None:
+    def __init__(self, job: Job, scales: Scales, longest: float | None) -> None:
+        """No change to the parameters is longer than `longest`."""
+        self._strong_unit = longest and _UNIT * min(1, _MAX_CHANGE / 2 / longest)
         self._parameters = dict(job.model.named_parameters(remove_duplicate=False)).keys()
         self._by_class = [f"{OBJECTIVE}/{name}" for name in job.methods.objective.by_class]
         self._scales = scales
@@ -45,6 +48,11 @@ class FixedPoint:
             if not (moved.abs().max() <= _MAX_CHANGE and 0 <= share <= _MAX_SHARES):
                 raise OutOfRangeError
             part.copy_(moved.mul_(share * _UNIT).round_())
+        if self._strong_unit and STRONG in self._sums:
+            strong = self._sums.pop(STRONG).double() * self._strong_unit
+            if not (strong.abs() <= _MAX_CHANGE * share * _UNIT).all():
+                raise OutOfRangeError
+            words[STRONG] = strong.round().int()
         for name in change.end.keys() - self._parameters:
             start, end = change.start[name].cpu().double(), change.end[name].cpu().double()
             buffers[name] = torch.where(end == start, 0, end - start) * share  # it may be infinite
@@ -77,6 +85,8 @@ class FixedPoint:
                 raise VoidError(ABSURD)
         stats = {name: value / examples for name, value in strip_prefix("stats", wide).items()}
         sums = {k: wide[k].reshape(each.shape).to(each.dtype) for k, each in self._sums.items()}
+        if self._strong_unit and STRONG in total.sums:
+            sums[STRONG] = (total.sums[STRONG].double() / self._strong_unit).float()
         return replace(total, end=end, share=shares, stats=stats, sums=total.sums | sums)
 
     def _split(self, narrow: Tensor) -> Tensors:

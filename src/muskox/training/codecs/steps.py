@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from muskox import rng
-from muskox.state import State, Tensors
+from muskox.state import State, Tensors, size
 from muskox.training.job import Job
 
 _ROW = 128  # values that share a scale. A row of bytes holds two in each, and then that float32
@@ -34,6 +34,27 @@ def apply(start: Tensor, step: Tensor) -> Tensor:
     both, scales = step[:, :_HALF], step[:, _HALF:].contiguous().view(torch.float32)
     moved = torch.cat([both & 15, both >> 4], 1).float().sub_(_MOST).mul_(scales)
     return moved.view(-1)[: start.numel()].view(start.shape).add_(start.cpu()).to(start.device)
+
+
+def compress(steps: Tensors) -> Tensor:
+    """Without loss, since small steps are the common ones. By column, the scales lie apart."""
+    from imagecodecs import zstd_encode
+
+    columns = torch.cat([*steps.values()]).T.contiguous().numpy()
+    return torch.frombuffer(bytearray(zstd_encode(columns.tobytes(), 1)), dtype=torch.uint8)
+
+
+def expand(coded: Tensor, like: Tensors) -> Tensors:
+    """It raises a ValueError unless that holds steps `like` these, and unpacks no more than those."""
+    from imagecodecs import ZstdError, zstd_decode
+
+    try:
+        content = zstd_decode(coded.numpy().tobytes(), out=bytearray(size(like)))
+        rows = [len(each) for each in like.values()]
+        columns = torch.frombuffer(content, dtype=torch.uint8).view(_HALF + 4, sum(rows))
+    except (ZstdError, RuntimeError, TypeError):
+        raise ValueError from None
+    return dict(zip(like, columns.T.contiguous().split(rows), strict=True))
 
 
 def make_zeros(job: Job) -> Tensors:
