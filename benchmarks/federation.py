@@ -146,11 +146,15 @@ def _time_job(root: Path, processes: list[psutil.Popen]) -> list[str]:
     seconds = time.monotonic() - started
     _check(root, processes)
     summary = json.loads((root / "run" / "summary.json").read_text())
-    shares = ("" if summary[name] is None else f"{summary[name]:.1%}" for name in ("clean", "robust"))
+    shares = (
+        "" if summary[name] is None else f"{summary[name]:.1%}" for name in ("clean", "robust")
+    )
     return [f"{seconds:.0f}", f"{summary['training_seconds']:.0f}", *shares]
 
 
-def _time_rounds(root: Path, processes: list[psutil.Popen], options: argparse.Namespace) -> list[str]:
+def _time_rounds(
+    root: Path, processes: list[psutil.Popen], options: argparse.Namespace
+) -> list[str]:
     """Saving is included."""
     metrics, clocks, peak = root / "run" / "metrics.jsonl", [], 0
     for due in (options.warm_up, options.warm_up + options.rounds):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.slow_link OWN_PORT TARGET_PORT
 
-A site moves its data over one connection at a time. The link loses no packet, and has no slow start.
+A site moves its data over one connection at a time. The link has no losses and no slow start.
 """
 
 import asyncio

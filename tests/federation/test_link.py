@@ -158,7 +158,9 @@ def test_a_broken_transfer_goes_on_and_no_model_comes_twice(coordinator, join):
 def test_a_request_and_its_reply_take_one_round_trip(coordinator, join, monkeypatch):
     coordinator.request("brisk", site := join(coordinator.invite("brisk")))
     paths, stream = [], site._client.stream
-    monkeypatch.setattr(site._client, "stream", lambda *a, **k: paths.append(a[1]) or stream(*a, **k))
+    monkeypatch.setattr(
+        site._client, "stream", lambda *a, **k: paths.append(a[1]) or stream(*a, **k)
+    )
     with ThreadPoolExecutor(1) as pool:
         for reply in (HELLO, Packet(b"long", os.urandom(wire.CHUNK)), HELLO):
             received = pool.submit(site.receive, reply=reply)

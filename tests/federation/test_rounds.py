@@ -91,8 +91,8 @@ def test_no_pixel_path_or_count_of_training_classes_leaves_a_site(network, tmp_p
         "has_mixed_shapes",
         *("channels", "size", "uniform", "classes", "train", "validation", "test"),
         *("round", "examples", "point", "score", "trade", "losses", "outline", "epsilon"),
-        *("window", "identity", "room", "channel", "mask", "abstains", "signature", "by_peer"),
-        *("terms", "added"),
+        *("window", "identity", "room", "channel", "mask", "abstains", "signature", "shares"),
+        *("terms", "added", "boxes", "advert"),
     }
     groups = messages.unpack(
         next(reply.tensors for reply in replied if b"examples" in reply.header)

@@ -319,7 +319,7 @@ def test_both_audit_logs_have_every_message_with_the_same_sizes_and_hashes(netwo
         hashlib.sha256(reply.header).hexdigest() for reply in network.replied if reply
     }
     assert all(datetime.fromisoformat(line["time"]).tzinfo for line in log("."))
-    assert "by_peer" not in (home / "audit.jsonl").read_text()
+    assert not any(line.get("said", {}).keys() & {"boxes", "shares"} for line in log(home))
 
 
 def test_files_with_pictures_or_keys_are_private_to_their_owner(network, capsys, monkeypatch):

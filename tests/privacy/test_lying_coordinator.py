@@ -16,12 +16,8 @@ from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import SiteFolder
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation import ROWS, primitives, quorum
-from muskox.privacy.secure_aggregation.masker import (
-    BrokenProtocolError,
-    Masker,
-    SignedError,
-    StaleError,
-)
+from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker
+from muskox.privacy.secure_aggregation.memory import SignedError, StaleError
 from muskox.privacy.secure_aggregation.rules import Advert, Cohort, Founders, Label
 from tests.support.common import metrics
 from tests.support.federation_sites import DEFAULT, FOUR, MASKED, Killed, stage_of
@@ -84,6 +80,18 @@ def test_a_round_opens_once(tmp_path):
         bench.collect(range(5))
     with pytest.raises(StaleError):
         bench.site(4).check_ready(ROUND)
+
+
+def test_a_later_rounds_keys_neither_end_a_round_nor_open_it_again(tmp_path):
+    (bench := Bench(tmp_path)).collect(range(5))
+    signatures = bench.confirm(range(5), by=range(5))
+    for n in [*range(5)] * 2:
+        bench.site(n).advertise(Label(step="train", round=2), abstains=False)
+    assert bench.open(range(5), by=range(4), signatures=signatures) == 11111
+    with pytest.raises(BrokenProtocolError, match="changed the list"):
+        bench.confirm(range(4), by=[0])
+    with pytest.raises(SignedError):
+        bench.site(0).advertise(ROUND, abstains=False)
 
 
 @settings(max_examples=10)

@@ -249,10 +249,61 @@ def test_a_site_may_drop_out_after_any_stage(four, updates, stage):
     assert [len(line["clients"]) for line in metrics("run")] == [3 + has_sent, 3]
 
 
+def list_stages(network, round_):
+    asked = [stage_of(request.header) for request in network.sent]
+    return [*dict.fromkeys(stage for stage, of in asked if of == round_ and stage in STAGES)]
+
+
+def test_a_round_takes_three_exchanges_unless_a_site_has_restarted(network, updates):
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("west", "unmask", 2):
+            network.join("west")
+        return reply
+
+    network.join("east", "west")
+    network.meddle = meddle
+    network.serve(DEFAULT | MASKED | {"rounds": 4, "evaluation.last": 4, "evaluation.every": 1})
+    assert [len(list_stages(network, round_)) for round_ in range(1, 6)] == [5, 3, 5, 3, 0]
+    assert_each_round_is_the_mean_of_its_sites(updates, 4)
+
+
+@pytest.mark.parametrize("field", ["advert", "boxes"])
+def test_bad_keys_for_the_next_round_cost_only_their_exchange(network, field):
+    def meddle(site, request, reply):
+        said = json.loads(reply.header)
+        if site == "west" and said.get(field) and stage_of(request.header)[0] in STAGES[3:]:
+            said[field] = said[field] | {"signature": "00"} if field == "advert" else {}
+            return Packet(json.dumps(said).encode())
+        return reply
+
+    network.join("east", "west")
+    network.meddle = meddle
+    network.serve(DEFAULT | MASKED)
+    assert list_stages(network, 2) == [*STAGES]
+    assert [len(line["clients"]) for line in metrics("run")] == [2, 2]
+
+
+def test_a_sum_is_unmasked_after_a_kill_though_the_sites_have_the_next_keys(network, updates):
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("east", "unmask", 1):
+            network.meddle = lambda site, request, reply: reply
+            raise Killed
+        return reply
+
+    network.join("east", "west")
+    network.meddle, asked = meddle, DEFAULT | MASKED | {"evaluation.last": 2}
+    with pytest.raises(Killed):
+        network.serve(asked)
+    network.join("east", "west")
+    network.serve(asked)
+    assert_each_round_is_the_mean_of_its_sites(updates, 2)
+    assert sum(stage_of(each.header) == ("train", 1) for each in network.sent) == 2
+
+
 def test_too_few_sites_make_it_wait_and_nothing_is_unmasked(four):
     four.leave_after("north", lambda request: stage_of(request.header)[0] == "distribute")
     with pytest.raises(StillWaitingError):
-        four.serve(DEFAULT | {"privacy.min_sites": 4}, deadline=0.1, patience=0.3)
+        four.serve(DEFAULT | MASKED | {"privacy.min_sites": 4}, deadline=0.1, patience=0.3)
     assert not {"confirm", "unmask"} & {stage_of(request.header)[0] for request in four.sent}
 
 
@@ -348,7 +399,9 @@ def test_twenty_sites_outlive_kills_at_every_stage(network, updates, monkeypatch
     own_kills = {(stage, 3) for stage in (*STAGES, "add point", "finish", "unmask score")}
 
     def meddle(site, request, reply):
-        if (kill := (site, *stage_of(request.header))) in site_kills:
+        if (kill := (site, *stage_of(request.header))) == (names[-1], "unmask", 1):
+            network.join(site, unmasked=False)  # so that round 2 makes its keys anew
+        if kill in site_kills:
             site_kills.remove(kill)
             network.join(site, unmasked=False)
             return Lost() if site < names[5] else reply  # half die before their reply has left

@@ -1,11 +1,13 @@
 """`server.compress`: what it sends, what it loses, and that a federation does as its simulation."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 import torch
 
-from muskox.state import Update
+from muskox.federation.protocol import downloads, messages
+from muskox.state import BOUND, Update, size
 from muskox.training.codecs import steps
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import Scales, Sum
@@ -69,6 +71,52 @@ def test_the_rounding_of_the_servers_steps_does_not_add_up():
     assert torch.stack(found).mean(0).norm() < found[0].norm() / 8 < 0.2 * 1.28 / 8
 
 
+def test_a_step_travels_in_fewer_bytes_and_loses_nothing():
+    job, state = make_job(ON | {"model.widths": [4, 8, 512, 512]})
+    taken = steps.encode(job, state, {k: v + draw(*v.shape) for k, v in state.weights.items()})
+    coded = steps.compress(taken)
+    assert same(steps.expand(coded, taken), taken)
+    assert coded.nbytes < 0.9 * size(taken)
+    fewer = {max(taken): taken[max(taken)]}
+    for wrong, like in [(coded[:-9], taken), (coded, fewer), (steps.compress(fewer), taken)]:
+        with pytest.raises(ValueError, match="no steps of this model"):
+            steps.expand(wrong, like)
+
+
+def test_a_large_figure_is_sent_only_when_it_has_changed():
+    job, state = make_job(ON)
+    before = replace(state, pooled={"kept": draw(200, 200), "new": draw(2000)})
+    taken = steps.encode(job, before, before.weights)
+    after = replace(before, pooled=before.pooled | {"new": -draw(2000)})
+    sender, (old, new) = downloads.Sender(), (downloads.Receiver(taken) for _ in range(2))
+
+    def receive(receiver, state, is_whole):
+        sent = defaultdict(dict, messages.unpack(sender.pack(state)(is_whole)))
+        return [*sent["pooled"]], receiver.complete(sent)[1]
+
+    receive(old, before, True)
+    receive(new, replace(before, pooled={"kept": -draw(200, 200)}), True)
+    sender.follow(before, taken)
+    names, pooled = receive(old, after, False)
+    assert names == ["new"]
+    assert same(pooled, after.pooled)
+    with pytest.raises(downloads.LackingError):
+        receive(new, after, False)
+
+
+@pytest.mark.parametrize("bound", [1.0, 1e4])
+def test_under_a_bound_the_strong_directions_take_32_bits_and_do_not_wrap_around(bound):
+    job, state = make_job(ON | {"training.optimizer": "muon"})
+    moves = torch.zeros(1, 128, 128)
+    moves[0, 0, 0] = 0.99 * bound  # all along the first basis
+    _, state = send(job, state, moves)
+    state = replace(state, pooled=state.pooled | {BOUND: torch.tensor([bound, 1.0])})
+    assert send(job, state, moves, is_masked=True)[0] < 1e-3
+    update = Update(client=0, examples=1, steps=1, weights=state.weights, stats={})
+    words = Chain(job, state, Scales(most_examples=1), is_masked=True).encode(update).sums
+    assert words["strong"].dtype == torch.int32
+
+
 @pytest.mark.parametrize(("optimizer", "nearer"), [("sgd", 5), ("muon", 1.5)])
 def test_a_federation_sends_a_quarter_unasked_and_ends_as_its_simulation(
     four, capsys, optimizer, nearer
@@ -97,7 +145,7 @@ def test_a_federation_sends_a_quarter_unasked_and_ends_as_its_simulation(
 
 def test_a_site_that_lacks_the_last_weights_gets_them_whole(four):
     def restart(site, request, reply):
-        if (site, *stage_of(request.header)) == ("east", "distribute", 3):
+        if (site, *stage_of(request.header)) == ("east", "unmask", 2):
             four.join("east")
         return reply
 

@@ -1,7 +1,8 @@
 """The coordinator's side of secure aggregation. `masker.py` describes the stages."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from muskox.documents import Document
@@ -15,9 +16,9 @@ from muskox.state import Tensors, layout, size
 from muskox.training.codecs.change import VoidError, reading_sum
 
 T = TypeVar("T")
+_NO_SHARE = "it does not hold a share for each site"
 _TITLES = {
     "classes": "Comparing classes",
-    "train": "Round {}",
     "point": "Scoring round {}",
     "score": "Adding up the scores",
 }
@@ -37,6 +38,20 @@ class MaskedSum(Document):
     panel: list[str]
 
 
+@dataclass(frozen=True)
+class Keys:
+    """Of one attempt at a sum."""
+
+    label: Label
+    adverts: dict[str, Advert]
+    boxes: dict[str, dict[str, str]]  # the cohort, with the shares that each has sealed
+    sessions: dict[str, str | None] = field(default_factory=dict)  # if it was made ahead
+
+    @property
+    def identities(self) -> dict[str, str]:
+        return {site: self.adverts[site].identity for site in self.boxes}
+
+
 @dataclass
 class MaskedSums:
     sites: SitePool
@@ -44,6 +59,9 @@ class MaskedSums:
     founders: Founders
     panels: dict[str, list[str]]
     keep_panels: Callable[[], None] = lambda: None  # called before any site signs for a new one
+    _ahead: dict[Label, Keys] = field(
+        default_factory=dict
+    )  # for the next round, until it uses them
 
     def add_up(
         self, label: Label, asked: Collection[str], words: Tensors, **fields: Any
@@ -54,13 +72,6 @@ class MaskedSums:
             if not broadcast.returning:
                 raise VoidError("too few sites are there for it")
 
-        def make_zeros(cohort: list[str], panel: list[str]) -> Tensors:
-            if panel:
-                return words
-            raise VoidError(
-                "a site that earlier counts were summed over is away, or too few have any"
-            )
-
         adding = Broadcast(
             label=_TITLES[label.step].format(label.round),
             sites=lambda: asked,
@@ -68,32 +79,58 @@ class MaskedSums:
             read=lambda _, packet: read_header(packet, messages.AddUpReply),
             stalled=give_up,
         )
-        return self.unmask(*self.collect(label, adding, make_zeros), adding)
+        if not (panel := self.choose_panel(keys := self.exchange_keys(label, adding))):
+            raise VoidError(
+                "a site that earlier counts were summed over is away, or too few have any"
+            )
+        return self.unmask(words, self.collect(keys, panel, adding, words), adding)
+
+    def exchange_keys(self, label: Label, adding: Broadcast[Any]) -> Keys:
+        """Those that were made ahead serve once, if no site has since come, gone or restarted."""
+        ahead = self._ahead.pop(label, None)
+        if ahead and ahead.sessions == self._list_sessions(adding.sites()):
+            return ahead
+        founders = [*self.peers.values()] if label.step == "classes" else []
+        check = self._make_check(label)
+        adverts = self._ask(
+            adding,
+            ", keys",
+            adding.sites(),
+            lambda _: messages.Advertise(label=label, founders=founders),
+            lambda site, packet: check(site, read_header(packet, Advert)),
+        )
+
+        def read(site: str, packet: Packet) -> dict[str, str]:
+            boxes = read_header(packet, messages.DistributeReply).boxes
+            return self._check_boxes(site, boxes, adverts)
+
+        request = messages.Distribute(label=label, adverts=[*adverts.values()])
+        return Keys(label, adverts, self._ask(adding, ", shares", adverts, lambda _: request, read))
+
+    def choose_panel(self, keys: Keys) -> list[str]:
+        """Empty where the topic's own is not all there."""
+        willing = [site for site in keys.boxes if not keys.adverts[site].abstains]
+        panel = self.panels.get(self.founders.topic(keys.label)) or willing
+        there = [key for site, key in keys.identities.items() if site in panel]
+        is_sound = len(there) == len(panel) and self.founders.is_panel(there, keys.adverts.values())
+        return panel if is_sound else []
 
     def collect(
-        self,
-        label: Label,
-        adding: Broadcast[T],
-        make_zeros: Callable[[list[str], list[str]], Tensors],
-        *,
-        has_counts: bool = True,
-    ) -> tuple[Tensors, MaskedSum]:
-        """Sends `adding` with each site's cohort, and adds up the words that come with the replies.
+        self, keys: Keys, panel: list[str], adding: Broadcast[Any], total: Tensors
+    ) -> MaskedSum:
+        """Sends `adding` with each site's cohort, and adds the words of the replies to `total`.
 
-        `make_zeros` gets the cohort and the panel. Nothing is signed, so this may be tried again.
+        Nothing is signed, so this may be tried again.
         """
-        adverts, boxes = self._exchange_keys(label, adding)
-        keys = {site: adverts[site].identity for site in boxes}
-        panel = self._choose_panel(label, adverts, keys) if has_counts else []
-        total, added = make_zeros([*boxes], panel), set[str]()
+        cohort, added = keys.identities, set[str]()
         if ROWS in total:
-            total |= quorum.make_seats(total[ROWS], self.founders.count(keys.values()))
+            total |= quorum.make_seats(total[ROWS], self.founders.count(cohort.values()))
 
         def request(site: str) -> messages.Header:
-            own, counted = keys[site], [keys[each] for each in panel]
-            sealed = {keys[other]: each[own] for other, each in boxes.items() if own in each}
-            cohort = Cohort(sites=[*keys.values()], panel=counted, boxes=sealed)
-            return adding.request(site).model_copy(update={"cohort": cohort})
+            own, counted = cohort[site], [cohort[each] for each in panel]
+            sealed = {cohort[other]: each[own] for other, each in keys.boxes.items() if own in each}
+            told = Cohort(sites=[*cohort.values()], panel=counted, boxes=sealed)
+            return adding.request(site).changed(cohort=told)
 
         def read(site: str, packet: Packet) -> None:
             adding.read(site, packet)
@@ -104,39 +141,56 @@ class MaskedSums:
             added.add(site)
 
         limit = size(total) + messages.SMALL_REPLY
-        self._ask(adding, "", boxes, request, read, tensors=adding.tensors, reply_limit=limit)
+        self._ask(adding, "", cohort, request, read, tensors=adding.tensors, reply_limit=limit)
         if not added.issuperset(panel):
             raise PanelLostError("a site dropped out of it")
-        return total, MaskedSum(
-            label=label,
+        return MaskedSum(
+            label=keys.label,
             founders=self.founders.hash,
-            masks={keys[site]: adverts[site].mask for site in boxes},
-            survivors={site: keys[site] for site in sorted(added)},
+            masks={key: keys.adverts[site].mask for site, key in cohort.items()},
+            survivors={site: cohort[site] for site in sorted(added)},
             panel=panel,
         )
 
-    def unmask(self, words: Tensors, summed: MaskedSum, adding: Broadcast[T]) -> Tensors:
-        """In place."""
+    def unmask(
+        self, words: Tensors, summed: MaskedSum, adding: Broadcast[Any], goes_on: bool = False
+    ) -> Tensors:
+        """In place. If the run `goes_on`, the same requests exchange the next round's keys."""
         label, survivors = summed.label, summed.survivors
         if summed.panel and (topic := self.founders.topic(label)) not in self.panels:
             self.panels[topic] = summed.panel
             self.keep_panels()
+        sessions, following = self._list_sessions(survivors), label.changed(round=label.round + 1)
         confirmed = self._ask(
             adding,
             ", confirming",
             [site for site in survivors if site in self.peers],
-            lambda _: messages.Confirm(label=label, survivors=[*survivors.values()]),
-            lambda _, packet: read_header(packet, messages.ConfirmReply).signature,
+            lambda _: messages.Confirm(
+                label=label, survivors=[*survivors.values()], goes_on=goes_on
+            ),
+            lambda _, packet: read_header(packet, messages.ConfirmReply),
         )
-        signatures = {survivors[site]: signature for site, signature in confirmed.items()}
-        replies = self._ask(
-            adding,
-            ", unmasking",
-            confirmed,
-            lambda _: messages.Unmask(label=label, signatures=signatures),
-            lambda _, packet: _read_shares(packet, summed.masks),
-        )
-        revealed = {survivors[site]: reply.by_peer for site, reply in replies.items()}
+        signatures = {survivors[site]: reply.signature for site, reply in confirmed.items()}
+        adverts, check = dict[str, Advert](), self._make_check(following)
+        with suppress(BadReplyError):  # the next round then asks again, and names the site
+            adverts = {site: check(site, reply.advert) for site, reply in confirmed.items()}
+
+        def read(site: str, packet: Packet) -> messages.UnmaskReply:
+            if (reply := read_header(packet, messages.UnmaskReply)).shares.keys() != {
+                *summed.masks
+            }:
+                raise BadReplyError(_NO_SHARE)
+            return reply
+
+        request = messages.Unmask(label=label, signatures=signatures, adverts=[*adverts.values()])
+        replies = self._ask(adding, ", unmasking", confirmed, lambda _: request, read)
+        if adverts and replies.keys() == survivors.keys():
+            with suppress(BadReplyError):
+                boxes = {
+                    s: self._check_boxes(s, each.boxes, adverts) for s, each in replies.items()
+                }
+                self._ahead = {following: Keys(following, adverts, boxes, sessions)}
+        revealed = {survivors[site]: reply.shares for site, reply in replies.items()}
         terms = next(iter(replies.values())).terms
         masks = self.founders.recover_masks(summed.masks, {*survivors.values()}, revealed, terms)
         with reading_sum():
@@ -145,44 +199,33 @@ class MaskedSums:
             quorum.unlock_rows(words, self.founders.privacy.min_sites)
         return words
 
-    def _exchange_keys(
-        self, label: Label, adding: Broadcast[T]
-    ) -> tuple[dict[str, Advert], dict[str, dict[str, str]]]:
-        """Each site's public keys, and the shares that it has sealed for the founders."""
+    def _list_sessions(self, sites: Collection[str]) -> dict[str, str | None]:
+        return {
+            name: each.session for name, each in self.sites.link.sites().items() if name in sites
+        }
+
+    def _make_check(self, label: Label) -> Callable[[str, Advert | None], Advert]:
         owners = {key: site for site, key in self.peers.items()}
 
-        def read(site: str, packet: Packet) -> Advert:
-            advert = read_header(packet, Advert)
-            if advert.identity != self.peers.get(site, advert.identity):
+        def check(site: str, advert: Advert | None) -> Advert:
+            if advert and advert.identity != self.peers.get(site, advert.identity):
                 raise BadReplyError("the site has another key than it began the run with")
-            if not self.founders.is_signed(label, advert):
+            if not (advert and self.founders.is_signed(label, advert)):
                 raise BadReplyError("its signature is wrong")
             keys = advert.identity, advert.channel, advert.mask
             if {owners.setdefault(key, site) for key in keys} != {site} or len({*keys}) < 3:
                 raise BadReplyError("it has the same key as another site")
             return advert
 
-        founders = [*self.peers.values()] if label.step == "classes" else []
-        advertise = messages.Advertise(label=label, founders=founders)
-        adverts = self._ask(adding, ", keys", adding.sites(), lambda _: advertise, read)
-        holders = {key for site, key in self.peers.items() if site in adverts}
-        return adverts, self._ask(
-            adding,
-            ", shares",
-            adverts,
-            lambda _: messages.Distribute(label=label, adverts=[*adverts.values()]),
-            lambda site, packet: _read_shares(packet, holders - {adverts[site].identity}).by_peer,
-        )
+        return check
 
-    def _choose_panel(
-        self, label: Label, adverts: dict[str, Advert], cohort: dict[str, str]
-    ) -> list[str]:
-        """Empty where the topic's own is not all there."""
-        willing = [site for site in cohort if not adverts[site].abstains]
-        panel = self.panels.get(self.founders.topic(label)) or willing
-        keys = [cohort[site] for site in panel if site in cohort]
-        is_sound = len(keys) == len(panel) and self.founders.is_panel(keys, adverts.values())
-        return panel if is_sound else []
+    def _check_boxes(
+        self, site: str, boxes: dict[str, str] | None, adverts: dict[str, Advert]
+    ) -> dict[str, str]:
+        holders = {key for other, key in self.peers.items() if other in adverts and other != site}
+        if boxes is None or boxes.keys() != holders:
+            raise BadReplyError(_NO_SHARE)
+        return boxes
 
     def _ask(
         self,
@@ -201,10 +244,3 @@ class MaskedSums:
         fields |= {"founders": (self.peers, needed), "stalled": adding.stalled}
         fields["quorum"] = lambda asked: max(needed, adding.quorum(asked))
         return self.sites.gather(replace(asking, **fields))
-
-
-def _read_shares(packet: Packet, identities: Collection[str]) -> messages.SharesReply:
-    found = read_header(packet, messages.SharesReply)
-    if found.by_peer.keys() != set(identities):
-        raise BadReplyError("it does not hold a share for each site")
-    return found

@@ -7,9 +7,10 @@ from muskox.config import settings
 from muskox.errors import MuskoxError, some
 from muskox.events import note
 from muskox.federation.coordinator import agreement, pooled_scores, reply_checks
+from muskox.federation.coordinator.masked_rounds import MaskedRounds
 from muskox.federation.coordinator.masked_sums import MaskedSums
+from muskox.federation.coordinator.rounds import PlainRounds
 from muskox.federation.coordinator.site_pool import Broadcast, SitePool
-from muskox.federation.coordinator.training_round import TrainingRounds
 from muskox.federation.protocol import figures, messages
 from muskox.methods import schedules
 from muskox.privacy.secure_aggregation.rules import Founders, Label
@@ -38,7 +39,10 @@ class RemoteClients:
             founders = Founders(agreed.run, [*agreed.peers.values()], run.settings.privacy)
             panels = dict(agreed.panels or {})
             self.sums = MaskedSums(sites, agreed.peers, founders, panels, self._save)
-        self.rounds = TrainingRounds(run, sites, self.sums, quorum)
+        sums = self.sums
+        self.rounds = (
+            MaskedRounds(run, sums, quorum) if sums else PlainRounds(run.job, sites, quorum)
+        )
         self._has_gap = False  # in the learning curves
         self.left_out: dict[str, str] = {}
 

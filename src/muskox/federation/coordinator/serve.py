@@ -15,9 +15,10 @@ from muskox.federation import status
 from muskox.federation.audit import AuditLog
 from muskox.federation.coordinator import agreement
 from muskox.federation.coordinator.delivery import Delivery
+from muskox.federation.coordinator.masked_rounds import SAVED_SUM
 from muskox.federation.coordinator.remote_clients import RemoteClients
+from muskox.federation.coordinator.rounds import ReplanError
 from muskox.federation.coordinator.site_pool import SitePool
-from muskox.federation.coordinator.training_round import SAVED_SUM, ReplanError
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
 from muskox.federation.protocol import disclosure, messages, run_config
 from muskox.federation.status import StatusBoard

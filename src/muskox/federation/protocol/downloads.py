@@ -54,7 +54,7 @@ class Receiver:
         self.stepped, self.hash = Tensors(), ""  # the last of the weights that travel as steps
 
     def complete(self, sent: Mapping[str, Tensors]) -> tuple[Tensors, Tensors]:
-        """The weights and the pooled figures. It raises a ValueError where the steps are unsound."""
+        """The weights and the pooled figures. Unsound steps raise a ValueError."""
         weights, pooled = sent["weights"], dict(sent["pooled"])
         if sent["steps"].keys() == {"coded", "result"}:
             self._take_steps(**sent["steps"])

@@ -34,6 +34,7 @@ Level = Annotated[float, Field(ge=-1e12, le=1e12)]
 Classes = Annotated[
     list[Annotated[str, Field(max_length=LONGEST_CLASS)]], Field(max_length=MOST_CLASSES)
 ]
+Adverts = Annotated[list[Advert], Field(max_length=MOST_MASKED)]
 _SHARED_FIGURES = {"images", "clean", "robust", "samples", "attacks", "by_eps", "by_corruption"}
 _SHARED_FIGURES |= {"left_out"}
 
@@ -115,7 +116,8 @@ class TrainReply(Header):
     epsilon: Annotated[float, Field(ge=0)] | None = None  # spent in this run
 
 
-# The stages of a masked sum, with `Train` or `AddUp` as the third. See `masker.py`.
+# The stages of a masked sum, with `Train` or `AddUp` as the third. See `masker.py`. In training, a
+# round's last two stages may carry the next round's first two, which saves two round trips.
 class Advertise(Header):
     """The reply is an `Advert`."""
 
@@ -127,14 +129,11 @@ class Advertise(Header):
 class Distribute(Header):
     do: Literal["distribute"] = "distribute"
     label: Label
-    adverts: Annotated[list[Advert], Field(max_length=MOST_MASKED)]
+    adverts: Adverts
 
 
-class SharesReply(Header):
-    """Sealed shares, or revealed ones."""
-
-    by_peer: ByPeer
-    terms: str = ""
+class DistributeReply(Header):
+    boxes: ByPeer  # its shares, sealed for each founder
 
 
 class AddUp(Header):
@@ -155,16 +154,25 @@ class Confirm(Header):
     do: Literal["confirm"] = "confirm"
     label: Label
     survivors: Peers
+    goes_on: bool = False  # it also asks for an advert for the next round
 
 
 class ConfirmReply(Header):
     signature: Hex
+    advert: Advert | None = None
 
 
 class Unmask(Header):
     do: Literal["unmask"] = "unmask"
     label: Label
     signatures: ByPeer
+    adverts: Adverts = Field(default=[])  # for the next round
+
+
+class UnmaskReply(Header):
+    shares: ByPeer
+    terms: str
+    boxes: ByPeer | None = None  # for the next round
 
 
 class Evaluate(_OfModel):

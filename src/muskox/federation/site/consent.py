@@ -14,7 +14,7 @@ from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site.policy import Policy
 from muskox.federation.site.site_folder import Consent, SiteFolder, Told
 from muskox.methods import registry
-from muskox.privacy.secure_aggregation.masker import SignedError
+from muskox.privacy.secure_aggregation.memory import SignedError
 from muskox.privacy.secure_aggregation.primitives import fingerprint
 from muskox.state import Task
 

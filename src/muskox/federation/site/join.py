@@ -26,12 +26,8 @@ from muskox.federation.site.site_run import SiteRun
 from muskox.federation.transport.interface import Packet, SiteEnd
 from muskox.privacy.accountant import Accountant, OverBudgetError
 from muskox.privacy.secure_aggregation import quorum
-from muskox.privacy.secure_aggregation.masker import (
-    BrokenProtocolError,
-    Masker,
-    SignedError,
-    StaleError,
-)
+from muskox.privacy.secure_aggregation.masker import BrokenProtocolError, Masker
+from muskox.privacy.secure_aggregation.memory import SignedError, StaleError
 from muskox.privacy.secure_aggregation.rules import Founders
 from muskox.store.run_folder import RunFolder
 from muskox.training.client import privacy_budget
@@ -142,7 +138,8 @@ class Site:
         """Short replies are logged whole, unless they hold shares of secrets."""
         sizes = audit.measure(header=reply.header, tensors=reply.tensors)
         said = json.loads(reply.header)
-        whole = {} if len(reply.header) > 4096 or "by_peer" in said else {"said": said}
+        has_shares = "boxes" in said or "shares" in said
+        whole = {} if len(reply.header) > 4096 or has_shares else {"said": said}
         self.state.audit.add("sent", **audit.describe_request(request.header), **sizes, **whole)
         return reply
 
@@ -185,7 +182,7 @@ class Site:
         if (masker := self._comparer) is None:
             raise StaleError
         if not isinstance(request, messages.AddUp):
-            return stages.answer(masker, request, abstains=False)
+            return Packet(stages.answer(masker, request, abstains=False).encode())
         cohort, names = request.cohort, self.images.code_classes()
         if request.label.round or not {*cohort.panel} == {*cohort.sites} == {*masker.founders.keys}:
             raise BrokenProtocolError("it compares the classes of only some sites")

@@ -16,7 +16,8 @@ from muskox.federation.site import last_private_update, stages
 from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.site.request_checks import RequestReader
 from muskox.federation.transport.interface import Packet
-from muskox.privacy.secure_aggregation.masker import Masker, StaleError
+from muskox.privacy.secure_aggregation.masker import Masker
+from muskox.privacy.secure_aggregation.memory import StaleError
 from muskox.privacy.secure_aggregation.rules import Cohort, Label
 from muskox.report import phrases
 from muskox.state import CLASS_COUNTS, ClientResult, State, Tensors, Update, layout
@@ -83,7 +84,7 @@ class SiteRun:
                     raise StaleError
                 has_counts = found is not None
             has_counts |= masker.founders.is_noised(request.label)
-            return stages.answer(masker, request, abstains=not has_counts)
+            return Packet(stages.answer(masker, request, abstains=not has_counts).encode())
         is_on_panel = self._check_panel(masker, request.cohort)
         if label != request.label or (is_on_panel and not found):
             raise StaleError
@@ -105,7 +106,7 @@ class SiteRun:
 
     def leave(self) -> RunFolder:
         if self._masker:
-            self._masker.forget()
+            self._masker.memory.forget_keys()
         return self.folder
 
     def _send_update(self, request: messages.Train, state: State, model: str) -> Packet:

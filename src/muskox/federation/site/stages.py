@@ -1,27 +1,37 @@
 """A site's replies at the stages of a masked sum."""
 
+from contextlib import suppress
+
 from muskox.documents import digest
 from muskox.federation.protocol import messages
 from muskox.federation.transport.interface import Packet
 from muskox.privacy.secure_aggregation.masker import Masker
+from muskox.privacy.secure_aggregation.memory import SignedError, StaleError
+from muskox.privacy.secure_aggregation.rules import Label
 from muskox.state import Tensors
 
 
-def answer(masker: Masker, request: messages.Stage, *, abstains: bool) -> Packet:
-    reply: messages.Header
+def answer(masker: Masker, request: messages.Stage, *, abstains: bool) -> messages.Header:
+    """Where it cannot take part in the next round, it still finishes this one."""
+    label, is_training = request.label, request.label.step == "train"
+    following = Label(step="train", round=label.round + 1)
     match request:
         case messages.Advertise():
-            reply = masker.advertise(request.label, abstains=abstains)
+            return masker.advertise(label, abstains=abstains)
         case messages.Distribute():
-            reply = messages.SharesReply(by_peer=masker.distribute(request.label, request.adverts))
+            return messages.DistributeReply(boxes=masker.distribute(label, request.adverts))
         case messages.Confirm():
-            reply = messages.ConfirmReply(
-                signature=masker.confirm(request.label, request.survivors)
-            )
+            signature, advert = masker.confirm(label, request.survivors), None
+            if request.goes_on and is_training:
+                with suppress(SignedError):
+                    advert = masker.advertise(following, abstains=abstains)
+            return messages.ConfirmReply(signature=signature, advert=advert)
         case messages.Unmask():
-            shares, terms = masker.unmask(request.label, request.signatures)
-            reply = messages.SharesReply(by_peer=shares, terms=terms)
-    return Packet(reply.encode())
+            (shares, terms), boxes = masker.unmask(label, request.signatures), None
+            if request.adverts and is_training:
+                with suppress(StaleError):
+                    boxes = masker.distribute(following, request.adverts)
+            return messages.UnmaskReply(shares=shares, terms=terms, boxes=boxes)
 
 
 def add_up(masker: Masker, request: messages.AddUp, words: Tensors, scored: str = "") -> Packet:

@@ -12,24 +12,17 @@ Beyond the paper:
   threshold. A site that comes later may be made up, and so gets no say.
 - Masks depend on the *terms*, a hash of the model and the request. Those of a site that was told
   something else never cancel (Pasquini et al., 2022).
-- A founder signs one transcript for a round of training, however often that is tried.
-- Counts come out the same each time, so two sums of them must not differ by a site. A founder signs
-  for one *panel* on each topic, and sites outside it add zeros.
-
-Its state is on disk, so a restart forgets nothing.
+- A founder signs no two sums that could be subtracted from each other. See `memory.py`.
 """
 
-import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import Field
-
-from muskox import files, migrations
-from muskox.documents import Document, Record, digest
+from muskox.documents import digest
 from muskox.errors import MuskoxError
 from muskox.privacy.secure_aggregation import ROWS, primitives, quorum
+from muskox.privacy.secure_aggregation.memory import Attempt, Memory, StaleError
 from muskox.privacy.secure_aggregation.rules import Advert, Cohort, Founders, Label
 from muskox.state import Tensors
 
@@ -43,60 +36,22 @@ class BrokenProtocolError(MuskoxError):
         )
 
 
-class StaleError(Exception):
-    """The request is for an attempt that this site is not in, or can no longer be in."""
-
-
-class SignedError(Exception):
-    """This site has signed another sum, which could be subtracted from this one."""
-
-
-class _Attempt(Record):
-    round: int
-    channel: str
-    mask: str
-    seed: str
-    adverts: list[Advert] = Field(default=[])
-    boxes: dict[str, str] = Field(default={})  # those that it sealed
-    shares: dict[str, str] = Field(default={})  # of each site's mask key, then of its seed
-    terms: str | None = None  # once it has masked its words
-    panel: list[str] = Field(default=[])
-    survivors: list[str] | None = None
-
-
-class _Secrets(Document):
-    FORMAT = 2
-    FAULT = "is damaged, so this site cannot know what it has signed. It needs a new run."
-
-    attempts: dict[str, _Attempt] = Field(default={})  # the last at each step
-    trained: int = 0  # the last round that it signed for
-    panels: dict[str, str] = Field(default={})  # by topic, as a hash
-
-    migrated = staticmethod(migrations.site_masks)
-
-
 class Masker:
     def __init__(self, path: Path, secret: str, founders: Founders) -> None:
-        self._path, self._secret, self.founders = path, secret, founders
+        self.memory, self._secret, self.founders = Memory(path), secret, founders
         self.identity = primitives.public_identity(secret)
-        self._state = _Secrets.read_if_there(path) or _Secrets()
 
     def advertise(self, label: Label, *, abstains: bool) -> Advert:
-        if label.step == "train" and label.round <= self._state.trained:
-            raise SignedError
+        self.memory.refuse_signed(label)
         channel, mask, seed = (primitives.new_secret() for _ in range(3))
-        self._save(label, _Attempt(round=label.round, channel=channel, mask=mask, seed=seed))
-        channel, mask, own = (
-            primitives.public_key(channel),
-            primitives.public_key(mask),
-            self.identity,
-        )
+        self.memory.save(label, Attempt(round=label.round, channel=channel, mask=mask, seed=seed))
+        own, (channel, mask) = self.identity, map(primitives.public_key, (channel, mask))
         statement = self.founders.statement(label, channel, mask, abstains)
         signed = primitives.sign(self._secret, statement)
         return Advert(identity=own, channel=channel, mask=mask, abstains=abstains, signature=signed)
 
     def distribute(self, label: Label, adverts: list[Advert]) -> dict[str, str]:
-        attempt, by_peer = self._attempt(label), {each.identity: each for each in adverts}
+        attempt, by_peer = self.memory.recall(label), {each.identity: each for each in adverts}
         own, numbers = self.identity, self.founders.numbers
         if own not in by_peer or by_peer[own].mask != primitives.public_key(attempt.mask):
             raise StaleError
@@ -121,18 +76,18 @@ class Masker:
         kept = {own: shares.pop(own)} if own in shares else {}
         channels = {peer: _agree(attempt, by_peer[peer], own) for peer in shares}
         boxes = {peer: primitives.seal(key, shares[peer]) for peer, key in channels.items()}
-        self._save(label, attempt.changed(adverts=adverts, boxes=boxes, shares=kept))
+        self.memory.save(label, attempt.changed(adverts=adverts, boxes=boxes, shares=kept))
         return boxes
 
     def check_ready(self, label: Label) -> None:
         """Two messages under the same masks would give their difference away."""
-        if not (attempt := self._attempt(label)).adverts or attempt.terms:
+        if not (attempt := self.memory.recall(label)).adverts or attempt.terms:
             raise StaleError
 
     def open_boxes(self, label: Label, cohort: Cohort) -> tuple[dict[str, str], quorum.Seat | None]:
         """The shares that this site holds, and its seat among the founders, if it is one."""
         self.check_ready(label)
-        attempt = self._attempt(label)
+        attempt = self.memory.recall(label)
         adverts = {each.identity: each for each in attempt.adverts}
         self._require_enough(cohort.sites, among=adverts)
         _require(self.identity in cohort.sites, "it leaves this site out")
@@ -148,7 +103,7 @@ class Masker:
 
     def mask(self, label: Label, cohort: Cohort, terms: str, words: Tensors) -> None:
         """In place, and once."""
-        (shares, seat), attempt = self.open_boxes(label, cohort), self._attempt(label)
+        (shares, seat), attempt = self.open_boxes(label, cohort), self.memory.recall(label)
         terms = digest([terms, sorted(cohort.sites), sorted(cohort.panel)])
         others = {each for each in cohort.sites if self.founders.count([each, self.identity])}
         keys = {
@@ -156,7 +111,8 @@ class Masker:
         }
         with _from_peers():
             masks = primitives.pair_masks(self.identity, attempt.mask, keys, terms)
-        self._save(label, attempt.changed(shares=shares, terms=terms, panel=sorted(cohort.panel)))
+        attempt = attempt.changed(shares=shares, terms=terms, panel=sorted(cohort.panel))
+        self.memory.save(label, attempt)
         if ROWS in words:  # they tell which classes a site holds, as counts do
             seat = seat if self.identity in cohort.panel else None
             seats, needed = self.founders.count(cohort.sites), self.founders.privacy.min_sites
@@ -164,31 +120,23 @@ class Masker:
         primitives.apply_masks(words, [(bytes.fromhex(attempt.seed), True), *masks])
 
     def confirm(self, label: Label, survivors: list[str]) -> str:
-        attempt, survivors, state = self._attempt(label), sorted(set(survivors)), self._state
+        attempt, survivors = self.memory.recall(label), sorted(set(survivors))
         if attempt.terms is None or self.identity not in survivors:
             raise StaleError
         self._require_enough(survivors, among=attempt.shares)
-        if attempt.survivors is not None:  # the reply was lost
-            _require(attempt.survivors == survivors, "it changed the list of sites")
-        elif label.step == "train":
-            if label.round <= state.trained:
-                raise SignedError
-            state = state.changed(trained=label.round)
-        if panel := attempt.panel:
-            is_sound = self.founders.is_panel(panel, attempt.adverts) and {*panel} <= {*survivors}
-            _require(is_sound, "it adds up the counts of too few sites")
+        if attempt.survivors is None:  # or else the reply was lost
+            if panel := {*attempt.panel}:
+                is_sound = self.founders.is_panel(panel, attempt.adverts) and panel <= {*survivors}
+                _require(is_sound, "it adds up the counts of too few sites")
             # A run's founders change only if this site's owner agrees. Before a run, nobody asks.
             topic = self.founders.topic(label) + self.founders.hash * (label.step != "classes")
-            if state.panels.get(topic, digest(panel)) != digest(panel):
-                raise SignedError
-            state = state.changed(panels=state.panels | {topic: digest(panel)})
-        self._state = state
-        self._save(label, attempt := attempt.changed(survivors=survivors))
+            self.memory.save_signed(label, attempt := attempt.changed(survivors=survivors), topic)
+        _require(attempt.survivors == survivors, "it changed the list of sites")
         return primitives.sign(self._secret, self._transcript(label, attempt))
 
     def unmask(self, label: Label, signatures: dict[str, str]) -> tuple[dict[str, str], str]:
         """With the terms, which the masks of a site that dropped out depend on."""
-        attempt = self._attempt(label)
+        attempt = self.memory.recall(label)
         if (survivors := attempt.survivors) is None or attempt.terms is None:
             raise StaleError
         message = self._transcript(label, attempt)
@@ -200,27 +148,9 @@ class Masker:
             for peer, parts in attempt.shares.items()
         }, attempt.terms
 
-    def forget(self) -> None:
-        """The last keys, once the run is over."""
-        self._write(attempts={})
-
-    def _transcript(self, label: Label, attempt: _Attempt) -> bytes:
+    def _transcript(self, label: Label, attempt: Attempt) -> bytes:
         keys = digest([each.model_dump() for each in attempt.adverts])
         return self.founders.statement(label, keys, attempt.terms, attempt.survivors)
-
-    def _attempt(self, label: Label) -> _Attempt:
-        attempt = self._state.attempts.get(label.step)
-        if attempt is None or attempt.round != label.round:
-            raise StaleError
-        return attempt
-
-    def _save(self, label: Label, attempt: _Attempt) -> None:
-        self._write(attempts=self._state.attempts | {label.step: attempt})
-
-    def _write(self, **changes: object) -> None:
-        self._state = self._state.changed(**changes)
-        files.write(self._path, json.dumps(self._state.versioned()), private=True)
-        files.sync_folder(self._path.parent)
 
     def _require_enough(self, sites: Collection[str], among: Collection[str]) -> None:
         _require(set(sites) <= set(among), "it names a site that has no part in this")
@@ -228,7 +158,7 @@ class Masker:
         _require(is_enough, f"it has fewer than {needed} of the sites that the run began with")
 
 
-def _agree(attempt: _Attempt, other: Advert, sender: str) -> bytes:
+def _agree(attempt: Attempt, other: Advert, sender: str) -> bytes:
     with _from_peers():
         return primitives.agree_key(attempt.channel, other.channel, "shares", sender)
 

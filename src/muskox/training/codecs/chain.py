@@ -28,7 +28,9 @@ class Chain:
         codecs: list[Clip | Compress | FixedPoint | None] = [
             self.clip,
             Compress(job, state, scales, is_masked) if job.compresses_changes else None,
-            FixedPoint(job, scales, self.clip.longest if self.clip else None) if is_masked else None,
+            FixedPoint(job, scales, self.clip.longest if self.clip else None)
+            if is_masked
+            else None,
         ]
         self._codecs = [codec for codec in codecs if codec]
 

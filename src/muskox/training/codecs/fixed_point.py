@@ -1,8 +1,8 @@
 """Turns a change into whole numbers, which masks can hide exactly. Their sums wrap around.
 
 Parameters that are not compressed take 32 bits ("narrow"), and so do the strong directions of those
-that are, if a bound holds them. What can be large, as BatchNorm's variances and counts are, takes 64
-or more ("wide").
+that are, if a bound holds them. What can be large, as BatchNorm's variances and counts are, takes
+64 or more ("wide").
 """
 
 from dataclasses import replace

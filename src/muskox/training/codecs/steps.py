@@ -45,15 +45,15 @@ def compress(steps: Tensors) -> Tensor:
 
 
 def expand(coded: Tensor, like: Tensors) -> Tensors:
-    """It raises a ValueError unless that holds steps `like` these, and unpacks no more than those."""
-    from imagecodecs import ZstdError, zstd_decode
+    """It unpacks no more than steps `like` these take, and raises a ValueError on any others."""
+    from imagecodecs import zstd_decode
 
     try:
         content = zstd_decode(coded.numpy().tobytes(), out=bytearray(size(like)))
         rows = [len(each) for each in like.values()]
         columns = torch.frombuffer(content, dtype=torch.uint8).view(_HALF + 4, sum(rows))
-    except (ZstdError, RuntimeError, TypeError):
-        raise ValueError from None
+    except (RuntimeError, TypeError):
+        raise ValueError("they are no steps of this model") from None
     return dict(zip(like, columns.T.contiguous().split(rows), strict=True))
 
 
