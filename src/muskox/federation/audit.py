@@ -74,7 +74,6 @@ class AuditedLink:
         for site, outcome in (outcomes := self._link.receive(timeout)).items():
             if isinstance(outcome, Packet | Lost):  # one that is refused is logged with its reason
                 event = "lost" if isinstance(outcome, Lost) else "received"
-                self._log.add(
-                    event, site=site, **self._asked.get(site, {}), **measure(**vars(outcome))
-                )
+                details = self._asked.get(site, {}) | measure(**vars(outcome))
+                self._log.add(event, site=site, **details)
         return outcomes

@@ -64,9 +64,7 @@ def _move_matrix(weight: Tensor, direction: Tensor) -> Tensor:
     size = weight.float().square().mean().sqrt().clamp(min=least)
     is_tall = matrix.shape[0] > matrix.shape[1]
     even = orthogonalise(matrix.T).T if is_tall else orthogonalise(matrix)
-    return (even.float() * (_MATRIX_RATE * size * math.sqrt(max(matrix.shape)))).reshape(
-        weight.shape
-    )
+    return even.float().reshape(weight.shape) * (_MATRIX_RATE * size * math.sqrt(max(matrix.shape)))
 
 
 def orthogonalise(wide: Tensor) -> Tensor:

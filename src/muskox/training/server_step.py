@@ -113,9 +113,8 @@ def aggregate(job: Job, state: State, chain: Chain, changes: Iterable[Change]) -
     kept |= _update_average(state, job.select_sent(weights), options.average)
     kept |= add_prefix(_RULE, check_tensors(server.kept, "server.kept"))
     with job.fork_rng("merge", state.round):
-        shared = job.methods.objective.merge(
-            dict(state.shared), strip_prefix(OBJECTIVE, total.sums)
-        )
+        sums = strip_prefix(OBJECTIVE, total.sums)
+        shared = job.methods.objective.merge(dict(state.shared), sums)
     shared = check_tensors(shared, "What `merge` returns")
     stats = {name: value.item() for name, value in sorted(total.stats.items())}
     pooled = measurements.conclude(job, state, strip_prefix(MEASURED, total.sums))

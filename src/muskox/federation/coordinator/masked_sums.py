@@ -59,9 +59,7 @@ class MaskedSums:
     founders: Founders
     panels: dict[str, list[str]]
     keep_panels: Callable[[], None] = lambda: None  # called before any site signs for a new one
-    _ahead: dict[Label, Keys] = field(
-        default_factory=dict
-    )  # for the next round, until it uses them
+    _ahead: dict[Label, Keys] = field(default_factory=dict)  # the next round's, until it uses them
 
     def add_up(
         self, label: Label, asked: Collection[str], words: Tensors, **fields: Any
@@ -161,34 +159,25 @@ class MaskedSums:
             self.panels[topic] = summed.panel
             self.keep_panels()
         sessions, following = self._list_sessions(survivors), label.changed(round=label.round + 1)
-        confirmed = self._ask(
-            adding,
-            ", confirming",
-            [site for site in survivors if site in self.peers],
-            lambda _: messages.Confirm(
-                label=label, survivors=[*survivors.values()], goes_on=goes_on
-            ),
-            lambda _, packet: read_header(packet, messages.ConfirmReply),
-        )
+        confirm = messages.Confirm(label=label, survivors=[*survivors.values()], goes_on=goes_on)
+        signers = [site for site in survivors if site in self.peers]
+        confirmed = self._ask(adding, ", confirming", signers, lambda _: confirm, _read_signature)
         signatures = {survivors[site]: reply.signature for site, reply in confirmed.items()}
         adverts, check = dict[str, Advert](), self._make_check(following)
         with suppress(BadReplyError):  # the next round then asks again, and names the site
             adverts = {site: check(site, reply.advert) for site, reply in confirmed.items()}
 
         def read(site: str, packet: Packet) -> messages.UnmaskReply:
-            if (reply := read_header(packet, messages.UnmaskReply)).shares.keys() != {
-                *summed.masks
-            }:
+            reply = read_header(packet, messages.UnmaskReply)
+            if reply.shares.keys() != summed.masks.keys():
                 raise BadReplyError(_NO_SHARE)
             return reply
 
-        request = messages.Unmask(label=label, signatures=signatures, adverts=[*adverts.values()])
-        replies = self._ask(adding, ", unmasking", confirmed, lambda _: request, read)
+        unmask = messages.Unmask(label=label, signatures=signatures, adverts=[*adverts.values()])
+        replies = self._ask(adding, ", unmasking", confirmed, lambda _: unmask, read)
         if adverts and replies.keys() == survivors.keys():
             with suppress(BadReplyError):
-                boxes = {
-                    s: self._check_boxes(s, each.boxes, adverts) for s, each in replies.items()
-                }
+                boxes = {s: self._check_boxes(s, replies[s].boxes, adverts) for s in replies}
                 self._ahead = {following: Keys(following, adverts, boxes, sessions)}
         revealed = {survivors[site]: reply.shares for site, reply in replies.items()}
         terms = next(iter(replies.values())).terms
@@ -244,3 +233,7 @@ class MaskedSums:
         fields |= {"founders": (self.peers, needed), "stalled": adding.stalled}
         fields["quorum"] = lambda asked: max(needed, adding.quorum(asked))
         return self.sites.gather(replace(asking, **fields))
+
+
+def _read_signature(site: str, packet: Packet) -> messages.ConfirmReply:
+    return read_header(packet, messages.ConfirmReply)

@@ -9,7 +9,7 @@ from muskox.events import note
 from muskox.federation.coordinator import agreement, pooled_scores, reply_checks
 from muskox.federation.coordinator.masked_rounds import MaskedRounds
 from muskox.federation.coordinator.masked_sums import MaskedSums
-from muskox.federation.coordinator.rounds import PlainRounds
+from muskox.federation.coordinator.rounds import PlainRounds, Rounds
 from muskox.federation.coordinator.site_pool import Broadcast, SitePool
 from muskox.federation.protocol import figures, messages
 from muskox.methods import schedules
@@ -35,14 +35,14 @@ class RemoteClients:
             if self._members[each.client] not in (line.left_out or ())  # as in a void round
         }
         self.sums: MaskedSums | None = None
+        self.rounds: Rounds
         if (agreed := run.record.federation) and agreed.peers:
             founders = Founders(agreed.run, [*agreed.peers.values()], run.settings.privacy)
             panels = dict(agreed.panels or {})
             self.sums = MaskedSums(sites, agreed.peers, founders, panels, self._save)
-        sums = self.sums
-        self.rounds = (
-            MaskedRounds(run, sums, quorum) if sums else PlainRounds(run.job, sites, quorum)
-        )
+            self.rounds = MaskedRounds(run, self.sums, quorum)
+        else:
+            self.rounds = PlainRounds(run.job, sites, quorum)
         self._has_gap = False  # in the learning curves
         self.left_out: dict[str, str] = {}
 
@@ -108,9 +108,7 @@ class RemoteClients:
             label=f"Scoring round {round_}",
             sites=lambda: sorted(self.rounds.planned - self.left_out.keys()),
             request=lambda site: messages.Evaluate(round=round_, counted=self.counted.get(site, 0)),
-            read=lambda _, packet: reply_checks.read_of_round(
-                packet, messages.EvaluateReply, round_
-            ),
+            read=lambda _, reply: reply_checks.read_of_round(reply, messages.EvaluateReply, round_),
             tensors=self.rounds.sender.pack(scored),
         )
         replies = self.sites.gather(scoring, lambda so: not so.working or so.seconds >= deadline)

@@ -27,6 +27,7 @@ _LARGEST = 1e9
 _SPARE = 2**12 + stat_names.MOST_STATS * (stat_names.LONGEST_NAME + 100)  # bytes, for statistics
 _SPARE_EACH = 160  # for a tensor's shape and type
 _OTHER_TENSORS = "it holds other tensors than the model's"
+_UNDUE = "it is not the reply that is due"
 _FAILURES = {
     "settings": "the site refused the settings or the request",
     "error": "the site failed",
@@ -54,9 +55,7 @@ def read_header(packet: Packet, kind: type[H]) -> H:
         failure = messages.Failure.model_validate_json(packet.header).failed
     except ValidationError:
         field = next((name for name in kind.model_fields if (name,) == error["loc"][:1]), None)
-        reason = (
-            f"its '{field}' is missing or absurd" if field else "it is not the reply that is due"
-        )
+        reason = f"its '{field}' is missing or absurd" if field else _UNDUE
         raise BadReplyError(reason) from None
     raise BadReplyError(f"{_FAILURES[failure]}; its own output says why", failure)
 

@@ -98,9 +98,8 @@ def coordinate(
     if not folder.record():
         link.offer(messages.Offer(config=run_config.share(given, given)).encode())
     own = agreement.open_test_images(options.data, given)
-    run = TrainingRun(
-        folder, recipe, agreement.Agreement(sites, folder, given, options.quorum, own)
-    )
+    provider = agreement.Agreement(sites, folder, given, options.quorum, own)
+    run = TrainingRun(folder, recipe, provider)
     assert run.record.federation is not None
     # Where nobody chose a precision or a number of threads, each site picks its own.
     chosen: keys.Flat = {

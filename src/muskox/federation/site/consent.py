@@ -56,9 +56,8 @@ class ConsentGuard:
                 "updates, which can reveal its images. Nothing of them was sent. To agree to that, "
                 "run join again with --unmasked."
             )
-        if settings.privacy.majority and not (
-            self.unmasked or keys.build(self.own).privacy.majority
-        ):
+        allows_majority = self.unmasked or keys.build(self.own).privacy.majority
+        if settings.privacy.majority and not allows_majority:
             raise RefusedSettingsError(
                 "This run unmasks a sum of over half of the sites, so one site that sides with the "
                 "coordinator could expose this one's updates. Nothing of them was sent. To agree "
@@ -84,27 +83,28 @@ class ConsentGuard:
         """Before a run it gives one set of numbers, since two would give away a class's."""
         if self._consent or not settings.privacy.masks:
             return
-        data, told = settings.data, self._read_told()
+        data = settings.data
         now = digest([data.classes, data.labelled, held.train, held.validation, held.test])
-        if told.holdings not in (None, now):
+        if not self._answer_once("holdings", now):
             raise RefusedSettingsError(
                 "This site has told the coordinator how many images it has, and the classes, the "
                 f"split or the images have changed since. {_REMEDY}"
             )
-        told.changed(holdings=now).write(self._folder.told)
 
     def check_comparison(self, founders: Iterable[str]) -> None:
-        told, now = self._read_told(), sorted(founders)
-        if told.compared_with not in (None, now):
+        if not self._answer_once("compared_with", sorted(founders)):
             raise SignedError
-        told.changed(compared_with=now).write(self._folder.told)
 
     def check_common(self, common: list[str]) -> None:
         """Whether it goes on tells of its classes, so it answers for one list."""
-        told, now = self._read_told(), digest(common)
-        if told.common not in (None, now):
+        if not self._answer_once("common", digest(common)):
             raise RefusedSettingsError(f"The classes that the sites share have changed. {_REMEDY}")
-        told.changed(common=now).write(self._folder.told)
+
+    def _answer_once(self, field: str, now: object) -> bool:
+        """False where it has given another answer."""
+        if is_same := getattr(told := self._read_told(), field) in (None, now):
+            told.changed(**{field: now}).write(self._folder.told)
+        return is_same
 
     def _read_told(self) -> Told:
         return Told.read_if_there(self._folder.told) or Told()
@@ -143,12 +143,11 @@ class ConsentGuard:
         assert then is not None
         if task and then.client not in (None, task.client):
             raise RefusedSettingsError("Refused a request to train as another client than before.")
-        if other := [
-            round_ for round_, now in model.items() if then.models.get(round_, now) != now
-        ]:
-            raise RefusedSettingsError(
-                f"The coordinator has sent two models as that of round {other[0]}. {_REMEDY}"
-            )
+        for round_, now in model.items():
+            if then.models.get(round_, now) != now:
+                raise RefusedSettingsError(
+                    f"The coordinator has sent two models as that of round {round_}. {_REMEDY}"
+                )
         if task and then.has_ended:
             raise RefusedSettingsError(f"Refused a request to train after the run's end. {_REMEDY}")
         # Retries are usual. Without a limit, they would be rounds that nobody agreed to.
@@ -164,7 +163,7 @@ class ConsentGuard:
     def save_progress(self, **fields: object) -> None:
         assert self._consent is not None
         self._consent = self._consent.changed(**fields)
-        self._folder.save_consent(self._consent)
+        self._consent.write(self._folder.agreed)
 
 
 def _select_binding(flat: keys.Flat, settings: Settings) -> keys.Flat:

@@ -107,8 +107,8 @@ class Site:
         self._stack.close()
 
     def answer(self, packet: Packet) -> Packet | None:
-        sizes = audit.measure(header=packet.header, tensors=packet.tensors)
-        self.state.audit.add("asked", **(kind := audit.describe_request(packet.header)), **sizes)
+        kind = audit.describe_request(packet.header)
+        self.state.audit.add("asked", **kind, **audit.measure(**vars(packet)))
         try:
             request = messages.REQUESTS.validate_json(packet.header)
         except ValidationError:
@@ -136,8 +136,7 @@ class Site:
 
     def _log_reply(self, request: Packet, reply: Packet) -> Packet:
         """Short replies are logged whole, unless they hold shares of secrets."""
-        sizes = audit.measure(header=reply.header, tensors=reply.tensors)
-        said = json.loads(reply.header)
+        sizes, said = audit.measure(**vars(reply)), json.loads(reply.header)
         has_shares = "boxes" in said or "shares" in said
         whole = {} if len(reply.header) > 4096 or has_shares else {"said": said}
         self.state.audit.add("sent", **audit.describe_request(request.header), **sizes, **whole)
@@ -198,7 +197,7 @@ class Site:
         held = self.images.describe(settings, classes)
         self.consent.refuse_if(self.consent.policy.objections_to_size(settings, held.train))
         self.consent.check_holdings(settings, held)
-        return Packet(held.model_copy(update={"identity": identity}).encode())
+        return Packet(held.changed(identity=identity).encode())
 
     def _prepare(self, request: messages.Prepare, packet: Packet) -> Packet:
         out = self._out or Path("runs", f"{self._name.replace(' ', '-')}-{request.run[:6]}")

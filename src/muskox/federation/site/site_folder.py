@@ -107,12 +107,9 @@ class SiteFolder:
     def images(self, run: str) -> Path:
         return self.path / f"images-{run}.safetensors"
 
-    def consent(self) -> Consent | None:
-        return Consent.read_if_there(self._consent)
-
-    def save_consent(self, consent: Consent) -> None:
-        consent.write(self._consent)
-
     @property
-    def _consent(self) -> Path:
+    def agreed(self) -> Path:
         return self.path / f"consent-{self.coordinator}.json"
+
+    def consent(self) -> Consent | None:
+        return Consent.read_if_there(self.agreed)

@@ -1,6 +1,5 @@
 """A site's part in one run: it trains, masks and scores when the coordinator asks."""
 
-import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +15,7 @@ from muskox.federation.site import last_private_update, stages
 from muskox.federation.site.consent import ConsentGuard
 from muskox.federation.site.request_checks import RequestReader
 from muskox.federation.transport.interface import Packet
+from muskox.privacy.secure_aggregation import primitives
 from muskox.privacy.secure_aggregation.masker import Masker
 from muskox.privacy.secure_aggregation.memory import StaleError
 from muskox.privacy.secure_aggregation.rules import Cohort, Label
@@ -28,6 +28,7 @@ from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.fixed_point import OutOfRangeError, to_words
 from muskox.training.run import TrainingRun
 
+_Figures = messages.SitePoint | messages.FinishReply
 _MOST = 2.0**30  # of a figure. To fail on a larger one would show which site has it
 
 
@@ -56,9 +57,7 @@ class SiteRun:
         self._point: Point | None = None
         self._paid = self.folder.path / "paid-update.safetensors"
         # The model that it has last scored, as a hash, and any figures for a masked sum.
-        self._found: tuple[Label, str, messages.SitePoint | messages.FinishReply | None] | None = (
-            None
-        )
+        self._found: tuple[Label | None, str, _Figures | None] = None, "", None
         self._last_sums: tuple[State, Tensors] | None = None  # with the state that they came from
 
     def answer(self, request: messages.ModelRequest, packet: Packet) -> Packet:
@@ -76,7 +75,7 @@ class SiteRun:
     def add_up(self, request: messages.Stage | messages.AddUp) -> Packet:
         if (masker := self._masker) is None:
             raise RefusedSettingsError("Refused a request for a masked run, which this is not.")
-        label, model, found = self._found or (None, "", None)
+        label, model, found = self._found
         if not isinstance(request, messages.AddUp):
             has_counts = self._consent.policy.shares_scores and bool(self.run.run_data.watched)
             if request.label.step == "score" and isinstance(request, messages.Advertise):
@@ -216,7 +215,7 @@ class SiteRun:
         if wanted is False:
             return reply
         self._found = label, model, whole
-        return reply.model_copy(update={"outline": figures.make_outline(evaluation)})
+        return reply.changed(outline=figures.make_outline(evaluation))
 
     def _measure_losses(self) -> list[float]:
         run, held_out = self.run, self.run.run_data.held_out.get("validation")
@@ -257,9 +256,6 @@ def _encode(chain: Chain, update: Update) -> Tensors:
     parts = update.stats, update.sums, update.measured
     stats, sums, measured = ({k: torch.zeros_like(v) for k, v in p.items()} for p in parts)
     blank = replace(update, weights=chain.start, stats=stats, sums=sums, measured=measured)
-    return {
-        name: torch.frombuffer(bytearray(os.urandom(each.nbytes)), dtype=each.dtype).view_as(each)
-        if each.numel()
-        else each
-        for name, each in chain.encode(blank).sums.items()
-    }
+    words = chain.encode(blank).sums
+    primitives.apply_masks(words, [(bytes.fromhex(primitives.new_secret()), True)])
+    return words

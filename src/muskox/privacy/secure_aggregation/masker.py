@@ -105,12 +105,9 @@ class Masker:
         """In place, and once."""
         (shares, seat), attempt = self.open_boxes(label, cohort), self.memory.recall(label)
         terms = digest([terms, sorted(cohort.sites), sorted(cohort.panel)])
-        others = {each for each in cohort.sites if self.founders.count([each, self.identity])}
-        keys = {
-            a.identity: a.mask for a in attempt.adverts if a.identity in others - {self.identity}
-        }
+        keys = {a.identity: a.mask for a in attempt.adverts if a.identity in cohort.sites}
         with _from_peers():
-            masks = primitives.pair_masks(self.identity, attempt.mask, keys, terms)
+            masks = self.founders.pair_masks(self.identity, attempt.mask, keys, terms)
         attempt = attempt.changed(shares=shares, terms=terms, panel=sorted(cohort.panel))
         self.memory.save(label, attempt)
         if ROWS in words:  # they tell which classes a site holds, as counts do

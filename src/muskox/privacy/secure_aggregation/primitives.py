@@ -111,11 +111,6 @@ def _weigh_holders(*numbers: int) -> list[int]:
     ]
 
 
-def pair_masks(own: str, secret: str, others: Mapping[str, str], terms: str) -> list[Mask]:
-    """One for each other site, which adds what this one subtracts."""
-    return [(agree_key(secret, key, "mask", terms), own < peer) for peer, key in others.items()]
-
-
 def apply_masks(words: Tensors, masks: Iterable[Mask]) -> None:
     """Adds or subtracts each key's stream of AES in counter mode, in place."""
     zeros, buffer = memoryview(bytes(_AT_ONCE)), bytearray(_AT_ONCE + _BLOCK)

@@ -118,9 +118,8 @@ def unlock_names(table: Tensor) -> list[tuple[list[str], list[str]]]:
         for cell in cells:
             held, rest = [*shares[cell[:_TAG]].items()][:2], cell[_TAG + _SHARE :]
             if len(held) == 2:
-                name = primitives.unseal(
-                    bytes.fromhex(primitives.combine(dict(held))), rest[_CODE:].hex()
-                )
+                secret = bytes.fromhex(primitives.combine(dict(held)))
+                name = primitives.unseal(secret, rest[_CODE:].hex())
                 names.append(bytes.fromhex(name).rstrip(b"\0").decode())
             elif code := rest[:_CODE].rstrip(b"\0").decode():
                 codes.append(code)

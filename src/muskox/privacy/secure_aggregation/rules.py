@@ -98,6 +98,14 @@ class Founders:
         is_large = self.count(panel) >= max(self.privacy.min_sites, colluders + 2)
         return is_large and self.count([*panel, *out]) >= self.needed and out.isdisjoint(panel)
 
+    def pair_masks(self, own: str, secret: str, keys: ByPeer, terms: str) -> list[primitives.Mask]:
+        """One for each other site, which adds what this one subtracts. Two latecomers have none."""
+        return [
+            (primitives.agree_key(secret, key, "mask", terms), own < peer)
+            for peer, key in keys.items()
+            if peer != own and self.count([own, peer])
+        ]
+
     def recover_masks(
         self, keys: ByPeer, survivors: Collection[str], revealed: dict[str, ByPeer], terms: str
     ) -> Iterator[primitives.Mask]:
@@ -111,5 +119,4 @@ class Founders:
             if peer in survivors:
                 yield bytes.fromhex(secret), False
             else:  # what it would have added cancels what the others did
-                others = {each: keys[each] for each in survivors if self.count([peer, each])}
-                yield from primitives.pair_masks(peer, secret, others, terms)
+                yield from self.pair_masks(peer, secret, {k: keys[k] for k in survivors}, terms)

@@ -25,14 +25,11 @@ class Chain:
         self._job, self._state, self._scales = job, state, scales
         self.start = job.select_sent(state.weights)
         self.clip = Clip(job, state, self.start) if job.is_clipped else None
-        codecs: list[Clip | Compress | FixedPoint | None] = [
-            self.clip,
-            Compress(job, state, scales, is_masked) if job.compresses_changes else None,
-            FixedPoint(job, scales, self.clip.longest if self.clip else None)
-            if is_masked
-            else None,
-        ]
-        self._codecs = [codec for codec in codecs if codec]
+        self._codecs: list[Clip | Compress | FixedPoint] = [self.clip] if self.clip else []
+        if job.compresses_changes:
+            self._codecs.append(Compress(job, state, scales, is_masked))
+        if is_masked:
+            self._codecs.append(FixedPoint(job, scales, self.clip.longest if self.clip else None))
 
     def encode(self, update: Update) -> Change:
         change = self.weigh(update)

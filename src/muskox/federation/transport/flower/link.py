@@ -38,6 +38,10 @@ class _Node:
     notice: str = ""
     trouble: str = ""
 
+    @property
+    def is_unknown(self) -> bool:
+        return bool(self.unanswered) and not (self.site or self.trouble)
+
 
 class GridLink:
     def __init__(self, grid: Grid) -> None:
@@ -51,10 +55,7 @@ class GridLink:
         note(f"Asking the SuperNodes for their sites, and waiting for {count} or more.")
         limit = time.monotonic() + deadline
         while len(self._sites) < count or (
-            time.monotonic() < limit
-            and any(
-                node.unanswered and not (node.site or node.trouble) for node in self._nodes.values()
-            )
+            time.monotonic() < limit and any(node.is_unknown for node in self._nodes.values())
         ):
             self.receive(1)
 
