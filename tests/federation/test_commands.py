@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from muskox.federation.coordinator import site_pool
+from muskox.federation.transport.https import link
 from tests.support.common import metrics, same, snapshot, weights, write_folder
-from tests.support.federation_processes import Federation, wait_until
+from tests.support.federation_processes import Federation, skip_an_hour, wait_until
 from tests.support.federation_sites import (
     CLASSES,
     FATCC,
@@ -67,6 +69,7 @@ def test_fatcc_outlives_the_killing_of_a_site_and_of_the_coordinator(federation)
 
     west.says("Stalled in round 2")
     west.kill()
+    skip_an_hour(link)
     coordinator.says(
         "Round 2: waiting for west (offline). 2 of 3 have answered, and the quorum is 3"
     )
@@ -162,9 +165,10 @@ def test_sites_can_be_slow_late_or_revoked(federation):
     }
     for site in sites.values():
         site.says("Cannot reach the coordinator")
-    # Every site that is not stalled must meet this deadline, on a busy machine too.
-    coordinator = federation.serve(SETTINGS | {"rounds": 4}, "--deadline", 10)
+    coordinator = federation.serve(SETTINGS | {"rounds": 4}, "--deadline", 3000)
 
+    sites["north"].says("Stalled in round 2")
+    skip_an_hour(site_pool)
     coordinator.says("Round 2: going on without north (too slow)")
     Path("go-2").touch()
     coordinator.says("Round 2: dropped the reply of north, because it came after the deadline")
@@ -177,6 +181,8 @@ def test_sites_can_be_slow_late_or_revoked(federation):
     coordinator.says("west was revoked")
     Path("go-3").touch()
     assert "has revoked the invitation of west" in sites.pop("west").ends(2)
+    sites["east"].says("Stalled in round 4")
+    skip_an_hour(site_pool)
     coordinator.says("Round 4: going on without east")
     Path("go-4").touch()
 

@@ -5,6 +5,7 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -495,10 +496,11 @@ def test_scores_are_asked_for_again_under_another_eps(network):
 def test_sites_hear_that_they_may_leave_however_long_the_sum_of_scores_took(network, monkeypatch):
     def delay_the_sum(site, request, reply):
         if json.loads(request.header).get("label", {}).get("step") == "score":
-            time.sleep(0.25)
+            clock.late += delivery.GRACE_SECONDS
         return reply
 
-    monkeypatch.setattr(delivery, "GRACE_SECONDS", 2)
+    clock = SimpleNamespace(late=0, monotonic=lambda: time.monotonic() + clock.late)
+    monkeypatch.setattr(delivery, "time", clock)
     network.join(*CLASSES, unmasked=False)
     network.meddle = delay_the_sum
     network.serve(DEFAULT | {"rounds": 1})

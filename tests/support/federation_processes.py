@@ -8,12 +8,15 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
 
 from muskox.cli.main import main
+from muskox.federation.coordinator import site_pool
 from muskox.federation.enrolment.coordinator_folder import CoordinatorFolder
+from muskox.federation.transport.https import link
 from tests.support.common import MUSKOX, flags
 from tests.support.federation_sites import inject_faults
 
@@ -58,6 +61,19 @@ def is_gone(process):
         return True
 
 
+def skip_an_hour(*modules):
+    """For the clocks of those modules, in the coordinator's process."""
+    for module in modules:
+        Path(f"hour-{module.__name__}-{time.monotonic_ns()}").touch()
+
+
+def _follow_skips(module):
+    def monotonic():
+        return time.monotonic() + 3600 * len([*Path().glob(f"hour-{module.__name__}-*")])
+
+    module.time = SimpleNamespace(monotonic=monotonic)
+
+
 def _run_command(arguments, log, environment, faults, is_fresh):
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1")
@@ -69,6 +85,8 @@ def _run_command(arguments, log, environment, faults, is_fresh):
         os.execv(MUSKOX[0], [*MUSKOX, *arguments])
     torch.set_num_threads(1)
     inject_faults(faults or {})
+    for module in (site_pool, link):
+        _follow_skips(module)
     sys.argv = ["muskox", *arguments]
     main()
 
