@@ -5,6 +5,7 @@ A kernel's values are short rows of vectors. Places in arrays are flat, and noth
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numba
@@ -232,6 +233,18 @@ def linear(matrix: Sequence[Sequence[float]]) -> Any:
             yield total
 
     return intrinsic(lambda _, x: _emit(len(matrix), build, x))
+
+
+def drop_small(share: float) -> Any:
+    """Makes `f(x)`, which zeroes what is under that share of the sum of the row's sizes."""
+
+    def build(b: Any, x: list[Any]) -> Iterable[Any]:
+        sizes = [b.bitcast(b.and_(b.bitcast(v, _INTS), _INTS(2**31 - 1)), _FLOATS) for v in x]
+        least = b.fmul(reduce(b.fadd, sizes), _FLOATS(share))
+        for value, size in zip(x, sizes, strict=True):
+            yield b.select(b.fcmp_ordered("<", size, least), _FLOATS(None), value)
+
+    return intrinsic(lambda _, x: _emit(x.count, build, x))
 
 
 def polynomial(factors: Sequence[float]) -> Any:
