@@ -53,7 +53,7 @@ def new_figure(*, is_whole: bool) -> Iterator["Figure"]:
     own: dict[Any, Any] = {"font.size": size, "svg.fonttype": fonts}
     with matplotlib.rc_context(_STYLE | own), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield Figure(layout="constrained" if is_whole else "none")
+        yield Figure(layout="constrained" if is_whole else None)
 
 
 def encode(figure: "Figure", kind: Literal["svg", "pdf"]) -> bytes:
