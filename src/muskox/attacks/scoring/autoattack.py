@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from torch.nn import functional
 
 from muskox import extras, rng
 from muskox.attacks.gradient.loop import Network
+from muskox.attacks.scoring.square import search_squares
 from muskox.attacks.scoring.threat import Threat
 
 TARGETS = 9
@@ -52,6 +54,8 @@ def attack(
         part.loss = "ce" if name == "square-ce" else "margin"
         if budget is not None and budget != part.n_queries:
             part.n_queries, part.rescale_schedule = budget, True
+        if threat.norm == "linf":
+            part.attack_single_run = partial(search_squares, part)
     part.logger = _quiet
     with (
         torch.no_grad(),
