@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from muskox.federation.protocol import downloads, messages
 from muskox.state import BOUND, Update, size
+from muskox.store.run_folder import RunFolder
 from muskox.training.codecs import steps
 from muskox.training.codecs.chain import Chain
 from muskox.training.codecs.change import Scales, Sum
@@ -160,3 +162,15 @@ def test_a_compressed_run_resumes_to_the_same_weights(train):
     asked = ON | {"training.lr_schedule": "constant", "attack.ramp": 1}
     train(asked | {"rounds": 2}, out="parts")
     assert same(*(weights(train(asked | {"rounds": 3}, out=out)) for out in ("parts", "whole")))
+
+
+@pytest.mark.filterwarnings("ignore::muskox.MuskoxWarning")
+@pytest.mark.parametrize(("is_useless", "share"), [(False, None), (True, 1 / 8)])
+def test_sites_follow_a_run_that_checks_its_eps(four, monkeypatch, is_useless, share):
+    """The checks begin late, and end once two have passed or go back to the first weights."""
+    monkeypatch.setattr("muskox.training.measurements.eps_check.is_useless", lambda *_: is_useless)
+    asked = {"rounds": 32, "attack.lower": True, "attack.ramp": 9, "training.optimizer": "muon"}
+    four.serve(DEFAULT | MASKED | WIDE | asked | {"evaluation.suite": "none"})
+    lowered = RunFolder(Path("run")).record().lowered
+    assert (lowered and lowered.share) == share
+    assert all(same(weights(f"at-{site}"), weights("run")) for site in FOUR)

@@ -72,8 +72,9 @@ class EpsCheck(Measurement):
 
 
 def start(job: Job, state: State) -> State:
-    pooled = {EPS_SHARE: torch.tensor(1.0)} if job.settings.attack.lower else {}
-    return replace(state, pooled=pooled)
+    """With all of its figures, since a site takes only those that the first rounds can give."""
+    first = {EPS_SHARE: 1.0, _CEILING: 1.0, _STREAK: 0.0} if job.settings.attack.lower else {}
+    return replace(state, pooled={name: torch.tensor(value) for name, value in first.items()})
 
 
 def summarise(state: State) -> Lowered | None:
