@@ -92,9 +92,13 @@ def race(case: Case) -> list[str]:
     left, seconds = [], []
     for contender in _CONTENDERS:
         start = time.process_time()
-        left.append(str(count_survivors(contender, case)))
-        seconds.append(time.process_time() - start)
-    ratios = [f"{seconds[0] / each:.1f}x" for each in seconds[1:]]
+        try:
+            left.append(str(count_survivors(contender, case)))
+            seconds.append(time.process_time() - start)
+        except muskox.MuskoxError:  # as `quick` does to a model with no gradient
+            left.append("Refused")
+            seconds.append(0)
+    ratios = [f"{seconds[0] / each:.1f}x" if each else "" for each in seconds[1:]]
     return [case.name, str(len(case.x)), *left, f"{seconds[0]:.0f}", *ratios]
 
 
