@@ -32,7 +32,7 @@ from muskox.models.kernels.vectors import (
 _SIDE, _TILE, _POINTS = 5, 4, 8
 _STRIP = 8  # rows, whose sums stay in registers
 _REACH = _STRIP + _SIDE - 1
-_TIE = 1 + 2**-17  # rounding must not decide between equal values, as in a flat background
+_FLAT = 1 + 2**-16  # four values within this ratio differ by rounding alone, as in a background
 _TERMS = [(out, tap, out + tap) for out in range(_STRIP) for tap in range(_SIDE)]
 _to_outputs = products(sorted(_TERMS, key=lambda term: term[2]))
 _to_pixels = products([(pixel, tap, out) for out, tap, pixel in _TERMS])
@@ -50,7 +50,7 @@ _spread_pixels, _gather_pixels = linear(_PIXELS), linear(_PIXELS.T)
 _spread_outputs, _gather_outputs = linear(_evaluate(_TILE)), linear(_evaluate(_TILE).T)
 _gather_taps = linear(_TAPS.T)
 # An attack steps by the gradient's sign, so a gradient of zero must not come out as rounding.
-_drop_rounding = drop_small(2**-18)
+_drop_rounding = drop_small(2**-21)
 
 
 def fits(x: Tensor, weight: Tensor) -> bool:
@@ -189,15 +189,17 @@ def _read_taps(weight: Any, pair: int, point: int) -> Any:
 
 @kernel
 def _pool(scratch: Any, start: int, out: Any, winners: Any, at: int) -> None:
-    best, winner = zeros(1), zeros(1)
-    for corner in range(4):  # the first of equals wins, as in PyTorch
+    """The first of equals wins, as in PyTorch. `winners` count from 1, with 0 for the ReLU's."""
+    best, winner, lowest = zeros(1), zeros(1), load(scratch, start, 0, 1) * -1
+    for corner in range(4):
         value = load(scratch, start + (corner // 2 * _TILE + corner % 2) * LANES, 0, 1)
         if len(winners):
-            winner = maximum((value > best * _TIE) * (corner + 1), winner)
+            winner = maximum((value > best) * (corner + 1), winner)
+            lowest = maximum(value * -1, lowest)
         best = maximum(value, best)
     store(out, at, 0, best)
     if len(winners):
-        store(winners, at, 0, winner)
+        store(winners, at, 0, winner + (lowest * -_FLAT > best) * (winner * -1 + 1))
 
 
 @kernel
