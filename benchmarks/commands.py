@@ -4,7 +4,6 @@ Each runs in a new process, on a small input and on one ten times as large. What
 few lines in `needs.py` that do the bare work with the usual library.
 """
 
-import os
 import shlex
 import subprocess
 import sys
@@ -49,6 +48,13 @@ _CASES = [
         "train",
     ),
 ]
+# A process inherits its parent's peak of memory, so a small one goes between.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 _HEADER = ("Job", "Input", "CPU seconds", "It needs", "Ratio", "Peak MiB", "It needs")
 
 
@@ -108,10 +114,9 @@ def _write_inputs(folder: Path, size: int) -> None:
 
 def _measure(arguments: list[str], folder: Path) -> tuple[float, int]:
     """CPU seconds, and the peak of its memory in bytes."""
-    with (folder / "log.txt").open("w+") as log:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=log, stderr=log)
-        _, status, used = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise RuntimeError(f"{shlex.join(arguments)} failed:\n{Path(log.name).read_text()}")
-    return used.ru_utime + used.ru_stime, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{shlex.join(arguments)} failed:\n{done.stderr}")
+    seconds, peak = done.stdout.split()
+    return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
