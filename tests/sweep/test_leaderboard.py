@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -178,12 +177,14 @@ def test_a_rate_or_a_seed_that_diverges_merely_loses(tiny):
 
 def test_the_shipped_board_is_filled_in_sittings_that_need_no_earlier_runs(tiny, monkeypatch):
     two = terms.built_in_methods()[::15]
-    shutil.copy(entries.SHIPPED, "shipped.json")
-    shutil.copy(ROOT / "docs/results.md", "results.md")
+    Path("results.md").write_text("<!-- leaderboard -->\n<!-- end of the leaderboard -->", "utf-8")
+    earlier = [each.changed(terms="earlier") for each in boards.select(shipped(), [])[0].entries]
+    entries.Entries(entries=earlier).write(Path("shipped.json"))
     monkeypatch.setattr(entries, "SHIPPED", Path("shipped.json"))
     monkeypatch.setattr(script, "DOCS", Path())
     monkeypatch.setattr(terms, "built_in_methods", lambda: two)
     monkeypatch.setattr(terms, "MINUTES", {"fashion-mnist": 1, "mnist": 1})
+    script.fill(Path("none"), None, 0, None)
     before = Path("results.md").read_text("utf-8")
 
     for sitting in ("first", "second"):
