@@ -46,7 +46,7 @@ def _evaluate(terms: int) -> Any:
 
 
 _PIXELS, _TAPS = np.linalg.inv(_evaluate(_POINTS)).T.round(12), _evaluate(_SIDE)
-_spread_pixels, _gather_pixels = linear(_PIXELS), linear(_PIXELS.T)
+_spread_pixels, _gather_pixels = linear(_PIXELS.tolist()), linear(_PIXELS.T.tolist())
 _spread_outputs, _gather_outputs = linear(_evaluate(_TILE)), linear(_evaluate(_TILE).T)
 _gather_taps = linear(_TAPS.T)
 # An attack steps by the gradient's sign, so a gradient of zero must not come out as rounding.
