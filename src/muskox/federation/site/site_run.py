@@ -58,7 +58,7 @@ class SiteRun:
         self._paid = self.folder.path / "paid-update.safetensors"
         # The model that it has last scored, as a hash, and any figures for a masked sum.
         self._found: tuple[Label | None, str, _Figures | None] = None, "", None
-        self._last_sums: tuple[State, Tensors] | None = None  # with the state that they came from
+        self._last_sums: list[tuple[State, Tensors]] = []  # each with the state that it came from
 
     def answer(self, request: messages.ModelRequest, packet: Packet) -> Packet:
         state, model = self._reader.read(request, packet.tensors)
@@ -115,8 +115,10 @@ class SiteRun:
             self._masker.check_ready(label)
         if not (privacy.adds_noise or self._last_trained):
             run.accounts.note_unprotected()
+        # A round may be asked for again, and must then begin from the same sums.
+        self._last_sums = [each for each in self._last_sums if each[0].round < state.round][-1:]
         update = self._train(request, self._follow_own_rows(state), model)
-        self._last_sums = replace(state, weights={}), update.sums
+        self._last_sums.append((replace(state, weights={}), update.sums))
         if self._masker and (cohort := request.cohort) and (scales := request.scales):
             measured = update.measured if cohort.panel else {}
             if not self._check_panel(self._masker, cohort):
@@ -139,7 +141,8 @@ class SiteRun:
 
         What the last round has left as it was comes from this site's own sums, and stays here.
         """
-        objective, (last, sums) = self.run.job.methods.objective, self._last_sums or (state, {})
+        objective = self.run.job.methods.objective
+        last, sums = self._last_sums[0] if self._last_sums else (state, {})
         is_next = last.round < state.round and layout(last.shared) == layout(state.shared)
         if not (self._masker and objective.by_class and is_next):
             return state
