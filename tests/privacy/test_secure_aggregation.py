@@ -300,6 +300,27 @@ def test_a_sum_is_unmasked_after_a_kill_though_the_sites_have_the_next_keys(netw
     assert sum(stage_of(each.header) == ("train", 1) for each in network.sent) == 2
 
 
+def test_a_round_that_is_asked_for_again_has_the_sites_own_prototypes(network):
+    """Only north has cats, so that prototype never leaves it."""
+
+    def meddle(site, request, reply):
+        if (site, *stage_of(request.header)) == ("north", "train", 2):
+            network.meddle = lambda site, request, reply: reply
+            raise Killed
+        return reply
+
+    asked = DEFAULT | MASKED | {"objective.name": "fatcc"}
+    for site in ("east", "north", "west"):
+        network.join(site, out=f"calm-at-{site}")
+    network.serve(asked, out="calm")
+    network.join("east", "north", "west", new_run=True)
+    network.meddle = meddle
+    with pytest.raises(Killed):
+        network.serve(asked)
+    network.serve(asked)
+    assert far(weights("run"), weights("calm")) == 0
+
+
 def test_too_few_sites_make_it_wait_and_nothing_is_unmasked(four):
     four.leave_after("north", lambda request: stage_of(request.header)[0] == "distribute")
     with pytest.raises(StillWaitingError):
