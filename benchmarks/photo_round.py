@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import muskox
 from benchmarks.contenders.tuned_loop import Tuned
-from muskox import machine
+from muskox import machine, memory
 from muskox.training.muon import orthogonalise
 
 _IMAGES, _IN_A_ROUND, _BATCH, _SIZE, _CLASSES = 450, 150, 30, (148, 111), 6
@@ -77,6 +77,7 @@ def make_loop(model: torch.nn.Module, compiled: bool) -> Callable[[], None]:
     return train_a_round
 
 
+@memory.keeping()
 def time_loop(train_a_round: Callable[[], None], rounds: int) -> float:
     clocks = []
     for _ in range(rounds + 1):

@@ -1,4 +1,4 @@
-"""The plain loop with all that PyTorch offers: channels-last, bfloat16 and `torch.compile`."""
+"""The plain loop with channels-last, bfloat16, `torch.compile`, and malloc tuned as muskox's is."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from benchmarks.contenders import plain_loop
 from benchmarks.work import Tensors, Work
+from muskox import memory
 
 
 def train(work: Work, on_round: Callable[[], None]) -> Tensors:
-    return plain_loop.train(work, on_round, lambda net: Tuned(net, work.settings["compiled"]))
+    with memory.keeping():
+        return plain_loop.train(work, on_round, lambda net: Tuned(net, work.settings["compiled"]))
 
 
 class Tuned(nn.Module):

@@ -196,6 +196,16 @@ def test_muon_evens_out_a_matrix_as_pytorchs_does(rows, more, seed):
     torch.testing.assert_close(muon.orthogonalise(gradient), -weight.detach(), atol=0.12, rtol=0)
 
 
+@pytest.mark.parametrize("decay", [0, 2, 30])
+def test_a_wide_gradient_of_low_rank_gets_the_steps_of_a_square_one(decay):
+    sizes = torch.arange(1, 65.0).pow(-decay)[:, None]
+    left, right = torch.randn(2, 64, 64, generator=rng.generator(decay))
+    square = left @ (sizes * right)
+    wide = muon.orthogonalise(torch.cat([square, square], 1))
+    expected = muon.orthogonalise(square.double()).float() / 2**0.5
+    assert (wide[:, :64] - expected).norm() < 5e-3 * expected.norm()
+
+
 def test_a_resumed_run_needs_no_hub_and_ends_the_same(train, hub):
     def interrupt(line):
         raise KeyboardInterrupt

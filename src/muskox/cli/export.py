@@ -94,7 +94,7 @@ def serve(
     _plugins: Plugins = None,
 ) -> None:
     """Classify pictures over HTTP, with a page to try one."""
-    from muskox.serving import memory
+    from muskox import memory
     from muskox.serving.http import sockets
 
     extras.require("serve")

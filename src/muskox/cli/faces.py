@@ -157,7 +157,7 @@ def serve(
     _plugins: Plugins = None,
 ) -> None:
     """Serve the household's page, and DeepStack's face API for Double Take and Home Assistant."""
-    from muskox.serving import memory
+    from muskox import memory
     from muskox.serving.http import sockets
 
     extras.require("faces")

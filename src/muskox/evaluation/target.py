@@ -43,9 +43,10 @@ class Target:
         self.has_one_output = self.ends_in_sigmoid = False
         self._model = self._copy(model)
         pair = torch.cat([x[:1], x[-1:]])
-        self.classes = self._first_call(pair).shape[1]
+        self.classes = (first := self._first_call(pair)).shape[1]
+        repeats = torch.equal(first, self._first_call(pair))  # or it may redraw its weights
         self._inspect_one_output(x[:8])
-        if isinstance(self._model, nn.Module):
+        if isinstance(self._model, nn.Module) and repeats:
             tune(self._model, pair.to(self._dtype, copy=True))
         self.tracks_gradients = self._tracks_gradients(pair)
         self.batch_size = self._batch_size(pair)

@@ -9,13 +9,12 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
-from muskox import cpu
+from muskox import cpu, memory
 from muskox.data.decoders import image_files
 from muskox.events import bar
 from muskox.faces.detection import detector
 from muskox.faces.detection.alignment import DEFAULT_LAYOUT, CropLayout
 from muskox.faces.detection.detector import Face
-from muskox.serving import memory
 
 LONGEST_SIDE = 1920
 # A larger photo with no close-up in it is searched again, at up to this size, for far faces.

@@ -209,7 +209,7 @@ def tune(model: nn.Module, x: Tensor) -> None:
         model.to(memory_format=torch.channels_last)
         with rng.fork(0, x.device), torch.no_grad():
             model.eval()(x)
-    except RuntimeError:  # many models call `view`, which needs the usual layout
+    except (RuntimeError, TypeError):  # many models call `view`, which needs the usual layout
         fast_layers.undo(model)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)

@@ -52,7 +52,7 @@ def step(job: Job, state: State, combined: Tensors) -> Tensors:
             change = first[name] / (1 - beta**count) / spread * (_HEAD_RATE if is_head else 1)
         combined[name] = weight.mul(1 - lr * training.weight_decay).sub_(change, alpha=lr)
 
-    with ThreadPoolExecutor(job.settings.workers) as pool:
+    with machine.full_precision(job.state_device), ThreadPoolExecutor(job.settings.workers) as pool:
         deque(pool.map(move, weights), maxlen=0)
     return add_prefix(_FIRST, first) | add_prefix(_SECOND, second)
 
@@ -71,7 +71,17 @@ def orthogonalise(wide: Tensor) -> Tensor:
     """`torch.optim.Muon` does this in bfloat16 alone, which many CPUs have to emulate."""
     linear, cubic, quintic = _NEWTON_SCHULZ
     wide = wide / (wide.norm() + 1e-20)
-    for _ in range(_ITERATIONS):
-        gram = wide @ wide.T
-        wide = wide.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide
+
+    def find_factor(gram: Tensor) -> Tensor:
+        (factor := gram.addmm(gram, gram, beta=cubic, alpha=quintic)).diagonal().add_(linear)
+        return factor
+
+    if wide.dtype == torch.bfloat16 or wide.shape[1] < 2 * len(wide):
+        for _ in range(_ITERATIONS):
+            wide = find_factor(wide @ wide.T) @ wide
+        return wide
+    # The same steps on the small Gram matrix alone. Its rounding adds up, so it needs float32.
+    total = factor = find_factor(gram := wide @ wide.T)
+    for _ in range(_ITERATIONS - 1):
+        total = (factor := find_factor(gram := factor @ gram @ factor)) @ total
+    return total @ wide

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from timm.models.convnext import ConvNeXtBlock
@@ -42,7 +43,7 @@ def launches(monkeypatch):
     calls, run = [], launch.run
 
     def count(kernel, *given):
-        calls.extend([kernel] * (kernel is not winograd._transform))  # which only prepares weights
+        calls.extend([kernel] * (kernel not in {winograd._transform, winograd._find_points}))
         run(kernel, *given)
 
     monkeypatch.setattr(launch, "run", count)
@@ -54,6 +55,8 @@ BLOCKS = {  # and how many kernels a pass there and back launches, when trained 
     "strided": (lambda: BasicBlock(32, 64, 2, downsample_conv(32, 64, 1, 2)), 2, 2),
     "bottleneck": (lambda: Bottleneck(32, 32, 1, downsample_conv(32, 128, 1, 1)), 2, 2),
     "preact": (lambda: preact.PreActBlock(32, 32, 1), 4, 4),
+    "torchvision": (lambda: torchvision.models.resnet.BasicBlock(32, 32), 4, 4),
+    "unknown": (lambda: nn.Sequential(nn.Conv2d(32, 32, 3, 1, 1), nn.Linear(32, 32)), 2, 4),
     "convnext": (lambda: ConvNeXtBlock(32, ls_init_value=1), 3, 6),
     "transformer": (lambda: nn.Sequential(nn.Flatten(1, 2), Block(32, 2)), 0, 8),
 }
@@ -74,7 +77,7 @@ def test_a_tuned_block_equals_the_plain_one(launches, name, mode):
 
 
 @pytest.mark.skipif(not vectors.HAS_INT16, reason="this CPU gains nothing by int16")
-@pytest.mark.parametrize("name", ["basic", "convnext"])
+@pytest.mark.parametrize("name", ["basic", "strided", "bottleneck", "convnext"])
 def test_a_rough_pass_rounds_a_little(name):
     plain, x = build(BLOCKS[name][0]).eval(), draw(3, 32, 11, 14)
     with FixedWeights(is_rough=True).use():
@@ -155,6 +158,16 @@ def test_a_model_with_gradient_checkpointing_is_attacked_with_its_gradient():
     expected = parity.differentiate(Target(plain, x), x)
     plain.set_grad_checkpointing()
     assert error(parity.differentiate(Target(plain, x), x), expected) < 1e-5
+
+
+class Redrawing(nn.Sequential):
+    def forward(self, x):
+        self[0].weight.data = torch.randn(32, 32, 3, 3)
+        return super().forward(x).mean((2, 3))
+
+
+def test_a_model_that_redraws_its_weights_is_seen_to_be_random():
+    assert Target(Redrawing(nn.Conv2d(32, 32, 3, padding=1)), draw(4, 32, 8, 8)).is_random
 
 
 def test_without_numba_the_plain_layers_run(monkeypatch, launches):

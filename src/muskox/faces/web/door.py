@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from starlette.datastructures import FormData, UploadFile
 
-from muskox import cpu
+from muskox import cpu, memory
 from muskox.data.decoders import image_files
 from muskox.events import warn
 from muskox.faces import photos
@@ -19,7 +19,6 @@ from muskox.faces.matching.matcher import Match, Matcher
 from muskox.faces.photos import Photo
 from muskox.faces.recognizer import Recognizer
 from muskox.faces.web.kept_faces import KeptFace, KeptFaces
-from muskox.serving import memory
 from muskox.serving.http import uploads
 
 MOST_UPLOADED = 200

@@ -1,4 +1,7 @@
-"""A linear layer whose weights are fixed, with the GELU after it in the same pass."""
+"""A linear layer whose weights are fixed, with the GELU after it in the same pass.
+
+It also reads a row from several pixels, which makes it a convolution of any shape.
+"""
 
 from typing import Any
 
@@ -14,6 +17,7 @@ from muskox.models.kernels.vectors import LANES, kernel, load, store, zeros
 
 _BLOCK = 8 * ROWS  # rows that share one reading of the weights
 _REACH, _TERMS = 4.5, 9  # of GELU's polynomials, which are within 2e-5, and 3e-4 for its slope
+_NO_ROUTES = torch.empty(0, dtype=torch.int32)
 
 
 def _fit_gelu() -> tuple[Any, ...]:
@@ -44,17 +48,26 @@ class Weights(matmul.Weights):
         """`product` takes the gradient before the activation, which the weights' is made from."""
         return self.transposed._apply(upstream, slopes, product, slopes.new_empty(0), False)
 
+    def gather(self, x: Tensor, routes: Tensor, out: Tensor) -> None:
+        """Each route names a pixel of `out`, then the pixels of `x` in its row, or -1 for zeros."""
+        none = x.new_empty(0)
+        self._run((x, none, routes, out, none, none), len(routes), gelu=False)
+
     def _apply(
         self, x: Tensor, factors: Tensor, product: Tensor | None, slopes: Tensor, gelu: bool
     ) -> Tensor:
-        (outputs, inputs), rows = self._weight.shape, x.shape[:-1].numel()
-        out = x.new_empty(*x.shape[:-1], outputs)
-        read = x.contiguous(), factors, self._panels, self._units, self._bias
-        tensors = *read, out, slopes, x.new_empty(0) if product is None else product
-        sizes = rows, inputs, outputs, int(self._is_rough), int(gelu)
-        scratch = (_BLOCK + 1) * (inputs + 1) + ROWS * PANEL
-        launch.run(_multiply, -(-rows // ROWS), scratch, tensors, sizes)
+        out = x.new_empty(*x.shape[:-1], len(self._weight))
+        product = x.new_empty(0) if product is None else product
+        tensors = x.contiguous(), factors, _NO_ROUTES, out, slopes, product
+        self._run(tensors, x.shape[:-1].numel(), gelu=gelu)
         return out
+
+    def _run(self, tensors: tuple[Tensor, ...], rows: int, *, gelu: bool) -> None:
+        (outputs, inputs), channels = self._weight.shape, tensors[0].shape[-1]
+        sizes = rows, channels, inputs // channels, outputs, int(self._is_rough), int(gelu)
+        scratch = (_BLOCK + 1) * (inputs + 1) + ROWS * PANEL
+        tensors += self._panels, self._units, self._bias
+        launch.run(_multiply, -(-rows // ROWS), scratch, tensors, sizes)
 
 
 class Trained(torch.autograd.Function):
@@ -87,23 +100,31 @@ class Trained(torch.autograd.Function):
 
 
 @kernel
+def _follow(routes: Any, row: int, taps: int, stop: int) -> int:
+    return int(routes[row * (1 + taps) + stop]) if len(routes) else row
+
+
+@kernel
 def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> None:
-    x, factors, weights, units, bias, out, slopes, product = tensors
-    rows, inputs, outputs, is_rough, gelu = sizes
+    x, factors, routes, out, slopes, product, weights, units, bias = tensors
+    rows, channels, taps, outputs, is_rough, gelu = sizes
+    inputs = channels * taps
     depth, line = inputs >> is_rough, _BLOCK * inputs
     sums = line + inputs
     scales = sums + ROWS * PANEL
     for start in range(first * ROWS, last * ROWS, _BLOCK):
         count = min(start + _BLOCK, last * ROWS, rows) - start
         for row in range(count):
-            squares, at = zeros(2), (start + row) * inputs
-            for c in range(0, inputs, PANEL):
-                values = load(x, at + c, LANES, 2)
-                values = values * load(factors, at + c, LANES, 2) if len(factors) else values
-                store(scratch, line + c, LANES, values)
-                if len(product):
-                    store(product, at + c, LANES, values)
-                squares = squares + (values * BOOST) * (values * BOOST)
+            squares = zeros(2)
+            for tap in range(taps):
+                at = _follow(routes, start + row, taps, 1 + tap) * channels
+                for c in range(0, channels, PANEL):
+                    values = load(x, at + c, LANES, 2) if at >= 0 else zeros(2)
+                    values = values * load(factors, at + c, LANES, 2) if len(factors) else values
+                    store(scratch, line + tap * channels + c, LANES, values)
+                    if len(product):
+                        store(product, at + c, LANES, values)
+                    squares = squares + (values * BOOST) * (values * BOOST)
             scratch[scales + row] = step = matmul.find_unit(scratch, sums, squares)
             to = row // ROWS * ROWS * depth + row % ROWS * LANES
             for c in range(0, inputs, PANEL):
@@ -113,7 +134,8 @@ def _multiply(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> 
             for group in range(0, count, ROWS):
                 matmul.multiply(scratch, group * depth, sums, weights, o * depth, depth, is_rough)
                 for row in range(group, min(count, group + ROWS)):
-                    y, at = load(scratch, sums + (row - group) * PANEL, LANES, 2), start + row
+                    y = load(scratch, sums + (row - group) * PANEL, LANES, 2)
+                    at = _follow(routes, start + row, taps, 0)
                     if is_rough:
                         unit = load(units, o, LANES, 2) * scratch[scales + row]
                         y = vectors.times_integers(y, unit)

@@ -17,37 +17,35 @@ from muskox import extras
 from muskox.models.kernels import fixed, reshaped
 
 # Layers that a block calls one after another. Blocks go by name, since timm is slow to import.
-_RESNET = ["conv1 bn1 act1", "downsample.0 downsample.1"]
+_SHORTCUT = "downsample.0 downsample.1"
+_RESNET = ["conv1 bn1 act1", _SHORTCUT]
 _IN_A_ROW = {
     "timm.models.resnet.ResNet": ["conv1 bn1"],
     "timm.models.resnet.BasicBlock": [*_RESNET, "conv2 bn2"],
     "timm.models.resnet.Bottleneck": [*_RESNET, "conv2 bn2 act2", "conv3 bn3"],
-    "timm.layers.attention.Attention": ["qkv", "proj"],
-    "timm.layers.mlp.Mlp": ["fc1 act", "fc2"],
+    "torchvision.models.resnet.BasicBlock": ["conv1 bn1", "conv2 bn2", _SHORTCUT],
+    "torchvision.models.resnet.Bottleneck": ["conv1 bn1", "conv2 bn2", "conv3 bn3", _SHORTCUT],
+    "timm.layers.mlp.Mlp": ["fc1 act"],
     "muskox.models.networks.cnn.CNN": ["conv1 pool1", "conv2 pool2"],
-    "muskox.models.networks.preact.PreActBlock": ["conv1 bn2 relu", "conv2"],
+    "muskox.models.networks.preact.PreActBlock": ["conv1 bn2 relu"],
     "muskox.models.networks.resnet9.Layer": ["conv norm"],
 }
 _GELUS = [["torch.nn.modules.activation.GELU"], ["timm.layers.activations.GELU"]]
+_LARGEST = 2**23  # weights of a linear layer. More would take memory, and wait for it
 _TINY = 3  # pixels along a side of the result
 
 
 def tune(model: nn.Module) -> None:
     uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
     for block in model.modules():
-        if type(block) is nn.Conv2d and _is_depthwise(block) and "forward" not in vars(block):
-            block.forward = partial(_depthwise, block)  # type: ignore[method-assign]
+        if _is_plain(block) and (form := _choose_form(block, [])):
+            block.forward = partial(form, block)  # type: ignore[method-assign]
         rows = _IN_A_ROW.get(_name_kind(block), [])
         has_dropout = type(getattr(block, "drop_block", nn.Identity())) is not nn.Identity
         if not rows or has_dropout or vars(block).keys() & {"forward", "forward_features"}:
             continue
-        # A hook, or another place that uses the layer, would miss the work that it passes on.
-        plain = {
-            name: layer
-            for name, layer in block.named_modules()
-            if uses[layer] == uses[block]
-            and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
-        }
+        # Another place that uses the layer would miss the work that it passes on.
+        plain = {k: v for k, v in block.named_modules() if uses[v] == uses[block] and _is_plain(v)}
         for row in rows:
             first, *others = layers = [plain.get(name) for name in row.split()]
             if first and all(map(bool, layers)) and (form := _choose_form(first, others)):
@@ -73,6 +71,10 @@ def _name_kind(layer: nn.Module) -> str:
     return f"{type(layer).__module__}.{type(layer).__name__}"
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    return not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+
+
 def _is_depthwise(conv: nn.Conv2d) -> bool:
     is_plain = (conv.stride, conv.dilation, conv.padding_mode) == ((1, 1), (1, 1), "zeros")
     keeps_size = (*conv.kernel_size, *conv.padding) in {(5, 5, 2, 2), (7, 7, 3, 3)}
@@ -83,9 +85,11 @@ def _choose_form(first: Any, others: list[Any]) -> Callable[..., Tensor] | None:
     kinds = [*map(_name_kind, others)]
     if type(first) is nn.Linear:
         is_gelu = kinds in _GELUS and getattr(others[0], "approximate", "none") == "none"
-        return _linear if is_gelu or not others else None
+        return _linear if (is_gelu or not others) and first.weight.numel() <= _LARGEST else None
     if type(first) is not nn.Conv2d or isinstance(first.padding, str):
         return None
+    if _is_depthwise(first) and not others:
+        return _depthwise
     is_square = len({*first.stride}) == len({*first.padding}) == 1
     if not is_square or (first.groups, first.dilation, first.padding_mode) != (1, (1, 1), "zeros"):
         return None
@@ -144,7 +148,7 @@ def _linear(layer: Any, *rest: Any) -> Tensor:
 
 
 def _is_rough(held: fixed.FixedWeights) -> bool:
-    return bool(held.is_rough and _load("vectors").HAS_INT16)
+    return bool(held.is_rough and (vectors := _load("vectors")) and vectors.HAS_INT16)
 
 
 def _conv_norm(conv: Any, *rest: Any) -> Tensor:
@@ -180,10 +184,17 @@ def convolve(
     shape = (*weight.shape[2:], stride, padding) if x.is_cpu and x.ndim == 4 else ()
     kernel = _load("winograd") if shape == (3, 3, 1, 1) else None
     x = _cast(x) if kernel else x
-    if kernel and held and kernel.fits(x, weight, is_fixed=True) and held.has_room(layer, weight):
-        make = partial(kernel.Weights, weight, bias, is_rough=_is_rough(held))
-        done: Tensor = fixed.Pass.apply(x, held.once((layer, "winograd"), make), relu)
-        return done
+    if held and shape:
+        prepared, is_rough = None, _is_rough(held)
+        if kernel and kernel.fits(x, weight, is_fixed=True) and held.has_room(layer, weight):
+            make = partial(kernel.Weights, weight, bias, is_rough=is_rough)
+            prepared = held.once((layer, "winograd"), make)
+        elif is_rough and not is_mixed and _load("direct").fits(x, weight, stride, padding):
+            make = partial(_load("direct").Weights, weight, bias, x.shape[2:], stride, padding)
+            prepared = held.once((layer, x.shape[2:]), make)
+        if prepared:
+            done: Tensor = fixed.Pass.apply(x, prepared, relu)
+            return done
     if shape in {(3, 3, 1, 1), (3, 3, 2, 1)} and max(x.shape[2:]) <= (_TINY + is_mixed) * stride:
         out = reshaped.convolve_tiny(x, weight, bias, stride)
     elif kernel and not is_mixed and kernel.fits(x, weight, is_fixed=False):

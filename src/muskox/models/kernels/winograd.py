@@ -19,11 +19,12 @@ from muskox.models.kernels.vectors import LANES, kernel, linear, load, store, ze
 _OUT, _IN, _POINTS = 4, 6, 36
 _PATCH = _POINTS * LANES
 _GAP = 16  # a cache line between the points' planes keeps them out of one another's cache sets
-_FEWEST_TILES = 8
+_FEWEST_TILES, _ENOUGH_TILES = 8, 96
+_TILES_AT_ONCE = 256  # for the weights' gradient, so that their points stay in the cache
 
 
 def _make_transforms() -> tuple[Any, Any, Any]:
-    """Toom and Cook's, of pixels, sums and taps. These points round less than 1 and 2 do.
+    """Toom and Cook's, of pixels, outputs and taps. These points round less than 1 and 2 do.
 
     Those of pixels and taps lengthen nothing, so what fits int16 before them fits it after.
     """
@@ -34,23 +35,25 @@ def _make_transforms() -> tuple[Any, Any, Any]:
 
     pixels, taps = np.linalg.inv(evaluate(_IN)).T.round(12), evaluate(3)
     first, second = (np.linalg.norm(each, axis=1, keepdims=True) for each in (pixels, taps))
-    both_ways = linear(np.kron(taps / second, taps / second).tolist())
-    return linear(pixels / first), linear((evaluate(_OUT) * first * second).T), both_ways
+    return pixels / first, evaluate(_OUT) * first * second, np.kron(taps / second, taps / second)
 
 
-_spread, _gather, _spread_taps = _make_transforms()
+_PIXELS, _OUTPUTS, _TAPS = _make_transforms()
+_spread, _gather, _spread_taps = linear(_PIXELS), linear(_OUTPUTS.T), linear(_TAPS)
+_spread_outputs = linear(np.pad(_OUTPUTS, [(0, 0), (1, 1)]))  # of a tile with its border
 
 
 def fits(x: Tensor, weight: Tensor, *, is_fixed: bool) -> bool:
     """The kernel trusts this check. Weights that change need enough tiles to pay for their own."""
     images, channels, height, width = x.shape
+    fewest = _FEWEST_TILES if is_fixed else min(channels, _ENOUGH_TILES)
     return (
         weight.shape[1:] == (channels, 3, 3)
         and weight.dtype == torch.float32
         and x.dtype in {torch.float32, torch.bfloat16}
         and not (channels % 32 or len(weight) % 32)
         and min(height, width) >= _OUT - is_fixed
-        and images * _count_tiles(height, width) >= (_FEWEST_TILES if is_fixed else channels)
+        and images * _count_tiles(height, width) >= fewest
     )
 
 
@@ -101,12 +104,47 @@ class _Trained(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """It is made of operations that have a gradient, as a gradient penalty needs."""
         (x, weight), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            convolve(upstream, matmul.transpose(weight)) if wants_x else None,
-            conv2d_weight(x, weight.shape, upstream, padding=1) if wants_weight else None,
-        )
+        dx = convolve(upstream, matmul.transpose(weight)) if wants_x else None
+        if wants_weight and torch.is_grad_enabled():  # as in a gradient penalty
+            return dx, conv2d_weight(x, weight.shape, upstream, padding=1)
+        return dx, _find_weight_gradient(x, upstream) if wants_weight else None
+
+
+def _find_weight_gradient(x: Tensor, upstream: Tensor) -> Tensor:
+    """At each point, the product of the pixels and the outputs' gradient, summed over the tiles."""
+    (images, inputs, height, width), outputs = x.shape, upstream.shape[1]
+    tiles, total = images * _count_tiles(height, width), x.new_zeros(_POINTS, outputs, inputs)
+    maps = [each.movedim(1, 3).contiguous() for each in (x, upstream)]
+    for start in range(0, tiles, _TILES_AT_ONCE):
+        count = min(_TILES_AT_ONCE, tiles - start)
+        points = [x.new_empty(count, _POINTS, each.shape[3]) for each in maps]
+        for is_output, tensors in enumerate(zip(maps, points, strict=True)):
+            sizes = *tensors[0].shape[1:], start, is_output
+            launch.run(_find_points, count, _PATCH, tensors, sizes)
+        total.baddbmm_(points[1].permute(1, 2, 0), points[0].transpose(0, 1))
+    taps = x.new_tensor(_TAPS.T) @ total.flatten(1)
+    return taps.view(3, 3, outputs, inputs).permute(2, 3, 0, 1)
+
+
+@kernel
+def _find_points(first: int, last: int, scratch: Any, tensors: Any, sizes: Any) -> None:
+    (x, points), (height, width, channels, start, is_output) = tensors, sizes
+    for tile in range(first, last):
+        image, top, left = _locate(start + tile, height, width)
+        for c in range(0, channels, LANES):
+            for point in range(_POINTS):
+                row, column = top - 1 + point // _IN, left - 1 + point % _IN
+                pixel = ((image * height + row) * width + column) * channels + c
+                is_inside = 0 <= row < height and 0 <= column < width
+                store(scratch, point * LANES, 0, load(x, pixel, 0, 1) if is_inside else zeros(1))
+            for at in range(0, _PATCH, _IN * LANES):
+                line = load(scratch, at, LANES, _IN)
+                store(scratch, at, LANES, _spread_outputs(line) if is_output else _spread(line))
+            for column in range(_IN):
+                line = load(scratch, column * LANES, _IN * LANES, _IN)
+                line = _spread_outputs(line) if is_output else _spread(line)
+                store(points, (tile * _POINTS + column) * channels + c, _IN * channels, line)
 
 
 @kernel

@@ -21,9 +21,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from muskox import memory
 from muskox.data.decoders import image_files
 from muskox.errors import MuskoxError, printable
-from muskox.serving import memory
 from muskox.serving.http import uploads
 from muskox.serving.http.uploads import RefusedError
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
+from muskox import memory
 from muskox.state import Backend, ClientResult, State, Steps, Task, advance
 from muskox.training.client.trainer import Trainer
 from muskox.training.job import Job
@@ -32,9 +33,6 @@ def backend(job: Job) -> Iterator[Backend]:
     update_bytes = sum(value.nbytes for value in job.model.state_dict().values())
     window = max(at_once, min(_MOST_WAITING, _WAITING_BYTES // update_bytes))
     rounds: list[_Round] = []
-    # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of giving
-    # their pages back after each pass. That spares the CNN a thousand page faults a step.
-    torch.empty(30 * 2**20, dtype=torch.uint8)
 
     def run(state: State, tasks: Sequence[Task]) -> Iterator[ClientResult]:
         rounds[:] = [_Round(job, state, tasks, list(trainers), window)]
@@ -43,7 +41,8 @@ def backend(job: Job) -> Iterator[Backend]:
         return rounds[0].results()
 
     # Denormal gradients are common in a confident model, and many times slower to multiply.
-    with ThreadPoolExecutor(workers, "muskox", torch.set_flush_denormal, (True,)) as pool:
+    pool = ThreadPoolExecutor(workers, "muskox", torch.set_flush_denormal, (True,))
+    with memory.keeping(), pool:
         try:
             yield run
         finally:
