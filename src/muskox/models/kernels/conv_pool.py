@@ -106,9 +106,9 @@ class _ConvPool(torch.autograd.Function):
 
 
 def _put_images_last(x: Tensor) -> Tensor:
-    if missing := -len(x) % LANES:
-        x = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, missing))
-    return x.flatten(1).T.contiguous().view(*x.shape[1:], -1)
+    pixels, missing = x.flatten(1).T, -len(x) % LANES
+    pixels = functional.pad(pixels, (0, missing)) if missing else pixels
+    return pixels.contiguous().view(*x.shape[1:], -1)
 
 
 def _run(step: Any, pixels: Tensor, taps: Tensor, *others: Tensor) -> None:
