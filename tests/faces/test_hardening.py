@@ -174,6 +174,17 @@ def test_homes_train_a_classifier_from_a_hardened_model(call, network):
     assert muskox.load_model("at-east").class_names == ["Ann", "Bo", "Cy"]
 
 
+def test_a_home_that_gives_whole_photos_is_told_to_make_crops(call, network):
+    shutil.rmtree("sites")
+    for home in ("east", "west"):
+        for number in range(10):
+            saved(crop(ord(home[0]) + number).resize((160, 120)), f"sites/{home}/a/{number}.png")
+    start = {"model.start": str(hardening.prepare_start(Path("mine"), classifies=False))}
+    network.join("east", "west", unmasked=False)
+    with pytest.raises(MuskoxError, match="faces prepare"):
+        network.serve(SHORT | start, preset="harden")
+
+
 def test_hardening_across_homes_serves_from_the_folder_that_is_named(call):
     call("federation", "init", "--address", "127.0.0.1:9", "--dir", "homes")
     said = call("faces", "harden", "mine", "--federation", "homes", status=2)

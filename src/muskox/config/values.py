@@ -22,6 +22,7 @@ Window = tuple[float, float] | tuple[float, float, Literal["own"]]
 MAX_SIDE = 1024
 ON_THE_HUB = "hf://"  # begins a `model.start` that is on huggingface.co
 SMALL_SIDE = 48  # the longest side of what counts as a small image
+CROP_SIDE = 112  # of an aligned face
 CNN_MIN_SIDE = 16
 ROLES = ("file", "label", "site", "part", "group")  # what a column of a table can give
 

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-SIDE = 112
+from muskox.config.values import CROP_SIDE
+
+SIDE = CROP_SIDE
 # The eyes, the nose and the corners of the mouth, as x + iy: ArcFace's layout, made symmetric.
 LANDMARKS = np.array([38.4 + 51.6j, 73.6 + 51.6j, 56 + 71.7j, 41.4 + 92.3j, 70.6 + 92.3j])
 _WHITE = 235

@@ -9,7 +9,7 @@ import torch
 
 from muskox import events
 from muskox.config.settings import Settings
-from muskox.config.values import AUTO
+from muskox.config.values import AUTO, CROP_SIDE
 from muskox.data import class_names, splits
 from muskox.data.pool import Part, Pool, Survey, View
 from muskox.data.request import TOGETHER, Request
@@ -21,6 +21,7 @@ from muskox.events import note, warn
 from muskox.federation.protocol import messages
 from muskox.federation.protocol.run_config import RefusedSettingsError
 from muskox.federation.site.site_folder import SiteFolder
+from muskox.models.networks import embedder
 from muskox.privacy.secure_aggregation import primitives
 from muskox.store import tensor_files
 from muskox.store.records import FederationRecord
@@ -180,6 +181,12 @@ class SiteDataProvider:
         return self.images.source.survey()
 
     def provide(self, layout: DataLayout) -> RunData:
+        is_for_faces = layout.settings.model.name == embedder.NAME
+        if is_for_faces and set(self.survey().size) != {CROP_SIDE}:
+            raise MuskoxError(
+                "This run trains a face model, and this site's images are not aligned crops. Make "
+                "those with: muskox faces prepare PHOTOS --out crops"
+            )
         classes, own = self.classes, self.images.load(layout.settings)[0].classes
         pool, division = self.images.divide(layout.settings, classes)
         places = zip(own, class_names.positions(own, classes), strict=True)
