@@ -22,6 +22,7 @@ AUGMENTED = {
     "training.flip": True,
     "training.warp": 1,
     "training.light": 0.5,
+    "training.dim": 0.5,
     "training.jitter": 0.3,
 }
 

@@ -153,9 +153,35 @@ def test_it_says_what_it_picked_and_how_good_the_adviser_is(train, capsys):
     assert said.count("The adviser gets 100.0% of 7 validation images right") == 1
 
 
+def test_only_small_photos_are_dimmed():
+    found = [choose({}, survey).training.dim for survey in (Survey(3, (32, 32), True), COLOUR)]
+    assert found == [0.3, 0]
+
+
+def test_a_dimmed_image_is_attacked_within_as_much_less(train):
+    seen = []
+
+    def loss(model, x, y, perturb, context):
+        attacked = perturb()
+        seen.append(torch.stack([x.amax((1, 2, 3)), (attacked - x).abs().amax((1, 2, 3))], 1))
+        return torch.nn.functional.cross_entropy(model(attacked), y), {}
+
+    x, y = torch.full((90, 3, 16, 16), 0.5), torch.arange(90) % 2
+    x[:, 0, 0, 0] = torch.arange(90) / 255  # or they would be copies
+    plain = {"training.light": 0, "training.dim": 0.5, "model.adviser": "none", "attack.ramp": 0}
+    train(plain | {"attack.name": "fgsm", "attack.eps": 0.1}, data=(x, y), objective=loss)
+    light, reach = (torch.cat(seen) / torch.tensor([0.5, 0.1])).T
+    is_dimmed = light < 1 - 1e-5
+    assert 0.3 < is_dimmed.float().mean() < 0.7
+    assert light.min() > 0.54
+    assert (reach <= light + 1e-3).all()
+    assert reach[~is_dimmed].max() > 0.999
+    assert (reach / light)[is_dimmed].median() > 0.65
+
+
 def test_skew_changes_neither_the_model_nor_its_adviser(train):
     plain = {"objective.name": "fst", "training.shift": 0, "training.flip": False, "rounds": 4}
-    plain |= {"training.light": 0}
+    plain |= {"training.light": 0, "training.dim": 0}
     alone = train(plain | {"clients": 1}, "alone")
     skewed = train(plain | {"clients": 3, "data.dirichlet": 0.05}, "skewed")
     torch.testing.assert_close(weights(skewed), weights(alone), atol=2e-3, rtol=0)

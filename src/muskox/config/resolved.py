@@ -36,6 +36,7 @@ class ResolvedTraining(settings.TrainingSettings):
     epochs: int
     fraction: float
     shift: int
+    dim: float
 
 
 class ResolvedAttack(settings.AttackSettings):

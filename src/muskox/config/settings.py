@@ -167,6 +167,8 @@ class TrainingSettings(Section):
     """Mirror half of the images. auto does, if the adviser finds that it changes no class."""
     light: Share = 0.0
     """The share of the images that get another light and contrast. Half as many get blurred."""
+    dim: Share | Auto = 0.0
+    """The share that lose light and contrast, and as much of their attack. auto is 0.3 at 8/255."""
     jitter: Share = 0.0
     """Vary each image's light, colour, zoom and tilt at random, this strongly."""
 

@@ -13,6 +13,7 @@ _GAMMA, _GAIN, _TINT, _SIDE_LIGHT = 0.5, 0.4, 0.15, 0.6  # logs of factors
 # The share of the images that each of these hits, at a strength of 1.
 _GREY, _BLURRED, _ERASED = 0.4, 0.3, 0.5
 _BRIGHTNESS, _CONTRAST = (0.5, 1.5), (0.5, 1.2)  # the least and the largest factor
+_DIMMEST = 0.55, 0.65  # factors on the light and the contrast
 
 
 def augment(x: Tensor, shift: int, flip: bool, generator: torch.Generator) -> Tensor:
@@ -87,6 +88,17 @@ def vary_light(x: Tensor, share: float, generator: torch.Generator) -> Tensor:
     changed = (x.mean((2, 3), keepdim=True).lerp(x, contrast) * brightness).clamp_(0, 1)
     x = torch.where(lit < share, changed, x)
     return torch.where(blurred < share / 2, corrupt(x, "resolution", 1 / 3), x)
+
+
+def dim(x: Tensor, share: float, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The images, and each one's factor on its detail. Three values of its `noise` decide both."""
+    picks = torch.arange(3, device=x.device) % x.shape[1:].numel()
+    chosen, *draws = (noise.flatten(1)[:, picks].T[..., None, None, None] + 1) / 2
+    light, contrast = (
+        1 - (1 - least) * draw * (chosen < share)
+        for least, draw in zip(_DIMMEST, draws, strict=True)
+    )
+    return x.mean((2, 3), keepdim=True).lerp(x, contrast) * light, light * contrast
 
 
 def _rotate_and_zoom(x: Tensor, angle: Tensor, zoom: Tensor) -> Tensor:

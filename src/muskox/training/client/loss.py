@@ -13,7 +13,7 @@ from muskox.models.classifier import Classifier
 from muskox.models.kernels.fixed import FixedWeights
 from muskox.plugins import Budget, Model
 from muskox.state import State, Task, Tensors
-from muskox.training.client import stat_names
+from muskox.training.client import augmentation, stat_names
 from muskox.training.client.batches import Batch
 from muskox.training.client.context import ClientContext
 from muskox.training.client.model_view import TrainingView
@@ -39,7 +39,10 @@ class ClientLoss:
 
     def compute(self, batch: Batch, frozen: Frozen) -> tuple[Tensor, Tensors, int]:
         """The loss, the objective's statistics, and how many images were attacked."""
-        attacked = 0
+        attacked, gains = 0, None
+        if (share := self._job.settings.training.dim) and batch.attacked:
+            dimmed, gains = augmentation.dim(batch.x, share, batch.noise)
+            batch = batch._replace(x=dimmed)
 
         def perturb(
             loss: Callable[[Tensor], Tensor] | None = None, *, eps: float | Tensor | None = None
@@ -48,7 +51,8 @@ class ClientLoss:
             if not (attacked := batch.attacked):
                 return batch.x
             with frozen() as model, self._fix_weights():
-                return self._attack(model, batch, loss, eps)
+                found = self._attack(model, batch, loss, eps)
+            return found if gains is None else batch.x.lerp(found, gains)
 
         objective = self._job.methods.objective
         loss, stats = check_loss(objective.loss(self.view, batch.x, batch.y, perturb, self.context))

@@ -34,6 +34,7 @@ _FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND, _MOST_IF_CHEAP = 96, 256, 2048  # of all t
 _RAMP, _RAMP_UNDER_MUON = 1 / 3, 0.15  # of the rounds
 ENOUGH_ROUNDS = 20  # a shorter run is a trial, which need not have learnt
 _FLOOR = 0.3
+_DIMMED = 0.3  # a full attack of 8/255 drowns a dark image, so a model gives up on those
 _RATES = {"sgd": 0.03, "adamw": 1e-3, "muon": 1.5e-3}
 
 
@@ -137,6 +138,7 @@ def _training(given: Settings, side: int) -> TrainingSettings:
         lr=training.lr if is_by_noise else pick(training.lr, _RATES[optimizer]),
         weight_decay=pick(training.weight_decay, 0.1 if optimizer == "adamw" else 0.0),
         shift=pick(training.shift, side // 16),
+        dim=pick(training.dim, _DIMMED if _usual_eps(given) >= 8 / 255 else 0.0),
         batch_norm=pick(
             training.batch_norm, "fixed" if fine_tunes and optimizer == "muon" else "batch"
         ),
