@@ -15,6 +15,7 @@ from muskox.errors import MuskoxError, first_line
 from muskox.evaluation import tracing
 from muskox.models import outputs as model_outputs
 from muskox.models.classifier import tune
+from muskox.models.kernels import layers
 from muskox.models.kernels.fixed import FixedWeights
 
 MEMORY_BYTES = 2**30
@@ -48,6 +49,8 @@ class Target:
         self._inspect_one_output(x[:8])
         if isinstance(self._model, nn.Module) and repeats:
             tune(self._model, pair.to(self._dtype, copy=True))
+            if not self._tracks_gradients(pair):  # as when it needs a fused GELU's second one
+                layers.undo(self._model)
         self.tracks_gradients = self._tracks_gradients(pair)
         self.batch_size = self._batch_size(pair)
         if x.is_cpu and self.is_large:  # more would take memory, and be no faster

@@ -16,7 +16,7 @@ from tests.support.parity import differentiate, draw, error
     relu=st.booleans(),
 )
 def test_the_layer_equals_pytorchs(size, taps, stride, padding, threads, relu):
-    x, weight = draw(24, 32, *size), draw(64, 32, *taps) / 20
+    x, weight = draw(24, *size, 32).movedim(3, 1), draw(64, 32, *taps) / 20
     bias = draw(64).sign() * 9  # so that rounding takes no value across the ReLU's corner
     assume(direct.fits(x, weight, stride, padding))
     prepared = direct.Weights(weight, bias, x.shape[2:], stride, padding)

@@ -170,6 +170,35 @@ def test_a_model_that_redraws_its_weights_is_seen_to_be_random():
     assert Target(Redrawing(nn.Conv2d(32, 32, 3, padding=1)), draw(4, 32, 8, 8)).is_random
 
 
+class Purifying(nn.Sequential):
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(super().forward(x).square().sum(), x, create_graph=True)
+        return super().forward(x - slope / 9).mean((2, 3))
+
+
+class Flattening(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.contiguous()).view(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (Purifying, lambda: nn.Conv2d(32, 32, 3, padding=1)),
+        (Purifying, lambda: nn.Conv2d(32, 32, 2, 2)),
+        (Purifying, lambda: ConvNeXtBlock(32, ls_init_value=1)),
+        (Purifying, lambda: nn.Linear(32, 32)),
+        (Flattening, lambda: nn.Conv2d(32, 32, 1)),
+    ],
+)
+def test_an_unusual_model_is_attacked_with_its_own_gradient(kind, make):
+    plain, x = kind(build(make)), draw(4, 32, 8, 32)
+    ours = parity.differentiate(Target(plain, x).roughen(), x)
+    assert error(ours, parity.differentiate(plain, x)) < 1e-2
+
+
 def test_without_numba_the_plain_layers_run(monkeypatch, launches):
     monkeypatch.setattr(layers, "_load", lambda name: None)
     for make, *_ in BLOCKS.values():

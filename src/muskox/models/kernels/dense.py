@@ -48,6 +48,11 @@ class Weights(matmul.Weights):
         """`product` takes the gradient before the activation, which the weights' is made from."""
         return self.transposed._apply(upstream, slopes, product, slopes.new_empty(0), False)
 
+    def backward_plainly(self, upstream: Tensor, slopes: Tensor) -> Tensor:
+        if len(slopes):
+            raise RuntimeError("A fused GELU has no second derivative. Set backend=eager.")
+        return upstream @ self._weight.to(upstream)
+
     def gather(self, x: Tensor, routes: Tensor, out: Tensor) -> None:
         """Each route names a pixel of `out`, then the pixels of `x` in its row, or -1 for zeros."""
         none = x.new_empty(0)

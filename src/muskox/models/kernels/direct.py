@@ -10,6 +10,7 @@ from itertools import product
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_input
 
 from muskox.models.kernels import dense
 
@@ -22,6 +23,7 @@ def fits(x: Tensor, weight: Tensor, stride: int, padding: int) -> bool:
     return (
         x.dtype == weight.dtype == torch.float32
         and x.shape[1] == weight.shape[1]
+        and x.movedim(1, 3).is_contiguous()  # as the result is, which a model may count on
         and not (x.shape[1] % 32 or len(weight) % 32)
         and min(rows, columns) > 0
         and len(x) * rows * columns >= _FEWEST_PIXELS
@@ -45,17 +47,15 @@ class Weights:
     def forward(self, x: Tensor, *, activated: bool, is_tracked: bool) -> tuple[Tensor, Tensor]:
         """The result, and what `backward` needs of the ReLU."""
         out = x.new_empty(len(x), *_measure(*self._geometry), len(self._weight))
-        self._whole.gather(x.movedim(1, 3).contiguous(), _route(len(x), *self._geometry)[0], out)
+        self._whole.gather(x.movedim(1, 3), _route(len(x), *self._geometry)[0], out)
         out = (out.relu_() if activated else out).movedim(3, 1)
         return out, out if activated and is_tracked else x.new_empty(0)
 
     def backward(self, upstream: Tensor, out: Tensor) -> Tensor:
         size, _, stride, _ = self._geometry
         upstream = torch.ops.aten.threshold_backward(upstream, out, 0) if len(out) else upstream
-        pixels, phases = (
-            upstream.movedim(1, 3).contiguous(),
-            _route(len(upstream), *self._geometry)[1],
-        )
+        _, phases = _route(len(upstream), *self._geometry)
+        pixels = upstream.movedim(1, 3).contiguous()
         make = upstream.new_empty if len(phases) == stride**2 else upstream.new_zeros
         dx = make(len(upstream), *size, self._weight.shape[1])
         for (top, left), routes in phases.items():
@@ -64,6 +64,13 @@ class Weights:
                 self._phases[top, left] = dense.Weights(taps, None, is_rough=True)
             self._phases[top, left].gather(pixels, routes, dx)
         return dx.movedim(3, 1)
+
+    def backward_plainly(self, upstream: Tensor, out: Tensor) -> Tensor:
+        size, _, stride, padding = self._geometry
+        shape = len(upstream), self._weight.shape[1], *size
+        upstream = upstream * (out > 0) if len(out) else upstream
+        dx: Tensor = conv2d_input(shape, self._weight, upstream, stride, padding)
+        return dx
 
 
 @lru_cache(64)

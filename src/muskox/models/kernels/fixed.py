@@ -57,6 +57,7 @@ class Pass(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.weights.backward(upstream, *ctx.saved_tensors), None, None
+        """A model may take a gradient itself, with `create_graph=True`, as a purifier does."""
+        way = ctx.weights.backward_plainly if torch.is_grad_enabled() else ctx.weights.backward
+        return way(upstream, *ctx.saved_tensors), None, None

@@ -76,6 +76,10 @@ class Weights(matmul.Weights):
     def backward(self, upstream: Tensor, out: Tensor) -> Tensor:
         return self.transposed._apply(upstream, out, False).movedim(3, 1)
 
+    def backward_plainly(self, upstream: Tensor, out: Tensor) -> Tensor:
+        upstream = upstream * (out > 0) if len(out) else upstream
+        return torch.conv_transpose2d(upstream, self._weight.to(upstream), padding=1)
+
     def _apply(self, x: Tensor, mask: Tensor, relu: bool) -> Tensor:
         (images, inputs, height, width), outputs = x.shape, len(self._weight)
         tiles, threads = images * _count_tiles(height, width), torch.get_num_threads()
