@@ -39,7 +39,7 @@ def tune(model: nn.Module) -> None:
     uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
     for block in model.modules():
         if _is_plain(block) and (form := _choose_form(block, [])):
-            block.forward = partial(form, block)  # type: ignore[method-assign]
+            block.forward = partial(form, block)
         rows = _IN_A_ROW.get(_name_kind(block), [])
         has_dropout = type(getattr(block, "drop_block", nn.Identity())) is not nn.Identity
         if not rows or has_dropout or vars(block).keys() & {"forward", "forward_features"}:

@@ -40,7 +40,7 @@ def _make_transforms() -> tuple[Any, Any, Any]:
 
 _PIXELS, _OUTPUTS, _TAPS = _make_transforms()
 _spread, _gather, _spread_taps = linear(_PIXELS), linear(_OUTPUTS.T), linear(_TAPS)
-_spread_outputs = linear(np.pad(_OUTPUTS, [(0, 0), (1, 1)]))  # of a tile with its border
+_spread_outputs = linear([[0, *row, 0] for row in _OUTPUTS])  # of a tile with its border
 
 
 def fits(x: Tensor, weight: Tensor, *, is_fixed: bool) -> bool:
