@@ -52,6 +52,14 @@ def test_a_warp_moves_each_pixel_within_its_limit_and_neighbours_alike():
     assert not torch.allclose(moves[0], moves[1])
 
 
+def test_only_attacked_images_are_dimmed():
+    x, noise = torch.full((8, 3, 4, 4), 0.5), torch.zeros(8, 3, 4, 4)
+    dimmed, gains = augmentation.dim(x, 1.0, noise, 3)
+    assert (dimmed[:3] < 0.4).all()
+    assert torch.equal(dimmed[3:], x[3:])
+    assert (gains.flatten() == 1).tolist() == [False] * 3 + [True] * 5
+
+
 def test_only_a_share_of_the_images_change_and_each_keeps_its_hue():
     x = torch.tensor([0.2, 0.4, 0.6]).view(1, 3, 1, 1).expand(2000, 3, 6, 6)
     factors = (augmentation.vary_light(x, 0.3, rng.generator(0, "light")) / x).flatten(1)

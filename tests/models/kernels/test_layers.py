@@ -132,6 +132,12 @@ class Viewing(nn.Sequential):
         return super().forward(x).view(len(x), -1)
 
 
+def retyped_stride():
+    conv = nn.Conv2d(32, 32, 3, 2, 1)
+    conv.stride = 1
+    return conv
+
+
 def shared_activation():
     block = BasicBlock(32, 32)
     block.act2 = block.act1
@@ -142,6 +148,7 @@ def shared_activation():
     "make",
     [
         shared_activation,
+        retyped_stride,
         lambda: ConvNeXtBlock(32, act_layer=GELU, ls_init_value=1),
         lambda: Viewing(BasicBlock(32, 32), nn.Conv2d(32, 32, 7, padding=3, groups=32)),
     ],

@@ -60,11 +60,18 @@ def list_by_image(model: nn.Module) -> list[str]:
     return [name for name, form in forms.items() if form is _conv_pool and _load("conv_pool")]
 
 
+def is_tuned(model: nn.Module) -> bool:
+    return any(map(_has_form, model.modules()))
+
+
 def undo(model: nn.Module) -> None:
-    for layer in model.modules():
-        forward = vars(layer).get("forward")
-        if getattr(getattr(forward, "func", forward), "__module__", None) == __name__:
-            del layer.forward
+    for layer in filter(_has_form, model.modules()):
+        del layer.forward
+
+
+def _has_form(layer: nn.Module) -> bool:
+    forward = vars(layer).get("forward")
+    return getattr(getattr(forward, "func", forward), "__module__", None) == __name__
 
 
 def _name_kind(layer: nn.Module) -> str:
@@ -86,7 +93,7 @@ def _choose_form(first: Any, others: list[Any]) -> Callable[..., Tensor] | None:
     if type(first) is nn.Linear:
         is_gelu = kinds in _GELUS and getattr(others[0], "approximate", "none") == "none"
         return _linear if (is_gelu or not others) and first.weight.numel() <= _LARGEST else None
-    if type(first) is not nn.Conv2d or isinstance(first.padding, str):
+    if type(first) is not nn.Conv2d or {type(first.padding), type(first.stride)} != {tuple}:
         return None
     if _is_depthwise(first) and not others:
         return _depthwise

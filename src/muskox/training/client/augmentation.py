@@ -90,10 +90,11 @@ def vary_light(x: Tensor, share: float, generator: torch.Generator) -> Tensor:
     return torch.where(blurred < share / 2, corrupt(x, "resolution", 1 / 3), x)
 
 
-def dim(x: Tensor, share: float, noise: Tensor) -> tuple[Tensor, Tensor]:
+def dim(x: Tensor, share: float, noise: Tensor, attacked: int) -> tuple[Tensor, Tensor]:
     """The images, and each one's factor on its detail. Three values of its `noise` decide both."""
     picks = torch.arange(3, device=x.device) % x.shape[1:].numel()
     chosen, *draws = (noise.flatten(1)[:, picks].T[..., None, None, None] + 1) / 2
+    chosen[attacked:] = 1  # under privacy, no image may decide another's light
     light, contrast = (
         1 - (1 - least) * draw * (chosen < share)
         for least, draw in zip(_DIMMEST, draws, strict=True)

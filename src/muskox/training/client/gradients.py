@@ -40,10 +40,11 @@ class PlainGradient:
         _set_train_mode(self.model, running_statistics=is_fixed)
         with self._steady.use(fixed.steady) if self._steady else nullcontext():
             loss, stats, attacked = self.loss.compute(batch, partial(self._freeze, is_fixed))
-        if mu := self._job.settings.objective.proximal:
-            pull = proximal.pull(self.loss.view, self.loss.context, mu)
-            loss, stats = loss + pull, stats | {"proximal": pull}
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            if mu := self._job.settings.objective.proximal:
+                pull = proximal.pull(self.loss.view, self.loss.context, mu)
+                loss, stats = loss + pull, stats | {"proximal": pull}
+            # Gradient checkpointing runs the layers again.
+            gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         stats = stats | {"loss": loss, "attacked": batch.x.new_full((), attacked / len(batch.x))}
         return list(gradients), {name: value.detach().float() for name, value in stats.items()}
 
@@ -79,7 +80,8 @@ class PrivateGradient:
         by_image = [*map(self.model.get_submodule, names)]
         most = settings.training.batch_size
         self._sum = dp_sgd.ClippedSum(self.model, settings.privacy.clip, most, by_image)
-        if is_fast:  # only now, so that no kernel takes the place of a layer that Opacus has hooked
+        # Only now, so that no kernel takes the place of a layer that Opacus has hooked.
+        if is_fast and layers.is_tuned(self._frozen):  # or the model refused them
             layers.tune(self.model)
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
         self.loss = ClientLoss(job, self.model)

@@ -41,7 +41,7 @@ class ClientLoss:
         """The loss, the objective's statistics, and how many images were attacked."""
         attacked, gains = 0, None
         if (share := self._job.settings.training.dim) and batch.attacked:
-            dimmed, gains = augmentation.dim(batch.x, share, batch.noise)
+            dimmed, gains = augmentation.dim(batch.x, share, batch.noise, batch.attacked)
             batch = batch._replace(x=dimmed)
 
         def perturb(
