@@ -49,9 +49,10 @@ class Target:
         self._inspect_one_output(x[:8])
         if isinstance(self._model, nn.Module) and repeats:
             tune(self._model, pair.to(self._dtype, copy=True))
-            if not self._tracks_gradients(pair):  # as when it needs a fused GELU's second one
-                layers.undo(self._model)
         self.tracks_gradients = self._tracks_gradients(pair)
+        if not self.tracks_gradients and isinstance(self._model, nn.Module):
+            layers.undo(self._model)  # it may need a fused GELU's second derivative
+            self.tracks_gradients = self._tracks_gradients(pair)
         self.batch_size = self._batch_size(pair)
         if x.is_cpu and self.is_large:  # more would take memory, and be no faster
             self.batch_size = min(self.batch_size, _LARGE_ON_A_CPU)
